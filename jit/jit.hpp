@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cache/store.hpp"
+#include "jit/kernel_spec.hpp"
+#include "jit/templates.hpp"
+
+namespace jitccl::jit {
+
+/// Where the compilers are. The jit layer reads no environment; its caller fills this in.
+struct Toolchain {
+  std::optional<std::filesystem::path> nvrtc;   ///< JITCCL_NVRTC
+  std::optional<std::filesystem::path> hiprtc;  ///< JITCCL_HIPRTC
+  std::optional<std::filesystem::path> clang;   ///< JITCCL_CLANG
+  std::vector<std::filesystem::path> library_folders;  ///< After the dynamic loader's own places.
+  std::vector<std::filesystem::path> program_folders;  ///< PATH, then other likely places.
+};
+
+struct Config {
+  cache::Config cache;
+  Toolchain toolchain;
+  bool may_compile = true;
+  Templates templates = embedded_templates();
+};
+
+struct Binary {
+  std::string image;  ///< Machine code: a cubin or an AMD code object.
+  bool compiled = false;  ///< False if it came from a cache.
+};
+
+/// A compiler that was found.
+struct CompilerInfo {
+  std::string name;     ///< "NVRTC", "hipRTC" or "clang".
+  std::string version;  ///< For people.
+  std::filesystem::path path;
+  std::string build;  ///< Identifies the exact build, wherever it is installed.
+};
+
+enum class Listing { source, expanded, ptx, assembly, key, resources };
+
+/// Turns a KernelSpec into machine code, through the cache. Thread-safe.
+class Jit {
+ public:
+  explicit Jit(Config config);
+  ~Jit();
+
+  /// Where compiling is impossible or switched off, any compiler's cached build serves. Failing
+  /// that, throws Error{cache_miss} if it is switched off, else the reason there is no compiler.
+  Binary get(const KernelSpec& spec);
+  /// The kernel as text for a person to read.
+  std::string list(const KernelSpec& spec, Listing listing);
+  /// The compiler that `get` would use. Throws, saying how to get one, if there is none.
+  CompilerInfo compiler_for(const Target& target);
+
+  [[nodiscard]] cache::Store& store();
+  [[nodiscard]] std::uint64_t compiles() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace jitccl::jit

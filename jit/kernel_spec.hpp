@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "jit/target.hpp"
+
+namespace jitccl::jit {
+
+/// One instantiation of a template: all that is needed to write its source.
+struct KernelSpec {
+  Target target;
+  std::string op;        ///< "all_reduce"; labels the cache entry.
+  std::string title;     ///< "all_reduce, 2-stage: bf16, 8 ranks"; heads the source.
+  std::string name;      ///< The entry point, "all_reduce_two_stage_bf16_sum_w8".
+  std::string header;    ///< "collectives/all_reduce_two_stage.cuh"
+  std::string function;  ///< "jitccl::all_reduce_two_stage"
+  std::vector<std::string> template_arguments;  ///< {"jitccl::bf16", "/*World=*/8"}
+  std::string args_type;                        ///< "jitccl::CollectiveArgs"
+  int max_threads = 512;
+  int min_blocks = 1;  ///< Blocks that must fit on one multiprocessor; bounds the registers.
+};
+
+}  // namespace jitccl::jit

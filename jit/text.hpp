@@ -1,0 +1,32 @@
+#pragma once
+
+// Reads words and numbers as people type them. Every function throws
+// Error{invalid_argument} with the text and the valid forms; `what` names the setting.
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace jitccl::text {
+
+std::string_view trim(std::string_view text);
+/// Lower case, without blanks, '-' and '_': "All-Reduce" and "all_reduce" fold alike.
+std::string fold(std::string_view text);
+
+/// "4096", "8K", "8 KiB", "1.5MB", "2g". Every suffix is a power of 1024.
+std::uint64_t parse_size(std::string_view text, std::string_view what);
+/// "60", "2.5s", "500ms", "2m", "1h". A bare number is seconds; it must be above zero.
+std::chrono::milliseconds parse_duration(std::string_view text, std::string_view what);
+/// 1/0, true/false, yes/no, on/off.
+bool parse_flag(std::string_view text, std::string_view what);
+/// A whole number from `least` to `most`.
+std::int64_t parse_integer(std::string_view text, std::string_view what, std::int64_t least,
+                           std::int64_t most);
+
+/// "512 B", "8 KiB", "1.5 MiB".
+std::string format_size(std::uint64_t bytes);
+/// "250 ms", "60 s".
+std::string format_duration(std::chrono::milliseconds duration);
+
+}  // namespace jitccl::text

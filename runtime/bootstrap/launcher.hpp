@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace jitccl::bootstrap {
+
+/// A rank's place in a group.
+struct Membership {
+  std::string group;  ///< The same on all ranks, and different from any other running job's.
+  int rank = 0;
+  int world = 1;
+  int local_rank = 0;  ///< Its index among the ranks of its host.
+};
+
+using Lookup = std::function<std::optional<std::string>(const char* variable)>;
+/// Reads what torchrun, mpirun or srun told this process.
+Membership from_launcher(const Lookup& lookup);
+
+/// Gathers `bytes` from every rank into `all`, in rank order.
+using AllGather = std::function<void(const void* mine, void* all, std::size_t bytes)>;
+/// Agrees on a fresh group through the caller's own all-gather.
+Membership from_all_gather(int rank, int world, const AllGather& all_gather);
+
+/// A group name that nobody else has or can guess.
+std::string unique_group();
+
+}  // namespace jitccl::bootstrap

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "jit/target.hpp"
+#include "runtime/environment.hpp"
+
+namespace jitccl {
+
+struct DeviceSummary {
+  std::string name;
+  std::string processor;              ///< "9.0" or a gcnArchName.
+  std::optional<jit::Target> target;  ///< Empty if jitccl does not support the device.
+  int multiprocessors = 0;
+  std::vector<int> peers;  ///< Devices that the driver says this one can reach.
+};
+
+struct BackendSummary {
+  std::string name;     ///< "cuda"
+  std::string library;  ///< Empty if it was not found.
+  std::string version;
+  std::string problem;  ///< Why there is no device, and what to do about it.
+  std::vector<DeviceSummary> devices;
+};
+
+/// What each GPU back end finds on this host. Creates no context and does not throw.
+std::vector<BackendSummary> survey_devices(const Settings& settings);
+
+}  // namespace jitccl

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <jitccl/types.hpp>
+#include <limits>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "jit/kernel_spec.hpp"
+
+namespace jitccl {
+
+/// One algorithm of an operation, and the template that implements it.
+struct Method {
+  Algorithm algorithm;
+  int stages;
+  std::string_view function;  ///< Defined in collectives/<function>.cuh.
+  int loads_in_flight;        ///< Packs that a thread should have before another block pays.
+};
+
+/// Whether all ranks have a GPU of their own.
+enum class Placement { separate, shared };
+
+inline constexpr std::size_t kAnySize = std::numeric_limits<std::size_t>::max();
+
+/// One row of a dispatch table. The first row that admits a call decides it.
+struct Rule {
+  int max_world;
+  std::size_t max_bytes;
+  Algorithm algorithm;
+  int threads;
+  int max_blocks;
+  bool needs_registered = false;
+};
+
+struct RuleTable {
+  std::span<const Rule> rules;
+  std::string_view origin;  ///< Where the thresholds come from.
+};
+
+/// All that the tools and the runtime know about an operation.
+struct Operation {
+  Op id;
+  std::string_view name;
+  std::span<const DType> dtypes;
+  std::span<const ReduceOp> reductions;
+  /// For each stage count, the first method is the one that the stage count alone stands for.
+  std::span<const Method> methods;
+  RuleTable (*rules)(jit::Family family, Placement placement);
+
+  /// Throws, with the valid values, if the operation has no such algorithm.
+  [[nodiscard]] const Method& method(Algorithm algorithm) const;
+};
+
+std::span<const Operation* const> operations();
+const Operation& operation(Op id);
+/// Accepts the usual spellings; throws with the valid values.
+const Operation& parse_operation(std::string_view text);
+
+/// What a kernel is compiled for, apart from its target.
+struct Specialization {
+  Op op = Op::all_reduce;
+  Algorithm algorithm = Algorithm::two_stage;
+  DType dtype = DType::bf16;
+  ReduceOp reduce = ReduceOp::sum;
+  int world = 1;
+
+  bool operator==(const Specialization&) const = default;
+};
+
+/// Throws Error{invalid_argument}, with the valid values, unless the operation has this kernel.
+void validate(const Specialization& specialization);
+jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization);
+/// The `jitccl warm` command line that compiles just this kernel.
+std::string warm_command(const jit::Target& target, const Specialization& specialization);
+
+}  // namespace jitccl

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+namespace jitccl::test {
+
+/// Reports that the running test case cannot run here; the caller then returns. A program in which
+/// nothing failed and something was skipped exits with 77, which CTest shows as skipped. So give
+/// cases that may skip a suite, and a CTest entry, of their own.
+void skip(std::string_view reason);
+
+}  // namespace jitccl::test
