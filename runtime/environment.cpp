@@ -1,0 +1,193 @@
+#include "runtime/environment.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <jitccl/error.hpp>
+#include <sstream>
+#include <utility>
+#include <vector>
+
+#include "jit/text.hpp"
+#include "runtime/log.hpp"
+#include "runtime/ops/names.hpp"
+
+namespace jitccl {
+namespace {
+
+namespace fs = std::filesystem;
+using Folders = std::vector<fs::path>;
+
+/// A folder that another program's variable names. A relative one is ignored, as the XDG rules ask,
+/// and because code is loaded from these places.
+std::optional<fs::path> absolute_folder(const char* variable) {
+  const auto value = environment_variable(variable);
+  if (!value || !fs::path(*value).is_absolute()) return std::nullopt;
+  return *value;
+}
+
+/// Expands "~", which a Dockerfile, a unit file or quotes leave as it is.
+fs::path expand_home(std::string_view text, std::string_view variable) {
+  if (text != "~" && !text.starts_with("~/")) return text;
+  const auto home = absolute_folder("HOME");
+  if (!home) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("{}: '{}' starts with ~, but HOME names no folder", variable, text));
+  }
+  return home->string().append(text.substr(1));
+}
+
+/// An absolute path, so that it means the same after the program changes its working folder.
+fs::path parse_place(std::string_view text, std::string_view variable) {
+  fs::path path = expand_home(text, variable);
+  std::error_code error;
+  fs::path absolute = fs::absolute(path, error);
+  return error ? path : absolute;
+}
+
+std::vector<std::string> split_at_colons(std::string_view text) {
+  std::vector<std::string> parts;
+  std::istringstream stream{std::string(text)};
+  for (std::string part; std::getline(stream, part, ':');) {
+    if (!text::trim(part).empty()) parts.push_back(part);
+  }
+  return parts;
+}
+
+Folders parse_places(std::string_view text, std::string_view variable) {
+  Folders folders;
+  for (const auto& part : split_at_colons(text)) {
+    folders.push_back(parse_place(text::trim(part), variable));
+  }
+  return folders;
+}
+
+LogLevel parse_log_level(std::string_view text, std::string_view variable) {
+  using enum LogLevel;
+  constexpr auto kSpellings =
+      std::to_array<std::pair<std::string_view, LogLevel>>({{"off", off},
+                                                            {"none", off},
+                                                            {"0", off},
+                                                            {"warning", warning},
+                                                            {"warn", warning},
+                                                            {"1", warning},
+                                                            {"info", info},
+                                                            {"2", info},
+                                                            {"debug", debug},
+                                                            {"3", debug}});
+  for (const auto& [spelling, level] : kSpellings) {
+    if (spelling == text::fold(text)) return level;
+  }
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format("{}: unknown level '{}'; valid values: off, warning, info, debug",
+                          variable, text));
+}
+
+Transport parse_transport_variable(std::string_view text, std::string_view variable) {
+  try {
+    return parse_transport(text);
+  } catch (const Error& error) {
+    throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", variable, error.what()));
+  }
+}
+
+bool parse_negated_flag(std::string_view text, std::string_view variable) {
+  return !text::parse_flag(text, variable);
+}
+
+std::string parse_word(std::string_view text, std::string_view /*variable*/) {
+  return text::fold(text);
+}
+
+/// Leaves `setting` alone if the variable is unset or blank.
+template <class Setting, class Parser>
+void read(Setting& setting, const char* variable, Parser parse) {
+  const std::string value = environment_variable(variable).value_or("");
+  if (const auto text = text::trim(value); !text.empty()) setting = parse(text, variable);
+}
+
+std::optional<fs::path> default_cache_directory() {
+  if (const auto root = absolute_folder("XDG_CACHE_HOME")) return *root / "jitccl";
+  if (const auto home = absolute_folder("HOME")) return *home / ".cache" / "jitccl";
+  return std::nullopt;
+}
+
+cache::Config read_cache_config() {
+  cache::Config cache;
+  cache.directory = default_cache_directory();
+  read(cache.directory, "JITCCL_CACHE_DIR", parse_place);
+  read(cache.read_only, "JITCCL_CACHE_READONLY_DIRS", parse_places);
+  read(cache.max_bytes, "JITCCL_CACHE_MAX_SIZE", text::parse_size);
+  read(cache.trust_group, "JITCCL_CACHE_TRUST_GROUP", text::parse_flag);
+  cache.warn = [](const std::string& message) { log(LogLevel::warning, message); };
+  return cache;
+}
+
+/// Where a toolkit may be installed, and its folders of libraries and of programs.
+struct Prefix {
+  std::optional<fs::path> root;
+  std::vector<const char*> libraries;
+  std::vector<const char*> programs;
+};
+
+std::vector<Prefix> toolkit_prefixes() {
+  const fs::path own = JITCCL_TOOLCHAIN_DIR;
+  return {
+      {absolute_folder("CUDA_HOME"), {"lib64", "lib"}, {"bin"}},
+      {absolute_folder("CUDA_PATH"), {"lib64", "lib"}, {"bin"}},
+      {"/usr/local/cuda", {"lib64"}, {"bin"}},
+      {absolute_folder("ROCM_PATH"), {"lib"}, {"bin", "llvm/bin"}},
+      {"/opt/rocm", {"lib"}, {"bin", "llvm/bin"}},
+      {absolute_folder("CONDA_PREFIX"), {"lib"}, {"bin"}},
+      {own / "cuda", {"lib"}, {"bin"}},
+      {own / "rocm", {"lib"}, {"bin", "llvm/bin"}},
+  };
+}
+
+void add_folder(Folders& folders, const fs::path& folder) {
+  if (folder.is_absolute() && std::ranges::count(folders, folder) == 0) folders.push_back(folder);
+}
+
+jit::Toolchain read_toolchain() {
+  jit::Toolchain toolchain;
+  read(toolchain.nvrtc, "JITCCL_NVRTC", expand_home);
+  read(toolchain.hiprtc, "JITCCL_HIPRTC", expand_home);
+  read(toolchain.clang, "JITCCL_CLANG", expand_home);
+  for (const auto& folder : split_at_colons(environment_variable("PATH").value_or(""))) {
+    add_folder(toolchain.program_folders, folder);
+  }
+  for (const auto& [root, libraries, programs] : toolkit_prefixes()) {
+    if (!root) continue;
+    for (const char* folder : libraries) add_folder(toolchain.library_folders, *root / folder);
+    for (const char* folder : programs) add_folder(toolchain.program_folders, *root / folder);
+  }
+  return toolchain;
+}
+
+}  // namespace
+
+std::optional<std::string> environment_variable(const char* name) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+Settings read_settings() {
+  Settings settings;
+  settings.jit.cache = read_cache_config();
+  settings.jit.toolchain = read_toolchain();
+  read(settings.jit.may_compile, "JITCCL_NO_COMPILE", parse_negated_flag);
+  read(settings.record, "JITCCL_RECORD", parse_place);
+  read(settings.timeout, "JITCCL_TIMEOUT", text::parse_duration);
+  read(settings.log_level, "JITCCL_LOG", parse_log_level);
+  read(settings.workspace_bytes, "JITCCL_WORKSPACE_SIZE", text::parse_size);
+  read(settings.transport, "JITCCL_TRANSPORT", parse_transport_variable);
+  read(settings.device, "JITCCL_DEVICE", parse_word);
+  read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);
+  return settings;
+}
+
+}  // namespace jitccl

@@ -1,0 +1,213 @@
+#include "runtime/ops/warm_list.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <jitccl/error.hpp>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <string>
+#include <system_error>
+#include <thread>
+
+#include "cache/unique_fd.hpp"
+#include "jit/text.hpp"
+#include "runtime/log.hpp"
+#include "runtime/ops/names.hpp"
+
+namespace jitccl {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kVersion = 1;
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::string_view kExample =
+    R"({"version":1,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum","world":8})";
+
+[[noreturn]] void refuse(const std::string& message) {
+  throw Error(ErrorCode::invalid_argument, message);
+}
+
+[[noreturn]] void refuse_with_errno() { refuse(std::generic_category().message(errno)); }
+
+void check_size(std::size_t bytes) {
+  if (bytes > kMaxWarmListBytes) {
+    refuse(fmt::format("a warm list holds at most {}", text::format_size(kMaxWarmListBytes)));
+  }
+}
+
+std::string read_to_end(const UniqueFd& file) {
+  std::string content;
+  std::array<char, 16384> buffer{};
+  while (const ssize_t count = ::read(file.get(), buffer.data(), buffer.size())) {
+    if (count < 0 && errno != EINTR) refuse_with_errno();
+    if (count > 0) content.append(buffer.data(), static_cast<std::size_t>(count));
+    check_size(content.size());
+  }
+  return content;
+}
+
+std::string to_line(const WarmItem& item) {
+  const Specialization& kernel = item.specialization;
+  const Operation& op = operation(kernel.op);
+  Json line{{"version", kVersion},
+            {"arch", item.target.name()},
+            {"op", op.name},
+            {"algo", name(kernel.algorithm)}};
+  if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
+  if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
+  line["world"] = kernel.world;
+  return line.dump();
+}
+
+/// A field as text, so that 8 and "8" read alike.
+std::string field(const nlohmann::json& entry, std::string_view key) {
+  std::vector<std::string> values;
+  for (const auto& [spelling, value] : entry.items()) {
+    if (text::fold(spelling) != key) continue;
+    if (!value.is_string() && !value.is_number()) {
+      refuse(fmt::format(R"("{}" must be one word or number)", key));
+    }
+    values.push_back(value.is_string() ? value.get<std::string>() : value.dump());
+  }
+  if (values.empty()) refuse(fmt::format(R"("{}" is missing; a line reads {})", key, kExample));
+  if (values.size() > 1) refuse(fmt::format(R"("{}" is given twice)", key));
+  return values.front();
+}
+
+int integer_field(const nlohmann::json& entry, std::string_view key) {
+  using Limits = std::numeric_limits<int>;
+  return static_cast<int>(text::parse_integer(field(entry, key), key, 0, Limits::max()));
+}
+
+WarmItem read_entry(std::istream& stream) {
+  if (stream.peek() != '{') refuse(fmt::format("expected a line such as {}", kExample));
+  nlohmann::json entry;
+  try {
+    stream >> entry;
+  } catch (const nlohmann::json::exception&) {
+    refuse(fmt::format("not valid JSON; a line reads {}", kExample));
+  }
+  if (const int version = integer_field(entry, "version"); version != kVersion) {
+    refuse(fmt::format("this jitccl reads version {} of the format, not {}{}", kVersion, version,
+                       version > kVersion ? "; use the newer jitccl that wrote the list" : ""));
+  }
+  const Operation& op = parse_operation(field(entry, "op"));
+  Specialization kernel{.op = op.id,
+                        .algorithm = parse_algorithm(field(entry, "algo")),
+                        .world = integer_field(entry, "world")};
+  if (!op.dtypes.empty()) kernel.dtype = parse_dtype(field(entry, "dtype"));
+  if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
+  validate(kernel);
+  return {jit::parse_target(field(entry, "arch")), kernel};
+}
+
+/// Skips blanks, comments, and the byte order marks that concatenation leaves anywhere.
+std::size_t next_entry(std::string_view content, std::size_t from) {
+  while ((from = content.find_first_not_of(" \t\r\n", from)) != std::string_view::npos) {
+    if (content[from] == '#') {
+      from = content.find_first_of("\r\n", from);
+    } else if (content.substr(from).starts_with(kByteOrderMark)) {
+      from += kByteOrderMark.size();
+    } else {
+      break;
+    }
+  }
+  return from;
+}
+
+/// The lock only keeps duplicates out, so go on without it where the file system has no locks, or
+/// its holder has been stopped.
+bool try_to_lock(const UniqueFd& file) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  while (::flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK || std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
+bool has_line(const std::string& content, std::string_view wanted) {
+  std::istringstream lines(content);
+  for (std::string line; std::getline(lines, line);) {
+    if (text::trim(line) == wanted) return true;
+  }
+  return false;
+}
+
+void append_line(const std::filesystem::path& path, std::string line) {
+  std::error_code ignored;  // Opening the file says what is wrong.
+  std::filesystem::create_directories(path.parent_path(), ignored);
+  const UniqueFd file(::open(path.c_str(), O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0666));
+  struct stat status{};
+  if (!file || ::fstat(file.get(), &status) != 0) refuse_with_errno();
+
+  // A terminal or a pipe has no past to read.
+  const bool regular = S_ISREG(status.st_mode);
+  const bool locked = regular && try_to_lock(file);
+  const std::string content = regular ? read_to_end(file) : "";
+  if (has_line(content, line)) return;
+  if (!content.empty() && !content.ends_with('\n')) line.insert(0, "\n");
+  line += '\n';
+  check_size(content.size() + line.size());
+
+  const ssize_t written = ::write(file.get(), line.data(), line.size());
+  if (written < 0) refuse_with_errno();
+  if (static_cast<std::size_t>(written) == line.size()) return;
+  // Half a line would make the whole list unreadable.
+  const bool undone = locked && ::ftruncate(file.get(), static_cast<off_t>(content.size())) == 0;
+  refuse(undone ? "no room for a line" : "no room for a line; the last one is incomplete");
+}
+
+}  // namespace
+
+void append_to_warm_list(const std::filesystem::path& file, const WarmItem& item) {
+  try {
+    append_line(file, to_line(item));
+  } catch (const Error& error) {
+    log(LogLevel::warning, fmt::format("cannot record a kernel in {} (JITCCL_RECORD): {}",
+                                       file.string(), error.what()));
+  }
+}
+
+std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view source) {
+  if (content.find('\0') != std::string_view::npos) {
+    refuse(fmt::format("{}: not UTF-8 text; if it is UTF-16, save it as UTF-8", source));
+  }
+  std::vector<WarmItem> items;
+  std::size_t start = 0;
+  try {
+    check_size(content.size());
+    std::istringstream stream{std::string(content)};
+    while ((start = next_entry(content, start)) != std::string_view::npos) {
+      stream.seekg(static_cast<std::streamoff>(start));
+      items.push_back(read_entry(stream));
+      start = static_cast<std::size_t>(stream.tellg());
+    }
+  } catch (const Error& error) {
+    const auto line = 1 + std::ranges::count(content.substr(0, start), '\n');
+    refuse(fmt::format("{}:{}: {}", source, line, error.what()));
+  }
+  return items;
+}
+
+std::vector<WarmItem> read_warm_list(const std::filesystem::path& file) {
+  std::string content;
+  try {
+    const UniqueFd descriptor(::open(file.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!descriptor) refuse_with_errno();
+    content = read_to_end(descriptor);
+  } catch (const Error& error) {
+    refuse(fmt::format("cannot read {}: {}", file.string(), error.what()));
+  }
+  return parse_warm_list(content, file.string());
+}
+
+}  // namespace jitccl
