@@ -1,0 +1,72 @@
+# shellcheck shell=bash
+# Sourced by the scripts in this folder. Moves to the repository root.
+
+set -euo pipefail
+CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
+toolchain=$PWD/.toolchain
+
+say() { printf '==> %s\n' "$*"; }
+warn() { printf 'warning: %s\n' "$*" >&2; }
+fail() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# usage STATUS prints the comment at the top of the running script.
+usage() {
+  sed -n '2,/^$/s/^# \{0,1\}//p' "tools/${0##*/}" >&$(($1 == 0 ? 1 : 2))
+  exit "$1"
+}
+
+no_arguments() {
+  case ${1-} in
+    '') ;;
+    -h | --help) usage 0 ;;
+    *) usage 2 ;;
+  esac
+}
+
+# Shows a command, then runs it.
+run() {
+  say "$*"
+  "$@"
+}
+
+has_program() { command -v "$1" >/dev/null; }
+
+# has_library NAME FOLDER...: is NAME.so.* in the loader's reach, or in one of the folders?
+has_library() {
+  local name=$1 folder folders
+  shift
+  [[ $(PATH=$PATH:/sbin:/usr/sbin ldconfig -p 2>/dev/null) == *"$name.so."* ]] && return
+  IFS=: read -ra folders <<<"${LD_LIBRARY_PATH-}"
+  for folder in "$@" "${folders[@]}"; do
+    set -- "$folder/$name".so.*
+    [[ -e $1 ]] && return
+  done
+  return 1
+}
+
+has_nvrtc() {
+  [[ -e ${JITCCL_NVRTC-} ]] ||
+    has_library libnvrtc "$toolchain/cuda/lib" /usr/local/cuda/lib64 /usr/local/cuda/lib
+}
+has_hiprtc() { [[ -e ${JITCCL_HIPRTC-} ]] || has_library libhiprtc "$toolchain/rocm/lib" /opt/rocm/lib; }
+has_clang() { [[ -n ${JITCCL_CLANG-} ]] || { has_program clang-22 && has_program ld.lld-22; }; }
+
+# Prints the project's files, tracked or new, each ended by NUL. A source archive has no .git.
+project_files() {
+  if [[ -e .git ]] && git rev-parse --git-dir >/dev/null 2>&1; then
+    git ls-files -z --cached --others --exclude-standard
+  else
+    find . \( -path './build*' -o -name .toolchain -o -name .git -o -name .cache \) -prune \
+      -o -type f -printf '%P\0'
+  fi
+}
+
+# configure FOLDER [OPTION...]. A folder that is already configured keeps its generator.
+configure() {
+  local generator=(-G Ninja)
+  [[ -e $1/CMakeCache.txt ]] && generator=()
+  run cmake -S . -B "$1" "${generator[@]}" --log-level=WARNING "${@:2}"
+}

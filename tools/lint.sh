@@ -1,0 +1,109 @@
+#!/usr/bin/env bash
+# Usage: tools/lint.sh [--build FOLDER] [FILE...]
+# Runs clang-format, clang-tidy, shellcheck, ruff and mypy on the files; by default, on all.
+# clang-tidy takes its compile commands from FOLDER, by default build/.
+
+caller=$PWD
+# shellcheck source=tools/common.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
+
+# The user's path, from the repository root.
+from_root() { (root=$PWD && cd "$caller" && realpath -m --relative-base="$root" -- "$1"); }
+
+build=build
+files=()
+while (($#)); do
+  case $1 in
+    -h | --help) usage 0 ;;
+    --build=*) build=$(from_root "${1#*=}") ;;
+    --build)
+      (($# > 1)) || usage 2
+      build=$(from_root "$2")
+      shift
+      ;;
+    -*) usage 2 ;;
+    *)
+      files+=("$(from_root "$1")")
+      [[ -f ${files[-1]} ]] || fail "$1 is not a file"
+      ;;
+  esac
+  shift
+done
+named=${#files[@]}
+((named)) || mapfile -d '' files < <(project_files)
+
+cxx=() host=() device=() shell=() python=() typed=()
+for file in "${files[@]}"; do
+  [[ -f $file ]] || continue # git lists a deleted file until that is committed
+  case $file in
+    *.cpp) cxx+=("$file") host+=("$file") ;;
+    *.hpp)
+      cxx+=("$file")
+      # A full run sees each header through the sources that include it.
+      if ((named)); then host+=("$file"); fi
+      ;;
+    templates/*.cuh) cxx+=("$file") device+=("${file#templates/}") ;;
+    *.cuh) cxx+=("$file") ;;
+    *.sh | .ci/run) shell+=("$file") ;;
+    tests/*.py) python+=("$file") ;;
+    *.py) python+=("$file") typed+=("$file") ;;
+  esac
+done
+
+tidy=(clang-tidy-22 --quiet --extra-arg=-Wno-unknown-warning-option)
+
+tidy_host() {
+  [[ -e $build/compile_commands.json ]] || configure "$build" || return
+  printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" "${tidy[@]}" -p "$build"
+}
+
+# A family's file is parsed for its own target, and every other template after that of gfx942.
+tidy_device() {
+  local file family flags status=0
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  for file in "$@"; do
+    case $file in
+      arch/sm[0-9]* | arch/gfx[0-9]*) family=$(basename "$file" .cuh) ;;
+      arch/*) continue ;; # parts that the families' files include
+      *) family=gfx942 ;;
+    esac
+    case $family in
+      sm90) flags=(-x cuda --offload-arch=sm_90a) ;;
+      sm*) flags=(-x cuda "--offload-arch=sm_${family#sm}") ;;
+      *) flags=(-x hip "--offload-arch=$family") ;;
+    esac
+    printf '#include "%s"\n' "arch/$family.cuh" "$file" | uniq >"$scratch/kernel.cpp"
+    "${tidy[@]}" --config-file=.clang-tidy "$scratch/kernel.cpp" -- "${flags[@]}" -std=c++20 \
+      --offload-device-only -nogpuinc -nogpulib -Wall -Wextra -Wshadow -Wno-unknown-cuda-version \
+      -I "$PWD/templates" || status=1
+  done
+  return "$status"
+}
+
+check_format() { clang-format-22 --dry-run --Werror "$@"; }
+check_shell() { shellcheck --external-sources "$@"; }
+python_tool() { "$toolchain/lint/bin/python" -m "$@"; }
+check_ruff() { python_tool ruff check --no-cache "$@" && python_tool ruff format --no-cache --check "$@"; }
+check_mypy() { python_tool mypy --strict --ignore-missing-imports --cache-dir "$build/mypy" "$@"; }
+
+failed=()
+# check NAME PROGRAM FUNCTION FILE...
+check() {
+  (($# > 3)) || return 0
+  say "$1: $(($# - 3)) file(s)"
+  if ! has_program "$2"; then
+    warn "$2 is missing; tools/setup.sh --tests installs it"
+    failed+=("$1")
+  elif ! "${@:3}"; then
+    failed+=("$1")
+  fi
+}
+
+check clang-format clang-format-22 check_format "${cxx[@]}"
+check shellcheck shellcheck check_shell "${shell[@]}"
+check ruff "$toolchain/lint/bin/python" check_ruff "${python[@]}"
+check mypy "$toolchain/lint/bin/python" check_mypy "${typed[@]}"
+check "clang-tidy (device)" clang-tidy-22 tidy_device "${device[@]}"
+check "clang-tidy (host)" clang-tidy-22 tidy_host "${host[@]}"
+((${#failed[@]} == 0)) || fail "lint failed: ${failed[*]}"

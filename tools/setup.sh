@@ -1,0 +1,161 @@
+#!/usr/bin/env bash
+# Usage: tools/setup.sh [--tests]
+# Installs whatever is missing to build and run jitccl; with --tests, the linters too.
+# System packages come through apt, and everything else goes into .toolchain/.
+
+# shellcheck source=tools/common.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
+
+for_tests=false
+if [[ $* == --tests ]]; then for_tests=true; else no_arguments "$@"; fi
+
+# Each row is a package and what it provides, so a copy from anywhere else counts as well.
+required=(
+  "g++ ${CXX:-c++}" "cmake cmake" "ninja-build ninja"
+  "libfmt-dev <fmt/core.h>" "libxxhash-dev <xxhash.h>" "doctest-dev <doctest/doctest.h>"
+  "libcli11-dev <CLI/CLI.hpp>" "nlohmann-json3-dev <nlohmann/json.hpp>"
+  "libboost-context-dev <boost/context/fiber.hpp>"
+)
+optional=("clang-22 clang-22" "lld-22 ld.lld-22" "llvm-22 llvm-objdump-22")
+if $for_tests; then
+  optional+=("clang-format-22 clang-format-22" "clang-tidy-22 clang-tidy-22" "shellcheck shellcheck")
+fi
+
+provided() {
+  if [[ $1 != '<'* ]]; then
+    has_program "$1"
+  else
+    printf '#if !__has_include(%s)\n#error\n#endif\n' "$1" | "${CXX:-c++}" -E -x c++ - &>/dev/null
+  fi
+}
+
+# An interrupted apt leaves a package's files in place before the package works.
+half_installed() {
+  [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) =~ half|unpacked|triggers ]]
+}
+
+# find_missing ROW... sets the array `missing`.
+find_missing() {
+  local row
+  missing=()
+  for row in "$@"; do
+    if half_installed "${row%% *}" || ! provided "${row#* }"; then missing+=("${row%% *}"); fi
+  done
+}
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+apt_is_ready=false
+apt_install() {
+  has_program apt-get && { ((EUID == 0)) || has_program sudo; } || return
+  say "installing with apt: $*"
+  if ! $apt_is_ready; then
+    # apt does nothing more until an interrupted run has been completed.
+    [[ -z $(dpkg --audit 2>/dev/null) ]] || as_root dpkg --configure -a || return
+    as_root apt-get -qq -o Acquire::Retries=1 -o Acquire::http::Timeout=15 update ||
+      warn "could not refresh apt's package lists"
+    apt_is_ready=true
+  fi
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get -qq -o DPkg::Lock::Timeout=120 install -y --no-install-recommends "$@"
+}
+
+install_packages() {
+  local package
+  find_missing "${required[@]}"
+  if ((${#missing[@]})) && ! apt_install "${missing[@]}"; then
+    fail "jitccl cannot be built without these, and apt could not install them. Install them," \
+      "or your distribution's equivalents, and run this again: ${missing[*]}"
+  fi
+  find_missing "${optional[@]}"
+  # One at a time, as apt installs none of a list that names a package it does not know.
+  for package in "${missing[@]}"; do
+    apt_install "$package" || warn "could not install $package; going on without it"
+  done
+}
+
+# install_part FOLDER WHAT FUNCTION: FUNCTION fills $stage/part, which becomes .toolchain/FOLDER by
+# one rename. So an interrupted install leaves nothing that could be taken for a finished one.
+install_part() {
+  local target=$toolchain/$1
+  stage=$toolchain/.stage
+  say "installing $2 into .toolchain/$1"
+  rm -rf "$stage"
+  mkdir -p "$stage" "${target%/*}"
+  if "$3"; then
+    rm -rf "$target"
+    mv "$stage/part" "$target"
+  else
+    warn "could not install $2; going on without it"
+  fi
+  rm -rf "$stage"
+}
+
+# conda_create FOLDER PACKAGE...
+conda_create() {
+  local conda
+  for conda in micromamba mamba conda; do
+    has_program "$conda" || continue
+    "$conda" create --quiet --yes --override-channels --channel conda-forge --prefix "$@" >/dev/null
+    return
+  done
+  warn "${*:2}: from conda-forge, which needs micromamba, mamba or conda; none is installed"
+  return 1
+}
+
+create_venv() {
+  python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv || return
+  python3 -m venv "$1"
+}
+
+# pip_install VENV ARGUMENT...
+pip_install() {
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check --retries 1 "${@:2}"
+}
+
+fetch_hiprtc() { conda_create "$stage/part" hip-runtime-amd=6.3.3; }
+
+fetch_disassemblers() {
+  conda_create "$stage/env" cuda-nvdisasm cuda-cuobjdump && mkdir "$stage/part" &&
+    cp "$stage"/env/bin/{nvdisasm,cuobjdump} "$stage/part"
+}
+
+fetch_nvrtc() {
+  conda_create "$stage/env" cuda-nvrtc=13.0 || {
+    say "trying NVIDIA's wheel from PyPI"
+    rm -rf "$stage/env"
+    create_venv "$stage/env" && pip_install "$stage/env" 'nvidia-cuda-nvrtc==13.0.*'
+  } || return
+  mkdir "$stage/part" || return
+  # The folder that holds the files themselves; conda also links to them from lib/.
+  local library
+  library=$(find "$stage/env" -type f -name 'libnvrtc.so.*' -print -quit)
+  [[ -n $library ]] && cp -a "${library%/*}"/libnvrtc{,-builtins}.so.* "$stage/part"
+}
+
+fetch_python_linters() {
+  create_venv "$stage/part" && pip_install "$stage/part" 'ruff==0.14.*' 'mypy==1.18.*'
+}
+
+has_disassemblers() {
+  PATH=$toolchain/cuda/bin:$PATH has_program nvdisasm &&
+    PATH=$toolchain/cuda/bin:$PATH has_program cuobjdump
+}
+
+needs_python_linters() {
+  $for_tests && [[ ! -x $toolchain/lint/bin/python ]] && project_files | grep -z '\.py$' >/dev/null
+}
+
+mkdir -p "$toolchain"
+# Two runs at once would share the staging folder.
+exec 9>"$toolchain/.lock"
+flock 9 || warn "could not lock $toolchain"
+
+install_packages
+has_nvrtc || install_part cuda/lib "NVRTC (compiles for NVIDIA GPUs)" fetch_nvrtc
+has_hiprtc || install_part rocm "hipRTC (compiles for gfx942, as clang 22 also does)" fetch_hiprtc
+has_disassemblers || install_part cuda/bin "nvdisasm and cuobjdump (show SASS)" fetch_disassemblers
+if needs_python_linters; then install_part lint "ruff and mypy" fetch_python_linters; fi
+say "set-up is done"
