@@ -48,8 +48,8 @@ class Store {
   std::optional<Entry> find(const Key& key);
   /// Finds an entry with this content, whichever producer made it.
   std::optional<Entry> find_any(const Digest& content);
-  /// Finds the entry, or calls `make` and stores its result. Of all who race on a key, one makes it.
-  /// What `make` throws passes through.
+  /// Finds the entry, or calls `make` and stores its result. Of all who race on a key, one makes
+  /// it. What `make` throws passes through.
   Entry find_or_make(const Key& key, const std::function<Entry()>& make);
 
   [[nodiscard]] const Config& config() const;
