@@ -169,7 +169,6 @@ jit::Toolchain read_toolchain() {
 }  // namespace
 
 std::optional<std::string> environment_variable(const char* name) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;

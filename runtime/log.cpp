@@ -62,7 +62,8 @@ void log(LogLevel level, std::string_view message) noexcept {
     } else if (level <= route.stderr_level) {
       fmt::print(stderr, "jitccl: {}: {}\n", name(level), message);
     }
-  } catch (...) {  // NOLINT(bugprone-empty-catch): a lost message must not fail the caller's work.
+  } catch (...) {
+    // Ignore it: a lost message must not fail the caller's work.
   }
 }
 

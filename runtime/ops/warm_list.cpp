@@ -9,8 +9,10 @@
 #include <array>
 #include <cerrno>
 #include <chrono>
+#include <climits>
 #include <jitccl/error.hpp>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <sstream>
 #include <string>
 #include <system_error>
@@ -20,11 +22,10 @@
 #include "jit/text.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
+#include "templates/abi.cuh"
 
 namespace jitccl {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr int kVersion = 1;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
@@ -57,52 +58,65 @@ std::string read_to_end(const UniqueFd& file) {
 std::string to_line(const WarmItem& item) {
   const Specialization& kernel = item.specialization;
   const Operation& op = operation(kernel.op);
-  Json line{{"version", kVersion},
-            {"arch", item.target.name()},
-            {"op", op.name},
-            {"algo", name(kernel.algorithm)}};
+  nlohmann::ordered_json line{{"version", kVersion},
+                              {"arch", item.target.name()},
+                              {"op", op.name},
+                              {"algo", name(kernel.algorithm)}};
   if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
   if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
   line["world"] = kernel.world;
   return line.dump();
 }
 
-/// A field as text, so that 8 and "8" read alike.
-std::string field(const nlohmann::json& entry, std::string_view key) {
-  std::vector<std::string> values;
-  for (const auto& [spelling, value] : entry.items()) {
-    if (text::fold(spelling) != key) continue;
-    if (!value.is_string() && !value.is_number()) {
-      refuse(fmt::format(R"("{}" must be one word or number)", key));
-    }
-    values.push_back(value.is_string() ? value.get<std::string>() : value.dump());
-  }
-  if (values.empty()) refuse(fmt::format(R"("{}" is missing; a line reads {})", key, kExample));
-  if (values.size() > 1) refuse(fmt::format(R"("{}" is given twice)", key));
-  return values.front();
-}
-
-int integer_field(const nlohmann::json& entry, std::string_view key) {
-  using Limits = std::numeric_limits<int>;
-  return static_cast<int>(text::parse_integer(field(entry, key), key, 0, Limits::max()));
-}
-
-WarmItem read_entry(std::istream& stream) {
+/// Where the JSON object that starts at `start` ends, which need not be at the end of a line.
+std::size_t end_of_object(std::istream& stream, std::size_t start) {
+  stream.seekg(static_cast<std::streamoff>(start));
   if (stream.peek() != '{') refuse(fmt::format("expected a line such as {}", kExample));
-  nlohmann::json entry;
   try {
-    stream >> entry;
+    nlohmann::json unused;
+    stream >> unused;
   } catch (const nlohmann::json::exception&) {
     refuse(fmt::format("not valid JSON; a line reads {}", kExample));
   }
-  if (const int version = integer_field(entry, "version"); version != kVersion) {
-    refuse(fmt::format("this jitccl reads version {} of the format, not {}{}", kVersion, version,
-                       version > kVersion ? "; use the newer jitccl that wrote the list" : ""));
+  return static_cast<std::size_t>(stream.tellg());
+}
+
+/// Refuses a key that is given twice, of which the parser would silently keep one.
+nlohmann::json parse_object(std::string_view object) {
+  std::set<std::string> keys;
+  return nlohmann::json::parse(object, [&](int depth, auto event, const nlohmann::json& parsed) {
+    if (depth == 1 && event == nlohmann::json::parse_event_t::key &&
+        !keys.insert(text::fold(parsed.get<std::string>())).second) {
+      refuse(fmt::format("{} is given twice", parsed.dump()));
+    }
+    return depth <= 1;
+  });
+}
+
+/// A field as text, so that 8 and "8" read alike.
+std::string field(const nlohmann::json& entry, std::string_view key) {
+  for (const auto& [spelling, value] : entry.items()) {
+    if (text::fold(spelling) != key) continue;
+    if (value.is_string()) return value.get<std::string>();
+    if (value.is_number()) return value.dump();
+    refuse(fmt::format(R"("{}" must be one word or number)", key));
+  }
+  refuse(fmt::format(R"("{}" is missing; a line reads {})", key, kExample));
+}
+
+int integer_field(const nlohmann::json& entry, std::string_view key, int most) {
+  return static_cast<int>(text::parse_integer(field(entry, key), key, 1, most));
+}
+
+WarmItem to_item(const nlohmann::json& entry) {
+  if (const int version = integer_field(entry, "version", INT_MAX); version > kVersion) {
+    refuse(fmt::format("this jitccl reads version {} of the format, not {}; use a newer jitccl",
+                       kVersion, version));
   }
   const Operation& op = parse_operation(field(entry, "op"));
   Specialization kernel{.op = op.id,
                         .algorithm = parse_algorithm(field(entry, "algo")),
-                        .world = integer_field(entry, "world")};
+                        .world = integer_field(entry, "world", kMaxRanks)};
   if (!op.dtypes.empty()) kernel.dtype = parse_dtype(field(entry, "dtype"));
   if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
   validate(kernel);
@@ -137,7 +151,8 @@ bool try_to_lock(const UniqueFd& file) {
 bool has_line(const std::string& content, std::string_view wanted) {
   std::istringstream lines(content);
   for (std::string line; std::getline(lines, line);) {
-    if (text::trim(line) == wanted) return true;
+    const std::size_t start = std::min(next_entry(line, 0), line.size());
+    if (text::trim(std::string_view(line).substr(start)) == wanted) return true;
   }
   return false;
 }
@@ -187,9 +202,9 @@ std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view
     check_size(content.size());
     std::istringstream stream{std::string(content)};
     while ((start = next_entry(content, start)) != std::string_view::npos) {
-      stream.seekg(static_cast<std::streamoff>(start));
-      items.push_back(read_entry(stream));
-      start = static_cast<std::size_t>(stream.tellg());
+      const std::size_t end = end_of_object(stream, start);
+      items.push_back(to_item(parse_object(content.substr(start, end - start))));
+      start = end;
     }
   } catch (const Error& error) {
     const auto line = 1 + std::ranges::count(content.substr(0, start), '\n');

@@ -13,8 +13,10 @@ using Json = nlohmann::ordered_json;
 void print(std::string_view text);
 /// Bytes that are not UTF-8, as in some paths, become U+FFFD.
 void print_json(const Json& value);
-/// Writes to standard error, where a failure has nobody left to tell.
-void print_note(std::string_view text) noexcept;
+/// Writes a line to standard error, from any thread.
+void print_note(std::string_view line);
+/// Rewrites the last line of a terminal's standard error; notes appear above it. Empty erases it.
+void print_status(std::string_view line);
 
 using Row = std::vector<std::string>;
 /// Lines of aligned columns. `alignment` has 'r' for each column set to the right, such as "llr".

@@ -1,0 +1,97 @@
+#include "tools/cli/call.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "runtime/device/survey.hpp"
+#include "runtime/ops/names.hpp"
+#include "tools/cli/selection.hpp"
+
+namespace jitccl::cli {
+namespace {
+
+constexpr int kDefaultWorld = 8;
+constexpr std::size_t kDefaultBytes = std::size_t{1} << 20;
+
+jit::Target local_target(const Settings& settings) {
+  for (const BackendSummary& backend : survey_devices(settings)) {
+    for (const DeviceSummary& device : backend.devices) {
+      if (device.target) return *device.target;
+    }
+  }
+  return jit::parse_target("sm90");
+}
+
+/// The user's choice; else the usual value, if the operation has it; else the operation's first.
+template <class Value>
+Value pick(const std::vector<Value>& chosen, std::span<const Value> offered, Value usual) {
+  if (!chosen.empty()) return chosen.front();
+  return offered.empty() || std::ranges::count(offered, usual) > 0 ? usual : offered.front();
+}
+
+Algorithm forced_algorithm(const Selection& selection, const Operation& op) {
+  const Algorithm named =
+      selection.algorithms.empty() ? Algorithm::automatic : selection.algorithms.front();
+  if (selection.stages.empty()) return named;
+  const int stages = selection.stages.front();
+  for (const Method& method : op.methods) {
+    if (method.stages != stages) continue;
+    if (named == Algorithm::automatic || named == method.algorithm) return method.algorithm;
+  }
+  usage_error(fmt::format("--algo {} goes with --stages {}, not {}", name(named),
+                          op.method(named).stages, stages));
+}
+
+}  // namespace
+
+std::vector<Option> call_options() {
+  std::vector<Option> options = selector_options(Option::Kind::value);
+  options.push_back({"--bytes", "Size of one rank's input, such as 8K or 64MiB (default 1M)"});
+  options.push_back({"--buffers", "plain (default) or registered"});
+  options.push_back({"--placement", "separate: a GPU a rank (default); shared: ranks share GPUs"});
+  return options;
+}
+
+Call read_call(const Arguments& arguments, const Settings& settings) {
+  constexpr Specialization kUsual;
+  const Selection selection = read_selection(arguments, &operation(kUsual.op));
+  const Operation& op = *selection.ops.front();
+  const bool shared = arguments.choice("--placement", {"separate", "shared"}) == 1;
+
+  Call call{.op = &op};
+  call.request = {.bytes = arguments.size("--bytes").value_or(kDefaultBytes),
+                  .registered = arguments.choice("--buffers", {"plain", "registered"}) == 1,
+                  .algorithm = forced_algorithm(selection, op)};
+  call.target = selection.targets.empty() ? local_target(settings) : selection.targets.front();
+  call.topology = {.family = call.target.family,
+                   .world = selection.worlds.empty() ? kDefaultWorld : selection.worlds.front(),
+                   .placement = shared ? Placement::shared : Placement::separate};
+  call.plan = plan(op, call.topology, call.request);
+  call.specialization = {.op = op.id,
+                         .algorithm = call.plan.method->algorithm,
+                         .dtype = pick(selection.dtypes, op.dtypes, kUsual.dtype),
+                         .reduce = pick(selection.reductions, op.reductions, kUsual.reduce),
+                         .world = call.topology.world};
+  validate(call.specialization);
+  return call;
+}
+
+Json describe(const Call& call) {
+  Json json{{"op", call.op->name}};
+  if (!call.op->dtypes.empty()) json["dtype"] = name(call.specialization.dtype);
+  if (!call.op->reductions.empty()) json["reduce"] = name(call.specialization.reduce);
+  json["world"] = call.topology.world;
+  json["bytes"] = call.request.bytes;
+  json["buffers"] = call.request.registered ? "registered" : "plain";
+  json["placement"] = call.topology.placement == Placement::shared ? "shared" : "separate";
+  json["family"] = name(call.target.family);
+  json["target"] = call.target.arch;
+  json["algorithm"] = name(call.specialization.algorithm);
+  json["stages"] = call.plan.method->stages;
+  json["kernel"] = kernel_spec(call.target, call.specialization).name;
+  return json;
+}
+
+}  // namespace jitccl::cli

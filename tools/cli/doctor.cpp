@@ -1,0 +1,160 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cache/maintenance.hpp"
+#include "jit/text.hpp"
+#include "runtime/device/survey.hpp"
+#include "tools/cli/command.hpp"
+#include "tools/cli/output.hpp"
+
+namespace jitccl::cli {
+namespace {
+
+/// The findings, gathered in both forms at once.
+struct Report {
+  Json json{{"version", JITCCL_VERSION}};
+  std::string text = "jitccl " JITCCL_VERSION "\n";
+  std::vector<std::string> problems;
+
+  void add_section(std::string_view title, std::vector<Row> rows) {
+    for (Row& row : rows) row.insert(row.begin(), "");
+    text += fmt::format("\n{}\n{}", title, table(rows));
+  }
+
+  /// Returns it as a JSON value, which is null for no problem.
+  Json add_problem(const std::string& problem) {
+    if (problem.empty()) return nullptr;
+    if (std::ranges::count(problems, problem) == 0) problems.push_back(problem);
+    return problem;
+  }
+};
+
+Json describe(const DeviceSummary& device) {
+  return {{"name", device.name},
+          {"processor", device.processor},
+          {"family", device.target ? Json(name(device.target->family)) : Json()},
+          {"target", device.target ? Json(device.target->arch) : Json()},
+          {"multiprocessors", device.multiprocessors},
+          {"peers", device.peers}};
+}
+
+std::string summary_of(const DeviceSummary& device) {
+  return fmt::format("{} ({}, {} multiprocessors): {}; peer access to {}", device.name,
+                     device.processor, device.multiprocessors,
+                     device.target ? device.target->name() : "not supported",
+                     device.peers.empty() ? "none" : fmt::to_string(fmt::join(device.peers, ", ")));
+}
+
+void examine_devices(const Settings& settings, Report& report) {
+  int usable = 0;
+  Json backends = Json::array();
+  std::vector<Row> rows;
+  for (const BackendSummary& backend : survey_devices(settings)) {
+    rows.push_back({backend.name, backend.library.empty()
+                                      ? "no driver"
+                                      : fmt::format("{} {}, {}", backend.library, backend.version,
+                                                    count_of(backend.devices.size(), "device"))});
+    Json devices = Json::array();
+    for (const DeviceSummary& device : backend.devices) {
+      rows.push_back({fmt::format("{}:{}", backend.name, devices.size()), summary_of(device)});
+      devices.push_back(describe(device));
+      if (device.target) {
+        ++usable;
+      } else {
+        report.add_problem(fmt::format("{} ({}) belongs to none of the families under Compilers",
+                                       device.name, device.processor));
+      }
+    }
+    backends.push_back({{"name", backend.name},
+                        {"library", backend.library},
+                        {"version", backend.version},
+                        {"devices", devices},
+                        {"problem", report.add_problem(backend.problem)}});
+  }
+  report.json["usable_devices"] = usable;
+  report.json["backends"] = backends;
+  report.add_section(fmt::format("Devices: {} usable", usable), rows);
+}
+
+void examine_compilers(const Settings& settings, Report& report) {
+  jit::Config config = settings.jit;
+  config.may_compile = true;  // `warm` compiles whatever JITCCL_NO_COMPILE says.
+  jit::Jit jit(std::move(config));
+  std::vector<Row> rows;
+  for (const jit::Family each : jit::kFamilies) {
+    const std::string family(name(each));
+    Json& json = report.json["compilers"][family];
+    try {
+      const jit::CompilerInfo found = jit.compiler_for(jit::parse_target(family));
+      json = {{"name", found.name},
+              {"version", found.version},
+              {"path", found.path.string()},
+              {"problem", nullptr}};
+      rows.push_back({family, found.name + ' ' + found.version, found.path.string()});
+    } catch (const Error& error) {
+      json = {{"problem", report.add_problem(error.what())}};
+      rows.push_back({family, "missing"});
+    }
+  }
+  report.json["may_compile"] = settings.jit.may_compile;
+  report.add_section(settings.jit.may_compile
+                         ? "Compilers"
+                         : "Compilers: for `jitccl warm` alone, as JITCCL_NO_COMPILE is set",
+                     rows);
+}
+
+void examine_cache(const Settings& settings, Report& report) {
+  cache::Config config = settings.jit.cache;
+  config.warn = [&](const std::string& message) { report.add_problem(message); };
+  const std::optional<std::string> problem = cache::root_problem(config);
+
+  std::uint64_t bytes = 0;
+  const std::vector<cache::Listed> entries = cache::list(config);
+  for (const cache::Listed& entry : entries) bytes += entry.read_only ? 0 : entry.bytes;
+  const auto damaged = std::ranges::count(entries, true, &cache::Listed::damaged);
+  if (damaged > 0) report.add_problem("Some cached kernels are damaged; see `jitccl cache verify`");
+
+  std::vector<Row> rows{{problem ? "unusable" : "writable", config.directory.value_or("none")}};
+  Json read_only = Json::array();
+  for (const std::filesystem::path& folder : config.read_only) {
+    rows.push_back({"read-only", folder.string()});
+    read_only.push_back(folder.string());
+  }
+  rows.push_back({"kernels", std::to_string(entries.size())});
+  rows.push_back({"size", text::format_size(bytes) + " of " + text::format_size(config.max_bytes)});
+  report.json["cache"] = {{"path", config.directory ? Json(config.directory->string()) : Json()},
+                          {"read_only", read_only},
+                          {"entries", entries.size()},
+                          {"damaged", damaged},
+                          {"bytes", bytes},
+                          {"max_bytes", config.max_bytes},
+                          {"problem", report.add_problem(problem.value_or(""))}};
+  report.add_section("Cache", rows);
+}
+
+Status doctor(const Arguments& arguments, const Settings& settings) {
+  Report report;
+  examine_devices(settings, report);
+  examine_compilers(settings, report);
+  examine_cache(settings, report);
+
+  report.json["problems"] = report.problems;
+  report.text += report.problems.empty() ? "\nNothing is missing.\n"
+                                         : fmt::format("\nMissing or wrong\n  - {}\n",
+                                                       fmt::join(report.problems, "\n  - "));
+  if (report.json["usable_devices"] == 0) {
+    report.text += "\nWith no GPU, `warm`, `show`, `explain` and `cache` still work.\n";
+  }
+  arguments.json() ? print_json(report.json) : print(report.text);
+  return Status::done;
+}
+
+}  // namespace
+
+Command doctor_command() {
+  return {"doctor", "Report devices, compilers and the cache, and what is missing", {}, doctor};
+}
+
+}  // namespace jitccl::cli

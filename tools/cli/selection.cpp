@@ -1,0 +1,199 @@
+#include "tools/cli/selection.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+#include "jit/text.hpp"
+#include "runtime/ops/names.hpp"
+#include "templates/abi.cuh"
+
+namespace jitccl::cli {
+namespace {
+
+template <class Range, class Value>
+bool contains(const Range& range, const Value& value) {
+  return std::ranges::find(range, value) != std::ranges::end(range);
+}
+
+template <class Value>
+bool allows(const std::vector<Value>& chosen, const Value& value) {
+  return chosen.empty() || contains(chosen, value);
+}
+
+std::string_view name(const Operation* op) { return op->name; }
+std::string name(int number) { return std::to_string(number); }
+
+template <class Range>
+std::string names_of(const Range& values) {
+  std::vector<std::string> names;
+  for (const auto& value : values) {
+    if (!contains(names, name(value))) names.emplace_back(name(value));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+/// Every value that some of the selected operations has.
+Selection offered_by(const std::vector<const Operation*>& ops) {
+  Selection all{.algorithms = {Algorithm::automatic}};
+  for (const Operation* op : operations()) {
+    if (!allows(ops, op)) continue;
+    all.dtypes.insert(all.dtypes.end(), op->dtypes.begin(), op->dtypes.end());
+    all.reductions.insert(all.reductions.end(), op->reductions.begin(), op->reductions.end());
+    for (const Method& method : op->methods) {
+      all.stages.push_back(method.stages);
+      all.algorithms.push_back(method.algorithm);
+    }
+  }
+  std::ranges::sort(all.stages);
+  return all;
+}
+
+template <class Value, class Parser>
+std::vector<Value> read_among(const Arguments& arguments, std::string_view option, Parser parse,
+                              const std::vector<Value>& valid) {
+  return arguments.list(option, [&](std::string_view word) {
+    const Value value = parse(word);
+    if (contains(valid, value)) return value;
+    usage_error(fmt::format("no selected operation has '{}'; valid values: {}", word,
+                            valid.empty() ? "none" : names_of(valid)));
+  });
+}
+
+/// An operation that lacks a parameter has one kernel for all its values.
+template <class Value>
+std::vector<Value> chosen_of(std::span<const Value> offered, const std::vector<Value>& chosen,
+                             Value placeholder) {
+  if (offered.empty()) return {placeholder};
+  std::vector<Value> values;
+  std::ranges::copy_if(offered, std::back_inserter(values),
+                       [&](Value value) { return allows(chosen, value); });
+  return values;
+}
+
+bool leaves_algorithm_open(const Selection& selection) {
+  return allows(selection.algorithms, Algorithm::automatic);
+}
+
+std::vector<Algorithm> algorithms_for(const Selection& selection, const Operation& op,
+                                      jit::Family family, int world) {
+  std::vector<Algorithm> wanted = selection.algorithms;
+  if (leaves_algorithm_open(selection)) {
+    for (const Placement placement : {Placement::separate, Placement::shared}) {
+      std::ranges::copy(reachable_algorithms(op, {family, world, placement}),
+                        std::back_inserter(wanted));
+    }
+  }
+  std::vector<Algorithm> algorithms;
+  std::vector<int> covered;
+  const auto take = [&](const Method& method) {
+    algorithms.push_back(method.algorithm);
+    covered.push_back(method.stages);
+  };
+  for (const Method& method : op.methods) {
+    if (contains(wanted, method.algorithm) && allows(selection.stages, method.stages)) take(method);
+  }
+  if (!leaves_algorithm_open(selection)) return algorithms;
+  // A stage count that the dispatcher never picks stands for its first method.
+  for (const Method& method : op.methods) {
+    if (contains(selection.stages, method.stages) && !contains(covered, method.stages))
+      take(method);
+  }
+  return algorithms;
+}
+
+std::vector<Specialization> specializations(const Selection& selection, const Operation& op,
+                                            jit::Family family, int world) {
+  constexpr Specialization kDefault;
+  std::vector<Specialization> all;
+  for (const Algorithm algorithm : algorithms_for(selection, op, family, world)) {
+    for (const DType dtype : chosen_of(op.dtypes, selection.dtypes, kDefault.dtype)) {
+      for (const ReduceOp reduce :
+           chosen_of(op.reductions, selection.reductions, kDefault.reduce)) {
+        all.push_back({op.id, algorithm, dtype, reduce, world});
+      }
+    }
+  }
+  return all;
+}
+
+std::vector<jit::Target> targets_of(const Selection& selection) {
+  std::vector<jit::Target> targets = selection.targets;
+  if (!targets.empty()) return targets;
+  for (const jit::Family family : jit::kFamilies)
+    targets.push_back(jit::parse_target(name(family)));
+  return targets;
+}
+
+std::vector<int> worlds_of(const Selection& selection) {
+  if (!selection.worlds.empty()) return selection.worlds;
+  std::vector<int> worlds(kMaxRanks);
+  std::iota(worlds.begin(), worlds.end(), 1);
+  return worlds;
+}
+
+}  // namespace
+
+std::vector<Option> selector_options(Option::Kind kind) {
+  const Selection all = offered_by({});
+  return {
+      {"--arch", fmt::format("Target: {}, or a GPU's own, such as sm86", names_of(jit::kFamilies)),
+       kind},
+      {"--op", "Operation: " + names_of(operations()), kind},
+      {"--dtype", "Element type: " + names_of(all.dtypes), kind},
+      {"--reduce", "Reduction: " + names_of(all.reductions), kind},
+      {"--world", fmt::format("Number of ranks: 1 to {}", kMaxRanks), kind},
+      {"--stages", "Stage count: " + names_of(all.stages), kind},
+      {"--algo", "Algorithm: " + names_of(all.algorithms), kind},
+  };
+}
+
+Selection read_selection(const Arguments& arguments, const Operation* default_op) {
+  Selection selection;
+  selection.targets = arguments.list("--arch", jit::parse_target);
+  selection.ops =
+      arguments.list("--op", [](std::string_view word) { return &parse_operation(word); });
+  if (selection.ops.empty() && default_op != nullptr) selection.ops = {default_op};
+  selection.worlds = arguments.integers("--world", 1, kMaxRanks);
+
+  const Selection valid = offered_by(selection.ops);
+  const auto parse_stages = [&](std::string_view word) {
+    return static_cast<int>(
+        text::parse_integer(word, "stage count", valid.stages.front(), valid.stages.back()));
+  };
+  selection.dtypes = read_among(arguments, "--dtype", parse_dtype, valid.dtypes);
+  selection.reductions = read_among(arguments, "--reduce", parse_reduce, valid.reductions);
+  selection.stages = read_among(arguments, "--stages", parse_stages, valid.stages);
+  selection.algorithms = read_among(arguments, "--algo", parse_algorithm, valid.algorithms);
+  return selection;
+}
+
+std::vector<WarmItem> expand(const Selection& selection) {
+  std::vector<WarmItem> items;
+  for (const jit::Target& target : targets_of(selection)) {
+    for (const Operation* op : operations()) {
+      if (!allows(selection.ops, op)) continue;
+      for (const int world : worlds_of(selection)) {
+        for (const Specialization& kernel : specializations(selection, *op, target.family, world)) {
+          items.push_back({target, kernel});
+        }
+      }
+    }
+  }
+  return items;
+}
+
+bool admits(const Selection& selection, const WarmItem& item) {
+  const Specialization& kernel = item.specialization;
+  const Operation& op = operation(kernel.op);
+  return allows(selection.targets, item.target) && allows(selection.ops, &op) &&
+         allows(selection.worlds, kernel.world) &&
+         (op.dtypes.empty() || allows(selection.dtypes, kernel.dtype)) &&
+         (op.reductions.empty() || allows(selection.reductions, kernel.reduce)) &&
+         allows(selection.stages, op.method(kernel.algorithm).stages) &&
+         (leaves_algorithm_open(selection) || contains(selection.algorithms, kernel.algorithm));
+}
+
+}  // namespace jitccl::cli

@@ -1,0 +1,37 @@
+#include <nlohmann/json.hpp>
+
+#include "tools/cli/call.hpp"
+
+namespace jitccl::cli {
+namespace {
+
+Status show(const Arguments& arguments, const Settings& settings) {
+  // In the order of jit::Listing.
+  const std::vector<std::string_view> listings{"source", "expanded", "ptx",
+                                               "asm",    "key",      "resources"};
+  const std::size_t listing = arguments.choice("--emit", listings).value_or(0);
+  const Call call = read_call(arguments, settings);
+  const std::string text =
+      jit::Jit(settings.jit)
+          .list(kernel_spec(call.target, call.specialization), static_cast<jit::Listing>(listing));
+
+  if (arguments.json()) {
+    Json json = describe(call);
+    json["emit"] = listings[listing];
+    json["text"] = text;
+    print_json(json);
+  } else {
+    print(text.ends_with('\n') ? text : text + '\n');
+  }
+  return Status::done;
+}
+
+}  // namespace
+
+Command show_command() {
+  std::vector<Option> options = call_options();
+  options.push_back({"--emit", "source (default), expanded, ptx, asm, key or resources"});
+  return {"show", "Print a kernel: its source, its machine code or its cache key", options, show};
+}
+
+}  // namespace jitccl::cli
