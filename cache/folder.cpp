@@ -105,7 +105,7 @@ std::vector<std::string> Folder::names() const {
   std::vector<std::string> found;
   while (true) {
     errno = 0;
-    const dirent* item = ::readdir(listing.get());  // NOLINT(concurrency-mt-unsafe): not shared
+    const dirent* item = ::readdir(listing.get());
     if (item == nullptr) break;
     found.emplace_back(item->d_name);
   }

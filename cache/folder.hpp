@@ -36,7 +36,7 @@ class Folder {
   [[nodiscard]] std::optional<FileInfo> info(const std::string& name) const;
   /// Frees a name, whatever has it; false if nothing did. A folder with something in it is only
   /// moved aside, since the cache did not put that there.
-  bool discard(const std::string& name) const;  // NOLINT(modernize-use-nodiscard)
+  bool discard(const std::string& name) const;
 
   /// Throws, with EACCES, if a stranger can write this file of the folder.
   void require_trusted(const struct stat& status, const std::filesystem::path& path) const;

@@ -72,13 +72,16 @@ void LockedFile::open() {
 }
 
 LockedFile::Lock LockedFile::try_lock() {
-  if (::flock(fd(), LOCK_EX | LOCK_NB) != 0) {
-    return errno == EWOULDBLOCK || errno == EINTR ? Lock::busy : Lock::unsupported;
+  for (int attempt = 0; attempt < kOpenAttempts; ++attempt) {
+    if (::flock(fd(), LOCK_EX | LOCK_NB) != 0) {
+      return errno == EWOULDBLOCK || errno == EINTR ? Lock::busy : Lock::unsupported;
+    }
+    if (still_has_name()) return Lock::held;
+    // The last holder removed the file, so its lock excludes nobody. Try the new one at once: to
+    // give up now would leave behind a file that nobody holds.
+    open();
   }
-  if (still_has_name()) return Lock::held;
-  // The last holder removed the file, so its lock excludes nobody.
-  open();
-  return Lock::busy;
+  return Lock::unsupported;
 }
 
 bool LockedFile::still_has_name() const {
