@@ -15,9 +15,9 @@ namespace jitccl::jit {
 
 /// Where the compilers are. The jit layer reads no environment; its caller fills this in.
 struct Toolchain {
-  std::optional<std::filesystem::path> nvrtc;   ///< JITCCL_NVRTC
-  std::optional<std::filesystem::path> hiprtc;  ///< JITCCL_HIPRTC
-  std::optional<std::filesystem::path> clang;   ///< JITCCL_CLANG
+  std::optional<std::filesystem::path> nvrtc;          ///< JITCCL_NVRTC
+  std::optional<std::filesystem::path> hiprtc;         ///< JITCCL_HIPRTC
+  std::optional<std::filesystem::path> clang;          ///< JITCCL_CLANG
   std::vector<std::filesystem::path> library_folders;  ///< After the dynamic loader's own places.
   std::vector<std::filesystem::path> program_folders;  ///< PATH, then other likely places.
 };
@@ -30,7 +30,7 @@ struct Config {
 };
 
 struct Binary {
-  std::string image;  ///< Machine code: a cubin or an AMD code object.
+  std::string image;      ///< Machine code: a cubin or an AMD code object.
   bool compiled = false;  ///< False if it came from a cache.
 };
 
@@ -40,6 +40,16 @@ struct CompilerInfo {
   std::string version;  ///< For people.
   std::filesystem::path path;
   std::string build;  ///< Identifies the exact build, wherever it is installed.
+};
+
+/// What a kernel's entry point takes of the GPU.
+struct Resources {
+  std::uint64_t registers = 0;         ///< A thread's; on AMD, vector and accumulation registers.
+  std::uint64_t scalar_registers = 0;  ///< A wave's; AMD only.
+  std::uint64_t shared_bytes = 0;      ///< A block's static shared memory, or LDS.
+  std::uint64_t stack_bytes = 0;       ///< A thread's stack, or scratch.
+  std::uint64_t spill_bytes = 0;       ///< A thread's registers that are spilled to memory.
+  std::uint64_t scalar_spills = 0;     ///< Scalar registers kept in vector lanes; AMD only.
 };
 
 enum class Listing { source, expanded, ptx, assembly, key, resources };
@@ -55,6 +65,8 @@ class Jit {
   Binary get(const KernelSpec& spec);
   /// The kernel as text for a person to read.
   std::string list(const KernelSpec& spec, Listing listing);
+  /// For an NVIDIA target this compiles afresh, as only the compiler's log tells of spills.
+  Resources resources(const KernelSpec& spec);
   /// The compiler that `get` would use. Throws, saying how to get one, if there is none.
   CompilerInfo compiler_for(const Target& target);
 

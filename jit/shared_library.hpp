@@ -17,6 +17,11 @@ struct LibrarySearch {
   std::vector<std::filesystem::path> folders;  ///< Tried after the dynamic loader's own places.
 };
 
+/// Finds the library's file without loading it. Throws as SharedLibrary's constructor does.
+std::filesystem::path locate_library(const LibrarySearch& search);
+/// The file of a library that this process has already loaded.
+std::optional<std::filesystem::path> loaded_library(const std::string& soname);
+
 /// A library opened with dlopen. It is never unloaded: drivers and compilers do not survive that.
 class SharedLibrary {
  public:

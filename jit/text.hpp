@@ -2,6 +2,7 @@
 
 // Reads words and numbers as people type them. Every function throws
 // Error{invalid_argument} with the text and the valid forms; `what` names the setting.
+// A value has at most 64 characters.
 
 #include <chrono>
 #include <cstdint>
@@ -13,6 +14,11 @@ namespace jitccl::text {
 std::string_view trim(std::string_view text);
 /// Lower case, without blanks, '-' and '_': "All-Reduce" and "all_reduce" fold alike.
 std::string fold(std::string_view text);
+
+/// The text in quotes, cut short and without control characters: fit for a message.
+std::string quote(std::string_view text);
+/// Removes the first line from `text` and returns it, without its newline.
+std::string_view take_line(std::string_view& text);
 
 /// "4096", "8K", "8 KiB", "1.5MB", "2g". Every suffix is a power of 1024.
 std::uint64_t parse_size(std::string_view text, std::string_view what);

@@ -1,0 +1,27 @@
+#include "jit/compiler.hpp"
+
+namespace jitccl::jit {
+
+// Results are the same bits on every family only under IEEE rules: subnormals kept, exact
+// division, and no multiply and add fused unless the template asks.
+std::vector<std::string> compile_options(const Target& target) {
+  if (vendor(target.family) == Vendor::nvidia) {
+    return {"--gpu-architecture=" + target.arch,
+            "--std=c++20",
+            "--ftz=false",
+            "--prec-div=true",
+            "--prec-sqrt=true",
+            "--fmad=false"};
+  }
+  std::vector<std::string> options{"--offload-arch=" + target.arch,
+                                   "-std=c++20",
+                                   "-O3",
+                                   "-fno-gpu-flush-denormals-to-zero",
+                                   "-fhip-fp32-correctly-rounded-divide-sqrt",
+                                   "-ffp-contract=off"};
+  // A new clang's default is newer than the first runtimes that served this processor can load.
+  if (target.family == Family::gfx942) options.emplace_back("-mcode-object-version=5");
+  return options;
+}
+
+}  // namespace jitccl::jit

@@ -1,0 +1,235 @@
+#include "jit/jit.hpp"
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <jitccl/error.hpp>
+
+#include "jit/compiler.hpp"
+#include "jit/inspect.hpp"
+#include "jit/lazy.hpp"
+#include "jit/text.hpp"
+
+namespace jitccl::jit {
+namespace {
+
+/// Changes when an entry's meaning does, in a way that the other inputs of its key do not show.
+constexpr std::string_view kKeyVersion = "jitccl kernel 1";
+
+std::string option_line(const Target& target) {
+  std::string line;
+  for (const std::string& option : compile_options(target)) {
+    line += (line.empty() ? "" : " ") + option;
+  }
+  return line;
+}
+
+cache::Digest content_of(const Source& source, const Target& target) {
+  return cache::digest({kKeyVersion, target.name(), option_line(target), source.expanded});
+}
+
+cache::Key key_of(const cache::Digest& content, const Compiler& compiler) {
+  return {content, cache::digest({compiler.build()})};
+}
+
+/// Why each compiler that was tried could not serve.
+class Refusals {
+ public:
+  /// Runs `step`. Keeps what it throws if that only rules out one compiler.
+  template <class Step>
+  void attempt(const Step& step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found && error.code() != ErrorCode::unsupported) throw;
+      if (error.code() == ErrorCode::unsupported) code_ = error.code();
+      reasons_ += fmt::format("\n  {}", error.what());
+    }
+  }
+
+  [[nodiscard]] Error error(const Target& target) const {
+    return {code_, fmt::format("No compiler for {}:{}", target.name(), reasons_)};
+  }
+
+ private:
+  ErrorCode code_ = ErrorCode::not_found;
+  std::string reasons_;
+};
+
+}  // namespace
+
+struct Jit::State {
+  explicit State(Config settings) : config(std::move(settings)), store(config.cache) {}
+
+  /// Calls `use` on the target's compilers, best first, until it returns true.
+  template <class Use>
+  void try_compilers(const Target& target, Refusals& refusals, const Use& use) const {
+    bool done = false;
+    const auto offer = [&](const Compiler& compiler) {
+      if (!done) refusals.attempt([&] { done = use(compiler); });
+    };
+    const bool nvidia = vendor(target.family) == Vendor::nvidia;
+    offer(nvidia ? *nvrtc : *hiprtc);
+    if (done || nvidia) return;
+    refusals.attempt([&] {
+      for (const auto& clang : clangs.get()) offer(*clang);
+    });
+  }
+
+  [[nodiscard]] const Compiler& compiler_for(const Target& target) const {
+    Refusals refusals;
+    const Compiler* chosen = nullptr;
+    try_compilers(target, refusals, [&](const Compiler& compiler) {
+      (void)compiler.probe(target);
+      chosen = &compiler;
+      return true;
+    });
+    if (chosen == nullptr) throw refusals.error(target);
+    return *chosen;
+  }
+
+  Compilation compile(const Compiler& compiler, const Source& source, const KernelSpec& spec) {
+    const CompilerInfo info = compiler.probe(spec.target);
+    Compilation result = compiler.compile(source, spec.target);
+    if (result.image.empty()) {
+      throw Error(ErrorCode::compile_failed,
+                  fmt::format("{} {} could not compile {} for {}:\n{}", info.name, info.version,
+                              spec.name, spec.target.name(), text::trim(result.log)));
+    }
+    ++compiles;
+    return result;
+  }
+
+  /// For what only the compiler can tell, and the cache does not hold.
+  Compilation compile_afresh(const KernelSpec& spec) {
+    if (!config.may_compile) {
+      throw Error(ErrorCode::cache_miss,
+                  fmt::format("This listing of {} needs a compile, and compiling is switched off "
+                              "(JITCCL_NO_COMPILE).",
+                              spec.name));
+    }
+    return compile(compiler_for(spec.target), generate(spec, config.templates), spec);
+  }
+
+  cache::Entry make_entry(const Compiler& compiler, const Source& source, const KernelSpec& spec) {
+    const CompilerInfo info = compiler.probe(spec.target);
+    return {{{"op", spec.op},
+             {"arch", spec.target.name()},
+             {"kernel", spec.name},
+             {"compiler", info.name + ' ' + info.version}},
+            compile(compiler, source, spec).image};
+  }
+
+  [[nodiscard]] std::string describe_key(const Source& source, const Target& target) const {
+    const cache::Digest content = content_of(source, target);
+    std::string lines;
+    const auto add = [&](std::string_view label, std::string_view value) {
+      lines += fmt::format("{:<10}{}\n", label, value);
+    };
+    Refusals refusals;
+    refusals.attempt([&] {
+      const Compiler& compiler = compiler_for(target);
+      const CompilerInfo info = compiler.probe(target);
+      add("key", key_of(content, compiler).hex());
+      add("compiler", fmt::format("{} (version {})", info.build, info.version));
+    });
+    if (lines.empty()) {
+      add("key", content.hex());
+      add("compiler", "none here; any compiler's build of this content serves");
+    }
+    add("content", content.hex());
+    add("format", kKeyVersion);
+    add("target", target.name());
+    add("options", option_line(target));
+    add("source", cache::digest({source.text}).hex() + ' ' + source.file);
+    for (const std::string& file : source.includes) {
+      add("template", cache::digest({config.templates.at(file)}).hex() + ' ' + file);
+    }
+    return lines;
+  }
+
+  Config config;
+  cache::Store store;
+  std::atomic<std::uint64_t> compiles = 0;
+  std::unique_ptr<Compiler> nvrtc = make_nvrtc(config.toolchain);
+  std::unique_ptr<Compiler> hiprtc = make_hiprtc(config.toolchain);
+  Lazy<Compilers> clangs{[this] { return find_clangs(config.toolchain); }};
+};
+
+Jit::Jit(Config config) : state_(std::make_unique<State>(std::move(config))) {}
+Jit::~Jit() = default;
+
+Binary Jit::get(const KernelSpec& spec) {
+  State& state = *state_;
+  const Source source = generate(spec, state.config.templates);
+  const cache::Digest content = content_of(source, spec.target);
+  std::optional<cache::Entry> entry;
+  bool compiled = false;
+  Refusals refusals;
+
+  // Few hipRTCs know gfx1250, and to ask one is to load it. So a clang's entry is looked for too
+  // before any compiler is probed.
+  if (!state.config.may_compile || spec.target.family == Family::gfx1250) {
+    Refusals ignored;
+    state.try_compilers(spec.target, ignored, [&](const Compiler& compiler) {
+      entry = state.store.find(key_of(content, compiler));
+      return entry.has_value();
+    });
+  }
+  if (!entry && state.config.may_compile) {
+    state.try_compilers(spec.target, refusals, [&](const Compiler& compiler) {
+      entry = state.store.find_or_make(key_of(content, compiler), [&] {
+        cache::Entry made = state.make_entry(compiler, source, spec);
+        compiled = true;
+        return made;
+      });
+      return true;
+    });
+  }
+  if (!entry) entry = state.store.find_any(content);
+  if (entry) return {std::move(entry->bytes), compiled};
+  if (state.config.may_compile) throw refusals.error(spec.target);
+  throw Error(ErrorCode::cache_miss,
+              fmt::format("{} for {} is not in the cache, and compiling is switched off "
+                          "(JITCCL_NO_COMPILE).",
+                          spec.name, spec.target.name()));
+}
+
+std::string Jit::list(const KernelSpec& spec, Listing listing) {
+  const Source source = generate(spec, state_->config.templates);
+  switch (listing) {
+    case Listing::source:
+      return source.text;
+    case Listing::expanded:
+      return source.expanded;
+    case Listing::key:
+      return state_->describe_key(source, spec.target);
+    case Listing::assembly:
+      return disassemble(get(spec).image, spec.target, state_->config.toolchain);
+    case Listing::resources:
+      return describe(resources(spec), vendor(spec.target.family));
+    case Listing::ptx:
+      break;
+  }
+  if (vendor(spec.target.family) != Vendor::nvidia) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("{} has no PTX, which is NVIDIA's. List its assembly instead.",
+                            spec.target.name()));
+  }
+  return state_->compile_afresh(spec).ptx;
+}
+
+Resources Jit::resources(const KernelSpec& spec) {
+  return vendor(spec.target.family) == Vendor::nvidia
+             ? resources_from_ptxas_log(state_->compile_afresh(spec).log, spec.name)
+             : resources_from_code_object(get(spec).image, spec.name);
+}
+
+CompilerInfo Jit::compiler_for(const Target& target) {
+  return state_->compiler_for(target).probe(target);
+}
+
+cache::Store& Jit::store() { return state_->store; }
+std::uint64_t Jit::compiles() const { return state_->compiles; }
+
+}  // namespace jitccl::jit

@@ -1,0 +1,123 @@
+#include "jit/target.hpp"
+
+#include <fmt/core.h>
+
+#include <jitccl/error.hpp>
+#include <optional>
+
+#include "jit/text.hpp"
+
+namespace jitccl::jit {
+namespace {
+
+constexpr std::size_t kMaxText = 128;
+constexpr int kMaxMajor = 29;  // Beyond this a number is a slip of the keys, not a future GPU.
+
+struct Traits {
+  std::string_view name;
+  Vendor vendor;
+  int wave_size;
+};
+
+// In the order of Family.
+constexpr std::array<Traits, kFamilies.size()> kTraits{{{"sm80", Vendor::nvidia, 32},
+                                                        {"sm90", Vendor::nvidia, 32},
+                                                        {"gfx942", Vendor::amd, 64},
+                                                        {"gfx1250", Vendor::amd, 32}}};
+
+const Traits& traits(Family family) { return kTraits.at(static_cast<std::size_t>(family)); }
+
+Target or_refuse(const std::optional<Target>& target, std::string_view what) {
+  if (target) return *target;
+  throw Error(ErrorCode::unsupported,
+              fmt::format("{} is not supported. Supported: sm80 (compute capability 8.x, such as "
+                          "sm86, and 10.x and later, such as sm100), sm90 (9.0), sm80@sm90 (the "
+                          "sm80 family on 9.0), gfx942 and gfx1250.",
+                          what));
+}
+
+std::optional<Target> nvidia_target(int major, int minor) {
+  if (major == 9 && minor == 0) return Target{Family::sm90, "sm_90a"};
+  if (major < 8 || major == 9 || major > kMaxMajor || minor < 0 || minor > 9) return {};
+  return Target{Family::sm80, fmt::format("sm_{}{}", major, minor)};
+}
+
+// Code built for the bare processor runs with any setting of its features.
+std::optional<Target> amd_target(std::string_view text) {
+  if (text.size() > kMaxText) return {};
+  const std::string processor = text::fold(text.substr(0, text.find(':')));
+  for (const Family family : kFamilies) {
+    if (vendor(family) == Vendor::amd && processor == name(family)) {
+      return Target{family, processor};
+    }
+  }
+  return {};
+}
+
+std::optional<Target> processor_target(std::string_view text) {
+  if (text.size() > kMaxText) return {};
+  if (auto target = amd_target(text)) return target;
+  std::string word = text::fold(text);
+  for (const std::string_view prefix : {"sm", "compute"}) {
+    if (word.starts_with(prefix)) word.erase(0, prefix.size());
+  }
+  // "90a" and "100f" name extensions of the same processor.
+  const bool extended = word.ends_with('a') || word.ends_with('f');
+  if (extended) word.pop_back();
+  if (word.size() > 2 && word[word.size() - 2] == '.') word.erase(word.size() - 2, 1);
+  if (word.size() < 2 || word.size() > 3 || word.front() == '0' ||
+      word.find_first_not_of("0123456789") != std::string::npos) {
+    return {};
+  }
+  const int number = std::stoi(word);
+  if (extended && number < 90) return {};
+  return nvidia_target(number / 10, number % 10);
+}
+
+}  // namespace
+
+std::string_view name(Family family) { return traits(family).name; }
+Vendor vendor(Family family) { return traits(family).vendor; }
+int wave_size(Family family) { return traits(family).wave_size; }
+
+std::string Target::name() const {
+  if (family != Family::sm80) return std::string(jit::name(family));
+  return arch == "sm_90" ? "sm80@sm90" : text::fold(arch);
+}
+
+Family parse_family(std::string_view text) {
+  const auto target = processor_target(text);
+  if (target && target->name() == name(target->family)) return target->family;
+  throw Error(ErrorCode::unsupported,
+              fmt::format("The family {} is not supported. Supported: sm80, sm90, gfx942 and "
+                          "gfx1250.",
+                          text::quote(text)));
+}
+
+Target parse_target(std::string_view text) {
+  const std::size_t at = text.substr(0, kMaxText).find('@');
+  const bool has_family = at != std::string_view::npos;
+  const Target target = or_refuse(processor_target(has_family ? text.substr(at + 1) : text),
+                                  "The target " + text::quote(text));
+  return has_family ? with_family(target, parse_family(text.substr(0, at))) : target;
+}
+
+Target target_for_compute_capability(int major, int minor) {
+  return or_refuse(nvidia_target(major, minor),
+                   fmt::format("Compute capability {}.{}", major, minor));
+}
+
+Target target_for_gcn_arch(std::string_view gcn_arch_name) {
+  return or_refuse(amd_target(gcn_arch_name), "The AMD GPU " + text::quote(gcn_arch_name));
+}
+
+Target with_family(const Target& target, Family family) {
+  if (target.family == family) return target;
+  std::optional<Target> result;
+  if (target.arch.starts_with("sm_90") && vendor(family) == Vendor::nvidia) {
+    result = Target{family, family == Family::sm90 ? "sm_90a" : "sm_90"};
+  }
+  return or_refuse(result, fmt::format("The {} family on {}", name(family), target.arch));
+}
+
+}  // namespace jitccl::jit
