@@ -1,0 +1,41 @@
+// Stands in for NVRTC 12.99, which knows sm_80 and sm_90. Its "cubin" is one letter.
+
+#include <dlfcn.h>
+
+#include <cstddef>
+
+namespace {
+
+#ifdef PATCHED
+constexpr char kCubin = 'B';
+#else
+constexpr char kCubin = 'A';
+#endif
+
+template <class T>
+int answer(T* place, T value) {
+  *place = value;
+  return 0;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming, readability-named-parameter): NVRTC's interface.
+extern "C" {
+int nvrtcVersion(int* major, int* minor) { return answer(major, 12) + answer(minor, 99); }
+int nvrtcGetNumSupportedArchs(int* count) { return answer(count, 2); }
+int nvrtcGetSupportedArchs(int* archs) { return answer(archs, 80) + answer(archs + 1, 90); }
+int nvrtcCreateProgram(void**, const char*, const char*, int, const char**, const char**) {
+  return 0;
+}
+int nvrtcDestroyProgram(void**) { return 0; }
+int nvrtcCompileProgram(void*, int, const char**) {
+  return ::dlopen("libnvrtc-builtins.so.12.99", RTLD_NOW) == nullptr ? 7 : 0;
+}
+const char* nvrtcGetErrorString(int) { return "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"; }
+int nvrtcGetProgramLogSize(void*, std::size_t* size) { return answer<std::size_t>(size, 0); }
+int nvrtcGetPTXSize(void*, std::size_t* size) { return answer<std::size_t>(size, 0); }
+int nvrtcGetCUBINSize(void*, std::size_t* size) { return answer<std::size_t>(size, 1); }
+int nvrtcGetCUBIN(void*, char* cubin) { return answer(cubin, kCubin); }
+}
+// NOLINTEND(readability-identifier-naming, readability-named-parameter)
