@@ -16,7 +16,9 @@ struct Membership {
 };
 
 using Lookup = std::function<std::optional<std::string>(const char* variable)>;
-/// Reads what torchrun, mpirun or srun told this process.
+/// Reads what torchrun, mpirun or srun told this process; of nested launchers, the innermost.
+/// Throws Error{unsupported} for a job that spans hosts, and Error{invalid_argument} if there is no
+/// launcher or a variable is bad.
 Membership from_launcher(const Lookup& lookup);
 
 /// Gathers `bytes` from every rank into `all`, in rank order.

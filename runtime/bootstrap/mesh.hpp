@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -9,6 +10,16 @@
 #include "cache/unique_fd.hpp"
 
 namespace jitccl::bootstrap {
+
+inline constexpr int kMaxWorld = 8;
+
+/// A set of ranks: bit r stands for rank r.
+using RankMask = std::uint32_t;
+inline constexpr RankMask kEveryRank = ~RankMask{0};
+constexpr RankMask mask_of(int rank) { return RankMask{1} << rank; }
+
+/// Throws unless `world` is from 1 to kMaxWorld and `rank` is below it.
+void check_place(int rank, int world);
 
 /// What one rank sent in an exchange.
 struct Message {
@@ -22,8 +33,10 @@ class Mesh {
  public:
   using Timeout = std::chrono::milliseconds;
   static constexpr std::size_t kMaxMessageBytes = 32 << 10;
+  static constexpr std::size_t kMaxStepBytes = 1 << 10;
 
-  /// Meets the other ranks that give the same `group`, which may be any text.
+  /// Meets the other ranks that give the same `group`, which may be any text. The name is free
+  /// again as soon as any rank has joined.
   Mesh(std::string_view group, int rank, int world, Timeout timeout);
   Mesh(Mesh&&) noexcept;
   ~Mesh();
@@ -34,9 +47,13 @@ class Mesh {
   /// Sends `bytes`, and a copy of `fd` if there is one, to every rank, and returns what each sent,
   /// by rank (the caller's own message included, without a descriptor). `step` says what the ranks
   /// are doing, as in "allocate". Throws an Error that names a rank that is late (timeout), gone
-  /// (peer_failed) or at another step (mismatch); after that every exchange throws.
+  /// (peer_failed) or at another step (mismatch); after that every exchange throws, and the
+  /// other ranks get the same error once they wait for this one.
+  ///
+  /// With `participants`, which must include the caller, only those ranks take part, and the
+  /// messages of the rest are left empty.
   std::vector<Message> exchange(std::string_view step, std::string_view bytes, Timeout timeout,
-                                int fd = -1);
+                                int fd = -1, RankMask participants = kEveryRank);
 
   /// Whether that rank has closed its end, as it does when it dies. Does not wait.
   [[nodiscard]] bool has_gone(int peer) const;

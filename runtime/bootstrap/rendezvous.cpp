@@ -1,0 +1,273 @@
+#include "runtime/bootstrap/rendezvous.hpp"
+
+#include <fmt/core.h>
+#include <poll.h>
+
+#include <bit>
+#include <optional>
+
+#include "cache/key.hpp"
+#include "jit/text.hpp"
+
+namespace jitccl::bootstrap {
+namespace {
+
+using Status = Received::Status;
+
+constexpr std::string_view kStep = "set-up";
+constexpr std::size_t kMaxSilentCallers = 32;
+constexpr int kRetryMilliseconds = 1;
+
+struct Place {
+  int rank;
+  int world;
+  const Deadline& deadline;
+
+  [[nodiscard]] RankMask everyone() const { return mask_of(world) - 1; }
+};
+
+Error version_error(std::uint32_t other) {
+  return {
+      ErrorCode::mismatch,
+      fmt::format("{}: the ranks speak versions {} and {} of the protocol. Give them all the same "
+                  "release of jitccl.",
+                  kStep, kWireVersion, other)};
+}
+
+class Host {
+ public:
+  Host(const Place& self, UniqueFd listener)
+      : self_(self),
+        listener_(std::move(listener)),
+        guests_(self.world),
+        present_(mask_of(self.rank)) {}
+
+  Links run() {
+    try {
+      while (present_ != self_.everyone()) serve();
+      listener_.reset();
+      return hand_out_links();
+    } catch (const Error& error) {
+      // First, so that a guest that hears of this and tries again finds the name free.
+      listener_.reset();
+      const Frame failure = to_failure(error, self_.rank);
+      announce(guests_, failure);
+      announce(callers_, failure);
+      throw;
+    }
+  }
+
+ private:
+  void serve() {
+    std::vector<int> sockets{listener_.get()};
+    for (const UniqueFd& guest : guests_) sockets.push_back(guest.get());
+    for (const UniqueFd& caller : callers_) sockets.push_back(caller.get());
+    await_any(sockets, self_.deadline);
+
+    if (UniqueFd caller = try_accept(listener_); caller && is_same_user(caller)) {
+      // A rank that is dropped before its hello was read simply calls again.
+      if (callers_.size() == kMaxSilentCallers) callers_.erase(callers_.begin());
+      callers_.push_back(std::move(caller));
+    }
+    for (int rank = 0; rank < self_.world; ++rank) watch_guest(rank);
+    for (UniqueFd& caller : callers_) hear_caller(caller);
+    std::erase_if(callers_, [](const UniqueFd& caller) { return !caller; });
+
+    const RankMask absent = self_.everyone() & ~present_;
+    if (absent != 0 && self_.deadline.passed())
+      throw late_error(kStep, self_.rank, absent, self_.deadline);
+  }
+
+  void watch_guest(int rank) {
+    if (!guests_[rank]) return;
+    const Received received = try_receive(guests_[rank]);
+    if (received.status == Status::nothing_yet) return;
+    if (received.frame.kind == FrameKind::failure) throw to_error(received.frame);
+    throw gone_error(kStep, self_.rank, rank);
+  }
+
+  /// Leaves `caller` open while it is silent, admits it if it says hello, and otherwise closes it.
+  void hear_caller(UniqueFd& caller) {
+    const Received received = try_receive(caller);
+    if (received.status == Status::nothing_yet) return;
+    if (received.status != Status::frame || received.frame.kind != FrameKind::hello) {
+      caller.reset();
+      return;
+    }
+    check_hello(received.frame);
+    guests_[received.frame.rank] = std::move(caller);
+    present_ |= mask_of(received.frame.rank);
+    // With the roster, a guest whose own deadline passes can say who is late.
+    const Frame roster{.kind = FrameKind::roster, .rank = self_.rank, .ranks = present_};
+    for (const UniqueFd& guest : guests_) {
+      if (guest) send_frame(guest, roster, self_.deadline);
+    }
+  }
+
+  void check_hello(const Frame& hello) const {
+    if (hello.version != kWireVersion) throw version_error(hello.version);
+    if (hello.world != self_.world) {
+      throw Error(
+          ErrorCode::mismatch,
+          fmt::format(
+              "{}: rank {} has a world size of {}, but rank {} has {}. Give every rank the same.",
+              kStep, hello.rank, hello.world, self_.rank, self_.world),
+          hello.rank);
+    }
+    if ((present_ & mask_of(hello.rank)) != 0) {
+      throw Error(
+          ErrorCode::mismatch,
+          fmt::format(
+              "{}: two ranks claim to be rank {}. Give each rank its own number, and each job "
+              "its own group.",
+              kStep, hello.rank),
+          hello.rank);
+    }
+  }
+
+  Links hand_out_links() {
+    Links links(self_.world);
+    const auto give = [&](int rank, int peer, UniqueFd end) {
+      if (rank == self_.rank) {
+        links[peer] = std::move(end);
+      } else {
+        send_frame(guests_[rank], {.kind = FrameKind::link, .rank = peer}, self_.deadline,
+                   end.get());
+      }
+    };
+    for (int low = 0; low < self_.world; ++low) {
+      for (int high = low + 1; high < self_.world; ++high) {
+        auto [low_end, high_end] = socket_pair();
+        give(low, high, std::move(low_end));
+        give(high, low, std::move(high_end));
+      }
+    }
+    return links;
+  }
+
+  Place self_;
+  UniqueFd listener_;
+  std::vector<UniqueFd> callers_;  ///< Connected, but yet to say hello.
+  std::vector<UniqueFd> guests_;   ///< By rank.
+  RankMask present_;
+};
+
+class Guest {
+ public:
+  Guest(const Place& self, UniqueFd socket)
+      : self_(self),
+        socket_(std::move(socket)),
+        links_(self.world),
+        present_(mask_of(self.rank)),
+        linked_(present_) {}
+
+  /// Nothing if the host hung up without admitting this rank, as it does when it is just leaving.
+  std::optional<Links> run() {
+    try {
+      send_frame(socket_, {.kind = FrameKind::hello, .rank = self_.rank, .world = self_.world},
+                 self_.deadline);
+      while (linked_ != self_.everyone()) {
+        Received received = try_receive(socket_);
+        if (received.status == Status::nothing_yet) {
+          wait();
+        } else if (received.status == Status::frame) {
+          take(received);
+        } else if (host_ >= 0) {
+          throw gone_error(kStep, self_.rank, host_);
+        } else {
+          return {};
+        }
+      }
+      return std::move(links_);
+    } catch (const Error& error) {
+      announce({&socket_, 1}, to_failure(error, self_.rank));
+      throw;
+    }
+  }
+
+ private:
+  void wait() const {
+    if (self_.deadline.passed()) {
+      const RankMask absent = self_.everyone() & ~present_;
+      throw late_error(kStep, self_.rank, absent != 0 ? absent : mask_of(host_), self_.deadline);
+    }
+    const int socket = socket_.get();
+    await_any({&socket, 1}, self_.deadline);
+  }
+
+  void take(Received& received) {
+    const Frame& frame = received.frame;
+    if (frame.version != kWireVersion) throw version_error(frame.version);
+    if (frame.kind == FrameKind::failure) throw to_error(frame);
+    if (frame.kind == FrameKind::roster) {
+      host_ = frame.rank;
+      present_ = frame.ranks;
+    } else if (frame.kind == FrameKind::link && frame.rank < self_.world && received.fd) {
+      links_[frame.rank] = std::move(received.fd);
+      linked_ |= mask_of(frame.rank);
+    }
+  }
+
+  Place self_;
+  UniqueFd socket_;
+  Links links_;
+  RankMask present_;
+  RankMask linked_;
+  int host_ = -1;
+};
+
+}  // namespace
+
+Links rendezvous(std::string_view group, int rank, int world, const Deadline& deadline) {
+  if (world == 1) return Links(1);
+  const Place self{rank, world, deadline};
+  int slot = 0;
+  do {
+    const std::string name = meeting_place(group, slot);
+    if (UniqueFd listener = try_listen(name)) return Host(self, std::move(listener)).run();
+    UniqueFd socket = try_connect(name);
+    if (socket && !is_same_user(socket)) {
+      ++slot;
+    } else if (socket) {
+      if (auto links = Guest(self, std::move(socket)).run()) return std::move(*links);
+    }
+    ::poll(nullptr, 0, kRetryMilliseconds);
+  } while (!deadline.passed());
+  throw Error(
+      ErrorCode::timeout,
+      fmt::format("{}: rank {} waited {} for the socket @{}, which another program holds. End that "
+                  "program, or use another group.",
+                  kStep, rank, text::format_duration(deadline.timeout()),
+                  meeting_place(group, slot)));
+}
+
+std::string meeting_place(std::string_view group, int slot) {
+  return fmt::format("jitccl-{}-{}", cache::digest({std::to_string(::geteuid()), group}).hex(),
+                     slot);
+}
+
+Error late_error(std::string_view step, int self, RankMask absent, const Deadline& deadline) {
+  std::string names;
+  for (RankMask rest = absent; rest != 0; rest &= rest - 1) {
+    names += fmt::format("{}rank {}", rest == absent ? "" : ", ", std::countr_zero(rest));
+  }
+  const std::string_view advice = step == kStep
+                                      ? "runs on this host, as this user, with the same group"
+                                      : "makes the same calls in the same order";
+  return {ErrorCode::timeout,
+          fmt::format("{}: rank {} waited {} for {}. Check that every rank {}; JITCCL_TIMEOUT sets "
+                      "the deadline.",
+                      step, self, text::format_duration(deadline.timeout()), names, advice),
+          std::countr_zero(absent)};
+}
+
+Error gone_error(std::string_view step, int self, int peer) {
+  return {ErrorCode::peer_failed,
+          fmt::format(
+              "{}: rank {} lost rank {}, which has exited or closed its communicator. Look at that "
+              "rank's output for the cause.",
+              step, self, peer),
+          peer};
+}
+
+}  // namespace jitccl::bootstrap
