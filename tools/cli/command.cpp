@@ -45,7 +45,8 @@ std::optional<std::size_t> Arguments::choice(std::string_view option,
     for (std::size_t index = 0; index < words.size(); ++index) {
       if (text::fold(words[index]) == text::fold(word)) return index;
     }
-    usage_error(fmt::format("unknown value '{}'; valid values: {}", word, fmt::join(words, ", ")));
+    usage_error(fmt::format("unknown value {}; valid values: {}", text::quote(word),
+                            fmt::join(words, ", ")));
   });
 }
 

@@ -89,11 +89,11 @@ void refuse_extras(const CLI::App& app, const Command& command) {
   if (extras.empty()) return;
   const std::string& word = extras.front();
   if (!command.subcommands.empty() && !word.starts_with('-')) {
-    usage_error(fmt::format("unknown command '{}'; valid commands: {}", word,
+    usage_error(fmt::format("unknown command {}; valid commands: {}", text::quote(word),
                             names_of(command.subcommands)));
   }
-  usage_error(fmt::format("{} does not take '{}'; valid options: {}, --help", command.name, word,
-                          names_of(options_of(command))));
+  usage_error(fmt::format("{} does not take {}; valid options: {}, --help", command.name,
+                          text::quote(word), names_of(options_of(command))));
 }
 
 /// The command that was asked for. Fills `values` with the options on the way to it.

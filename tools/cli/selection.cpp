@@ -57,7 +57,7 @@ std::vector<Value> read_among(const Arguments& arguments, std::string_view optio
   return arguments.list(option, [&](std::string_view word) {
     const Value value = parse(word);
     if (contains(valid, value)) return value;
-    usage_error(fmt::format("no selected operation has '{}'; valid values: {}", word,
+    usage_error(fmt::format("no selected operation has {}; valid values: {}", text::quote(word),
                             valid.empty() ? "none" : names_of(valid)));
   });
 }

@@ -79,9 +79,7 @@ class Tally {
   std::mutex mutex_;
 };
 
-void compile_all(std::vector<Task>& tasks, jit::Config config, std::size_t jobs, Tally& tally) {
-  config.may_compile = true;  // This is the command that JITCCL_NO_COMPILE tells people to run.
-  jit::Jit jit(std::move(config));
+void compile_all(std::vector<Task>& tasks, jit::Jit& jit, std::size_t jobs, Tally& tally) {
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     for (std::size_t index = next++; index < tasks.size(); index = next++) {
@@ -97,9 +95,18 @@ void compile_all(std::vector<Task>& tasks, jit::Config config, std::size_t jobs,
   while (workers.size() < std::min(jobs, tasks.size())) workers.emplace_back(work);
 }
 
+bool finds(jit::Jit& reader, const jit::KernelSpec& spec) {
+  try {
+    reader.get(spec);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 /// Looks each kernel up as a later run would. It may never have been stored, or later ones may have
 /// pushed it out.
-void confirm_stored(std::vector<Task>& tasks, jit::Config config, Tally& tally) {
+void confirm_stored(std::vector<Task>& tasks, jit::Config config, bool stored_any, Tally& tally) {
   const std::string lost =
       config.cache.directory
           ? fmt::format(
@@ -109,11 +116,11 @@ void confirm_stored(std::vector<Task>& tasks, jit::Config config, Tally& tally) 
           : "there is no cache to keep it in; set JITCCL_CACHE_DIR";
   config.may_compile = false;
   config.cache.warn = [](const std::string&) {};  // It has all been said once.
-  jit::Jit jit(std::move(config));
+  jit::Jit reader(std::move(config));
   for (Task& task : tasks) {
-    try {
-      if (task.outcome != Outcome::failed) jit.get(task.spec);
-    } catch (const Error&) {
+    // The look-up alone would be content with another compiler's build in a read-only cache.
+    const bool unstored = task.outcome == Outcome::compiled && !stored_any;
+    if (task.outcome != Outcome::failed && (unstored || !finds(reader, task.spec))) {
       tally.record(task, Outcome::failed, lost);
     }
   }
@@ -140,8 +147,11 @@ Status warm(const Arguments& arguments, const Settings& settings) {
 
   print_note("Warming " + count_of(tasks.size(), "kernel"));
   Tally tally(tasks);
-  compile_all(tasks, settings.jit, static_cast<std::size_t>(jobs), tally);
-  confirm_stored(tasks, settings.jit, tally);
+  jit::Config config = settings.jit;
+  config.may_compile = true;  // This is the command that JITCCL_NO_COMPILE tells people to run.
+  jit::Jit jit(config);
+  compile_all(tasks, jit, static_cast<std::size_t>(jobs), tally);
+  confirm_stored(tasks, config, jit.store().counters().stores > 0, tally);
 
   if (arguments.json()) {
     print_json({{"compiled", tally.count(Outcome::compiled)},
