@@ -1,7 +1,6 @@
 #include "jit/elf.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace jitccl::jit {
 namespace {
@@ -12,7 +11,7 @@ constexpr std::uint64_t kMaxName = 256;
 template <class T>
 std::vector<T> records(std::string_view bytes) {
   std::vector<T> result(bytes.size() / sizeof(T));
-  if (!result.empty()) std::memcpy(result.data(), bytes.data(), result.size() * sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(result.data()), result.size() * sizeof(T));
   return result;
 }
 

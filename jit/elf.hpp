@@ -20,7 +20,6 @@ class Elf {
 
   /// False for anything else, and for an image that is cut short.
   explicit operator bool() const { return !segments_.empty(); }
-  [[nodiscard]] int machine() const { return header_.e_machine; }
   [[nodiscard]] const std::vector<Elf64_Phdr>& segments() const { return segments_; }
   /// The content of a note; empty if there is none.
   [[nodiscard]] std::string note(std::string_view owner, std::uint32_t type) const;

@@ -55,7 +55,7 @@ std::optional<std::string_view> directive(std::string_view line, std::string_vie
   return text::trim(line.substr(word.size()));
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): each template is entered at most once.
+/// Each template is entered at most once, which also ends any cycle of includes.
 void expand(std::string_view file, std::string_view rest, const Templates& templates, Source& out) {
   out.expanded += fmt::format("#line 1 \"{}\"\n", file);
   for (int number = 1; !rest.empty(); ++number) {

@@ -128,7 +128,7 @@ SharedLibrary::SharedLibrary(const LibrarySearch& search) {
       return;
     }
     // That the soname is absent needs no saying; that a dependency of it is absent does.
-    const std::string reason = ::dlerror();  // NOLINT(concurrency-mt-unsafe): per thread in glibc
+    const std::string reason = ::dlerror();
     if (!reason.starts_with(candidate.string() + ": cannot open")) details += reason + ". ";
   }
   throw_missing(search, details);

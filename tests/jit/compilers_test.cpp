@@ -7,10 +7,8 @@
 #include "tests/jit/fixture.hpp"
 #include "tests/support/skip.hpp"
 
-namespace jitccl::test {
+namespace jitccl::jit {
 namespace {
-
-using namespace jit;
 
 struct Case {
   std::string target;
@@ -36,7 +34,7 @@ void for_each_compiler(const Check& check) {
       check(fixture, row);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::not_found) throw;
-      skip(error.what());
+      test::skip(error.what());
     }
   }
 }
@@ -157,4 +155,4 @@ TEST_CASE("each vendor's own listings and fallbacks work") {
 TEST_SUITE_END();
 
 }  // namespace
-}  // namespace jitccl::test
+}  // namespace jitccl::jit

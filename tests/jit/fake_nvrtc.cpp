@@ -20,7 +20,7 @@ int answer(T* place, T value) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming, readability-named-parameter): NVRTC's interface.
+// NOLINTBEGIN(readability-identifier-naming): NVRTC's interface.
 extern "C" {
 int nvrtcVersion(int* major, int* minor) { return answer(major, 12) + answer(minor, 99); }
 int nvrtcGetNumSupportedArchs(int* count) { return answer(count, 2); }
@@ -38,4 +38,4 @@ int nvrtcGetPTXSize(void*, std::size_t* size) { return answer<std::size_t>(size,
 int nvrtcGetCUBINSize(void*, std::size_t* size) { return answer<std::size_t>(size, 1); }
 int nvrtcGetCUBIN(void*, char* cubin) { return answer(cubin, kCubin); }
 }
-// NOLINTEND(readability-identifier-naming, readability-named-parameter)
+// NOLINTEND(readability-identifier-naming)

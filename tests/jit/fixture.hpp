@@ -8,7 +8,7 @@
 #include "jit/jit.hpp"
 #include "tests/support/temp_dir.hpp"
 
-namespace jitccl::test {
+namespace jitccl::jit {
 
 inline bool has(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
@@ -28,7 +28,7 @@ void check_error(const Call& call, ErrorCode code, std::initializer_list<std::st
   }
 }
 
-inline jit::Templates small_templates() {
+inline Templates small_templates() {
   const std::string arch = "#pragma once\n#include \"arch/common.cuh\"\n";
   return {{"arch/sm80.cuh", arch},
           {"arch/sm90.cuh", arch},
@@ -49,8 +49,8 @@ DEVICE void scale(Args args) { args.data[0] = args.data[1] * args.data[2] + N; }
 )"}};
 }
 
-inline jit::KernelSpec scale_spec(std::string_view target, int n = 3) {
-  return {.target = jit::parse_target(target),
+inline KernelSpec scale_spec(std::string_view target, int n = 3) {
+  return {.target = parse_target(target),
           .op = "scale",
           .title = "scale: f32",
           .name = "scale_f32",
@@ -78,10 +78,10 @@ struct Fixture {
   }
 
   /// Each call stands for a new run of a program.
-  [[nodiscard]] jit::Jit run() const { return jit::Jit(config); }
+  [[nodiscard]] Jit run() const { return Jit(config); }
 
-  TempDir folder;
-  jit::Config config;
+  test::TempDir folder;
+  Config config;
 };
 
-}  // namespace jitccl::test
+}  // namespace jitccl::jit

@@ -7,11 +7,10 @@
 #include "jit/shared_library.hpp"
 #include "tests/jit/fixture.hpp"
 
-namespace jitccl::test {
+namespace jitccl::jit {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace jit;
 using namespace std::chrono_literals;
 
 TEST_CASE("every file under templates/ is embedded, byte for byte") {
@@ -164,4 +163,4 @@ TEST_CASE("a program gets its arguments as they are, and is stopped at the deadl
 }
 
 }  // namespace
-}  // namespace jitccl::test
+}  // namespace jitccl::jit

@@ -2,10 +2,9 @@
 #include "jit/text.hpp"
 #include "tests/jit/fixture.hpp"
 
-namespace jitccl::test {
+namespace jitccl::jit {
 namespace {
 
-using namespace jit;
 using namespace std::chrono_literals;
 
 TEST_CASE("targets are read in their usual spellings, and their names read back") {
@@ -86,4 +85,4 @@ TEST_CASE("a bad value is an error that names the setting and the text") {
 }
 
 }  // namespace
-}  // namespace jitccl::test
+}  // namespace jitccl::jit
