@@ -57,11 +57,34 @@ tidy_host() {
   printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" "${tidy[@]}" -p "$build"
 }
 
+# What NVRTC knows without a header, and clang does not.
+nvrtc_builtins() {
+  cat <<'END'
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline __attribute__((always_inline))
+#define __noinline__ __attribute__((noinline))
+#define __grid_constant__ __attribute__((grid_constant))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+#include <__clang_cuda_builtin_vars.h>
+__device__ int __syncthreads_and(int);
+END
+}
+
+# Device code has no standard library, casts between address spaces in C style, keeps shared memory
+# in statics, writes through pointers in inline assembly, and defines kernels in headers.
+device_checks=-modernize-use-integer-sign-comparison,-modernize-use-std-numbers
+device_checks+=,-readability-use-std-min-max,-readability-use-anyofallof
+device_checks+=,-modernize-avoid-c-style-cast,-bugprone-dynamic-static-initializers
+device_checks+=,-readability-non-const-parameter,-misc-definitions-in-headers
+
 # A family's file is parsed for its own target, and every other template after that of gfx942.
 tidy_device() {
   local file family flags status=0
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
+  nvrtc_builtins >"$scratch/nvrtc.h"
   for file in "$@"; do
     case $file in
       arch/sm[0-9]* | arch/gfx[0-9]*) family=$(basename "$file" .cuh) ;;
@@ -69,14 +92,14 @@ tidy_device() {
       *) family=gfx942 ;;
     esac
     case $family in
-      sm90) flags=(-x cuda --offload-arch=sm_90a) ;;
-      sm*) flags=(-x cuda "--offload-arch=sm_${family#sm}") ;;
+      sm90) flags=(-x cuda --offload-arch=sm_90a -include "$scratch/nvrtc.h") ;;
+      sm*) flags=(-x cuda "--offload-arch=sm_${family#sm}" -include "$scratch/nvrtc.h") ;;
       *) flags=(-x hip "--offload-arch=$family") ;;
     esac
     printf '#include "%s"\n' "arch/$family.cuh" "$file" | uniq >"$scratch/kernel.cpp"
-    "${tidy[@]}" --config-file=.clang-tidy "$scratch/kernel.cpp" -- "${flags[@]}" -std=c++20 \
-      --offload-device-only -nogpuinc -nogpulib -Wall -Wextra -Wshadow -Wno-unknown-cuda-version \
-      -I "$PWD/templates" || status=1
+    "${tidy[@]}" --config-file=.clang-tidy --checks="$device_checks" "$scratch/kernel.cpp" -- \
+      "${flags[@]}" -std=c++20 --offload-device-only -nogpuinc -nogpulib -I "$PWD/templates" \
+      -Wall -Wextra -Wshadow -Wno-unknown-cuda-version || status=1
   done
   return "$status"
 }
