@@ -16,7 +16,7 @@ struct Header {
   std::int32_t rank;
   std::int32_t world;
   RankMask ranks;
-  ErrorCode code;
+  ErrorCode code = ErrorCode::peer_failed;
   std::uint32_t step_bytes;
 };
 static_assert(sizeof(Header) == kHeaderBytes);

@@ -85,11 +85,16 @@ TEST_CASE("pairs exchange on their own, and then all together") {
 }
 
 TEST_CASE("ranks that disagree on who takes part are told so") {
-  in_mesh(3, [](Mesh& mesh) {
-    if (mesh.rank() == 2) return;
+  std::latch done(2);
+  in_mesh(3, [&](Mesh& mesh) {
+    if (mesh.rank() == 2) {
+      done.wait();
+      return;
+    }
     const RankMask ranks = mesh.rank() == 0 ? 0b011 : 0b111;
     expect(error_of([&] { mesh.exchange("pair", "", kPatient, -1, ranks); }), ErrorCode::mismatch,
            mesh.rank() ^ 1, "with other ranks");
+    done.count_down();
   });
 }
 

@@ -30,7 +30,7 @@ Error error_of(const Action& action) {
   } catch (const Error& error) {
     return error;
   }
-  return {ErrorCode{}, "nothing was thrown"};
+  return {ErrorCode::device, "nothing was thrown"};
 }
 
 inline void expect(const Error& error, ErrorCode code, int rank, const std::string& words) {
