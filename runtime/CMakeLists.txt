@@ -1,1 +1,30 @@
 add_subdirectory(bootstrap)
+
+add_library(jitccl STATIC
+  bootstrap/group.cpp
+  communicator.cpp
+  device/backend.cpp
+  device/cuda.cpp
+  device/gpu_api.cpp
+  device/gpu_backend.cpp
+  device/gpu_memory.cpp
+  device/gpu_streams.cpp
+  engine.cpp
+  environment.cpp
+  kernel_table.cpp
+  log.cpp
+  memory/buffer_table.cpp
+  memory/region.cpp
+  memory/workspace.cpp
+  ops/all_reduce.cpp
+  ops/arguments.cpp
+  ops/names.cpp
+  ops/operation.cpp
+  ops/plan.cpp
+  ops/warm_list.cpp
+  sequencer.cpp)
+add_library(jitccl::jitccl ALIAS jitccl)
+jitccl_expose(jitccl templates)
+target_include_directories(jitccl PUBLIC include)
+target_compile_definitions(jitccl PRIVATE JITCCL_TOOLCHAIN_DIR="${JITCCL_TOOLCHAIN_DIR}")
+target_link_libraries(jitccl PUBLIC jitccl_bootstrap PRIVATE fmt::fmt nlohmann_json::nlohmann_json)

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <jitccl/log.hpp>
 #include <jitccl/types.hpp>
+#include <limits>
 #include <optional>
 #include <string>
 
@@ -23,6 +24,7 @@ struct Settings {
   Transport transport = Transport::automatic;                    ///< JITCCL_TRANSPORT
   std::string device = "auto";                                   ///< JITCCL_DEVICE
   std::optional<std::filesystem::path> cuda_driver;              ///< JITCCL_CUDA_DRIVER
+  int max_blocks = std::numeric_limits<int>::max();
 };
 
 /// A variable's value; an empty one counts as unset.

@@ -12,17 +12,22 @@
 
 namespace jitccl {
 
+/// What a kernel spreads over its threads, which decides how many blocks it can use.
+enum class Work { message, slice };
+
 /// One algorithm of an operation, and the template that implements it.
 struct Method {
   Algorithm algorithm;
   int stages;
   std::string_view function;  ///< Defined in collectives/<function>.cuh.
-  int loads_in_flight;        ///< Packs that a thread should have before another block pays.
+  Work work;
 };
 
 /// Whether all ranks have a GPU of their own.
 enum class Placement { separate, shared };
 
+inline constexpr std::size_t kKiB = 1024;
+inline constexpr std::size_t kMiB = 1024 * kKiB;
 inline constexpr std::size_t kAnySize = std::numeric_limits<std::size_t>::max();
 
 /// One row of a dispatch table. The first row that admits a call decides it.

@@ -14,6 +14,8 @@ struct Topology {
   int world = 1;
   Placement placement = Placement::separate;
   int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
+  bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
+  RuleTable own_rules{};  ///< If it has any, they replace the built-in ones.
 };
 
 struct Request {

@@ -93,12 +93,12 @@ nlohmann::json parse_object(std::string_view object) {
   });
 }
 
-/// A field as text, so that 8 and "8" read alike.
+/// A field as text, so that 8, 8.0 and "8" read alike.
 std::string field(const nlohmann::json& entry, std::string_view key) {
   for (const auto& [spelling, value] : entry.items()) {
     if (text::fold(spelling) != key) continue;
     if (value.is_string()) return value.get<std::string>();
-    if (value.is_number()) return value.dump();
+    if (value.is_number()) return fmt::format("{}", value.get<double>());
     refuse(fmt::format(R"("{}" must be one word or number)", key));
   }
   refuse(fmt::format(R"("{}" is missing; a line reads {})", key, kExample));
@@ -126,7 +126,7 @@ WarmItem to_item(const nlohmann::json& entry) {
 /// Skips blanks, comments, and the byte order marks that concatenation leaves anywhere.
 std::size_t next_entry(std::string_view content, std::size_t from) {
   while ((from = content.find_first_not_of(" \t\r\n", from)) != std::string_view::npos) {
-    if (content[from] == '#') {
+    if (content[from] == '#' || content.substr(from).starts_with("//")) {
       from = content.find_first_of("\r\n", from);
     } else if (content.substr(from).starts_with(kByteOrderMark)) {
       from += kByteOrderMark.size();
@@ -169,7 +169,7 @@ void append_line(const std::filesystem::path& path, std::string line) {
   const bool locked = regular && try_to_lock(file);
   const std::string content = regular ? read_to_end(file) : "";
   if (has_line(content, line)) return;
-  if (!content.empty() && !content.ends_with('\n')) line.insert(0, "\n");
+  if (!content.empty() && !content.ends_with('\n')) line = '\n' + line;
   line += '\n';
   check_size(content.size() + line.size());
 

@@ -1,0 +1,62 @@
+#include "runtime/bootstrap/group.hpp"
+
+#include <fmt/core.h>
+
+#include <exception>
+
+namespace jitccl::bootstrap {
+namespace {
+
+// The first byte of a message says whether a result or an error's text follows.
+constexpr char kDone = '+';
+constexpr char kFailed = '-';
+constexpr std::size_t kMaxReasonBytes = 4096;
+
+}  // namespace
+
+std::vector<Message> Group::gather(std::string_view step, const std::function<Message()>& work,
+                                   std::optional<Timeout> timeout) {
+  check();
+  Message mine;
+  std::exception_ptr own_error;
+  try {
+    mine = work();
+    mine.bytes = fmt::format("{}{}", kDone, mine.bytes);
+  } catch (const std::exception& error) {
+    own_error = std::current_exception();
+    mine.bytes = kFailed + std::string(error.what()).substr(0, kMaxReasonBytes);
+  }
+
+  std::vector<Message> all;
+  try {
+    all = mesh_.exchange(step, mine.bytes, timeout.value_or(timeout_), mine.fd.get());
+  } catch (const Error& error) {
+    fail(error);
+  }
+  if (own_error) std::rethrow_exception(own_error);
+  for (int peer = 0; peer < world(); ++peer) {
+    const bool done = all[peer].bytes.starts_with(kDone);
+    all[peer].bytes.erase(0, 1);
+    if (!done) {
+      throw Error(ErrorCode::peer_failed,
+                  fmt::format("{}: rank {} failed: {}", step, peer, all[peer].bytes), peer);
+    }
+  }
+  return all;
+}
+
+void Group::together(std::string_view step, const std::function<void()>& work,
+                     std::optional<Timeout> timeout) {
+  const auto with_no_result = [&] {
+    work();
+    return Message{};
+  };
+  gather(step, with_no_result, timeout);
+}
+
+void Group::fail(const Error& error) {
+  if (!failure_) failure_ = error;
+  throw Error(*failure_);
+}
+
+}  // namespace jitccl::bootstrap

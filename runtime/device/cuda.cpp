@@ -1,0 +1,173 @@
+#include <fmt/core.h>
+
+#include "runtime/device/cuda_api.hpp"
+#include "runtime/device/gpu_device.hpp"
+
+namespace jitccl::cuda {
+
+Api::Api(const Settings& settings)
+    : gpu::Api({.what = "the CUDA driver",
+                .sonames = {"libcuda.so.1"},
+                .variable = "JITCCL_CUDA_DRIVER",
+                .chosen = settings.cuda_driver},
+               Names::cuda) {
+#define JITCCL_REQUIRE(member, symbol, ...) member.bind(*this, library.require(#symbol), #symbol);
+#define JITCCL_FIND(member, symbol, ...) member.bind(*this, library.find(#symbol), #symbol);
+  JITCCL_CUDA_FUNCTIONS(JITCCL_REQUIRE)
+  JITCCL_CUDA_OPTIONAL_FUNCTIONS(JITCCL_FIND)
+#undef JITCCL_REQUIRE
+#undef JITCCL_FIND
+}
+
+namespace {
+
+/// A context, and whatever keeps it alive.
+using Context = std::shared_ptr<void>;
+
+class CudaDevice final : public gpu::GpuDevice {
+ public:
+  CudaDevice(const std::shared_ptr<const Api>& api, DeviceInfo info, Context context)
+      : GpuDevice(api, std::move(info)), cuda_(*api), context_(std::move(context)) {}
+
+  void enable_access_to(Device& peer) override {
+    if (peer.info().index == info().index) return;
+    const Current current(*this);
+    const auto& other = dynamic_cast<CudaDevice&>(peer);
+    cuda_.enable_peer_access.check(cuda_.enable_peer_access.attempt(other.context_.get(), 0),
+                                   gpu::kErrorPeerAccessAlreadyEnabled);
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    const Current current(*this);
+    cuda_.copy(to, from, bytes, stream);
+  }
+
+  void launch(const Launch& launch) override {
+    // Only sm90 kernels wait for their predecessor themselves.
+    if (info().target.family != jit::Family::sm90) {
+      GpuDevice::launch(launch);
+      return;
+    }
+    const Current current(*this);
+    LaunchAttribute overlap{.id = kLaunchProgrammaticSerialization, .value = {1}};
+    const LaunchConfig config{.grid = {static_cast<unsigned>(launch.blocks), 1, 1},
+                              .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                              .shared_bytes = 0,
+                              .stream = launch.stream,
+                              .attributes = &overlap,
+                              .attribute_count = 1};
+    void* args = const_cast<std::byte*>(launch.args.data());
+    cuda_.launch_with_attributes(&config, launch.function, &args, nullptr);
+  }
+
+ private:
+  [[nodiscard]] std::intptr_t enter() const override {
+    Handle current = nullptr;
+    cuda_.get_context(&current);
+    if (current == context_.get()) return 0;
+    cuda_.push_context(context_.get());
+    return 1;
+  }
+
+  void leave(std::intptr_t pushed) const noexcept override {
+    Handle popped = nullptr;
+    if (pushed != 0) cuda_.pop_context.attempt(&popped);
+  }
+
+  const Api& cuda_;
+  Context context_;
+};
+
+class CudaBackend final : public gpu::GpuBackend {
+ public:
+  explicit CudaBackend(const std::shared_ptr<const Api>& api) : GpuBackend(api), api_(api) {}
+
+  std::shared_ptr<Device> open(const DeviceRequest& request) override {
+    Handle current = nullptr;
+    api_->get_context(&current);
+    std::optional<int> current_index;
+    if (current != nullptr) api_->context_device(&current_index.emplace());
+    const DeviceInfo info = select(request, current_index);
+    const Context primary = retain_primary(info.index);
+    // The caller's streams and buffers belong to the caller's context, primary or not.
+    return wrap(info, info.index == current_index ? Context(primary, current) : primary);
+  }
+
+  std::vector<std::shared_ptr<Device>> open_partitions(const DeviceRequest& request,
+                                                       int parts) override {
+    if (!api_->green_create) return {};
+    const DeviceInfo info = select(request, std::nullopt);
+    const Context primary = retain_primary(info.index);
+    std::vector<std::shared_ptr<Device>> devices;
+    for (Resource& part : split(info, parts)) {
+      Handle description = nullptr;
+      Handle green = nullptr;
+      Handle context = nullptr;
+      api_->describe_resource(&description, &part, 1);
+      api_->green_create(&green, description, info.index, kGreenContextDefaultStream);
+      const Context owner(green, [api = api_, primary](Handle owned) {
+        api->green_destroy.attempt(owned);
+      });
+      api_->green_as_context(&context, green);
+      devices.push_back(wrap(info, Context(owner, context)));
+    }
+    return devices;
+  }
+
+ private:
+  [[nodiscard]] std::string version() const override {
+    int number = 0;
+    api_->driver_version(&number);
+    return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
+  }
+  [[nodiscard]] std::string processor(int index) const override {
+    return fmt::format("{}.{}", attribute(index, kAttributeCapabilityMajor),
+                       attribute(index, kAttributeCapabilityMinor));
+  }
+  [[nodiscard]] int multiprocessors(int index) const override {
+    return attribute(index, kAttributeMultiprocessors);
+  }
+
+  [[nodiscard]] Context retain_primary(int index) const {
+    Handle context = nullptr;
+    api_->primary_retain(&context, index);
+    return {context, [api = api_, index](Handle) { api->primary_release.attempt(index); }};
+  }
+
+  [[nodiscard]] std::shared_ptr<Device> wrap(DeviceInfo info, Context context) const {
+    info.backend = "cuda";
+    info.clock_ticks_per_ms = 1'000'000;
+    Resource resource{};
+    if (api_->context_resource &&
+        api_->context_resource.attempt(context.get(), &resource, kResourceMultiprocessors) == 0) {
+      info.usable_multiprocessors = static_cast<int>(resource.multiprocessors);
+    }
+    return std::make_shared<CudaDevice>(api_, std::move(info), std::move(context));
+  }
+
+  /// Prefers parts that can launch clusters, which come in multiples of 8 multiprocessors.
+  [[nodiscard]] std::vector<Resource> split(const DeviceInfo& info, int parts) const {
+    Resource whole{};
+    api_->device_resource(info.index, &whole, kResourceMultiprocessors);
+    for (const unsigned flags : {0U, kSplitIgnoringClusters}) {
+      std::vector<Resource> resources(parts);
+      unsigned made = parts;
+      Resource rest{};
+      const unsigned each = whole.multiprocessors / parts / 8 * 8;
+      if (api_->split_resource.attempt(resources.data(), &made, &whole, &rest, flags, each) == 0 &&
+          made == resources.size()) {
+        return resources;
+      }
+    }
+    return {};
+  }
+
+  std::shared_ptr<const Api> api_;
+};
+
+}  // namespace
+}  // namespace jitccl::cuda
+
+std::shared_ptr<jitccl::Backend> jitccl::open_cuda(const Settings& settings) {
+  return std::make_shared<cuda::CudaBackend>(std::make_shared<cuda::Api>(settings));
+}

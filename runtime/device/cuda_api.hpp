@@ -1,0 +1,72 @@
+#pragma once
+
+// The part of the CUDA driver API that HIP does not mirror.
+
+#include "runtime/device/gpu_api.hpp"
+#include "runtime/environment.hpp"
+
+namespace jitccl::cuda {
+
+using gpu::Handle;
+
+inline constexpr int kAttributeMultiprocessors = 16;
+inline constexpr int kAttributeCapabilityMajor = 75;
+inline constexpr int kAttributeCapabilityMinor = 76;
+inline constexpr int kLaunchProgrammaticSerialization = 6;
+inline constexpr int kResourceMultiprocessors = 1;
+inline constexpr unsigned kSplitIgnoringClusters = 1;
+inline constexpr unsigned kGreenContextDefaultStream = 1;
+
+struct LaunchAttribute {
+  int id = 0;
+  alignas(8) std::array<int, 16> value{};
+};
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+struct alignas(8) Resource {
+  int type;
+  std::array<unsigned char, 92> internal;
+  unsigned multiprocessors;
+  std::array<unsigned char, 44> rest;
+};
+
+// X(member, symbol, parameters...)
+// clang-format off
+#define JITCCL_CUDA_FUNCTIONS(X) \
+  X(primary_retain, cuDevicePrimaryCtxRetain, Handle*, int) \
+  X(primary_release, cuDevicePrimaryCtxRelease_v2, int) \
+  X(get_context, cuCtxGetCurrent, Handle*) \
+  X(push_context, cuCtxPushCurrent_v2, Handle) \
+  X(pop_context, cuCtxPopCurrent_v2, Handle*) \
+  X(context_device, cuCtxGetDevice, int*) \
+  X(enable_peer_access, cuCtxEnablePeerAccess, Handle, unsigned) \
+  X(copy, cuMemcpyAsync, void*, const void*, std::size_t, Handle) \
+  X(launch_with_attributes, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)
+
+// Green contexts came with CUDA 12.4; on an older driver these stay unbound.
+#define JITCCL_CUDA_OPTIONAL_FUNCTIONS(X) \
+  X(context_resource, cuCtxGetDevResource, Handle, Resource*, int) \
+  X(device_resource, cuDeviceGetDevResource, int, Resource*, int) \
+  X(split_resource, cuDevSmResourceSplitByCount, Resource*, unsigned*, const Resource*, Resource*, unsigned, unsigned) \
+  X(describe_resource, cuDevResourceGenerateDesc, Handle*, Resource*, unsigned) \
+  X(green_create, cuGreenCtxCreate, Handle*, Handle, int, unsigned) \
+  X(green_destroy, cuGreenCtxDestroy, Handle) \
+  X(green_as_context, cuCtxFromGreenCtx, Handle*, Handle)
+// clang-format on
+
+struct Api : gpu::Api {
+  explicit Api(const Settings& settings);
+
+#define JITCCL_MEMBER(member, symbol, ...) gpu::Call<__VA_ARGS__> member;
+  JITCCL_CUDA_FUNCTIONS(JITCCL_MEMBER)
+  JITCCL_CUDA_OPTIONAL_FUNCTIONS(JITCCL_MEMBER)
+#undef JITCCL_MEMBER
+};
+
+}  // namespace jitccl::cuda

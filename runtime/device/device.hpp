@@ -1,0 +1,116 @@
+#pragma once
+
+// What the runtime needs of a back end. Nothing above this interface knows the vendor.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <jitccl/types.hpp>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cache/unique_fd.hpp"
+#include "jit/target.hpp"
+
+namespace jitccl {
+
+struct DeviceInfo {
+  std::string backend;  ///< "cuda"
+  std::string name;
+  jit::Target target;
+  std::array<char, 16> uuid{};  ///< The same in every process.
+  int index = 0;
+  int multiprocessors = 0;
+  int usable_multiprocessors = 0;  ///< Fewer if the context is a partition of the device.
+  std::uint64_t clock_ticks_per_ms = 0;
+};
+
+/// Owns an allocation, or a mapping of a peer's.
+using Memory = std::shared_ptr<std::byte>;
+
+enum class MemoryUse {
+  data,
+  signals,  ///< Polled while peers write it, so no cache may hide their stores.
+};
+
+/// Tells another process how to map a range of device memory. It is sent as it is.
+struct MemoryHandle {
+  Transport transport = Transport::ipc;
+  std::uint64_t allocation_bytes = 0;
+  std::uint64_t offset = 0;  ///< Of the range in its allocation.
+  std::array<char, 64> ipc{};
+};
+
+struct ExportedMemory {
+  MemoryHandle handle;
+  UniqueFd fd;  ///< For Transport::vmm.
+};
+
+/// An entry point of a loaded module, which it keeps loaded.
+using Function = std::shared_ptr<void>;
+
+struct Launch {
+  void* function = nullptr;
+  int blocks = 1;
+  int threads = 1;
+  std::span<const std::byte> args;
+  Stream stream = nullptr;
+};
+
+/// A stream that jitccl's own tools and tests make, with graphs and timing.
+class Queue {
+ public:
+  /// Enqueues the captured work on its queue.
+  using Replay = std::function<void()>;
+
+  virtual ~Queue() = default;
+  [[nodiscard]] virtual Stream stream() const = 0;
+  /// Records what `enqueue` puts on the stream, without running it.
+  virtual Replay capture(const std::function<void()>& enqueue) = 0;
+  /// Enqueues a time stamp, and returns its number.
+  virtual std::size_t stamp() = 0;
+  /// Microseconds between two stamps that the stream has passed.
+  virtual double elapsed_us(std::size_t from, std::size_t to) = 0;
+};
+
+/// One rank's handle on one GPU. Every method leaves the caller's current context as it was, and
+/// what a method returns keeps the device open.
+class Device {
+ public:
+  virtual ~Device() = default;
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+
+  /// Memory that peers can map by `transport`.
+  virtual Memory allocate(std::size_t bytes, Transport transport, MemoryUse use) = 0;
+  /// Host memory that kernels reach at the same address.
+  virtual Memory allocate_host(std::size_t bytes) = 0;
+  /// Throws if peers cannot map this kind of memory.
+  virtual ExportedMemory export_memory(void* data, std::size_t bytes) = 0;
+  /// Maps what another process exported, or what any rank exported as a file descriptor.
+  virtual Memory import_memory(const MemoryHandle& handle, int fd) = 0;
+  /// Lets kernels reach the Transport::ipc memory of another device of this process.
+  virtual void enable_access_to(Device& peer) = 0;
+
+  /// Enqueues a copy between any two addresses, of host or device.
+  virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
+  virtual void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) = 0;
+
+  /// Loads machine code. This waits for every kernel that is running in the context.
+  virtual std::vector<Function> load(std::string_view image,
+                                     std::span<const std::string> entry_points) = 0;
+  virtual void launch(const Launch& launch) = 0;
+
+  /// Identifies the graph capture that the stream is in; zero if it is in none.
+  virtual std::uint64_t capture_id(Stream stream) = 0;
+  /// Makes `later` wait for what `earlier` holds now.
+  virtual void order(Stream earlier, Stream later) = 0;
+  virtual void synchronize(Stream stream) = 0;
+  virtual void synchronize_all() = 0;
+  virtual std::unique_ptr<Queue> make_queue() = 0;
+};
+
+}  // namespace jitccl

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "runtime/device/backend.hpp"
+#include "runtime/device/gpu_api.hpp"
+
+namespace jitccl::gpu {
+
+/// All that CUDA and HIP do alike. A vendor adds how its device is made current, and the few calls
+/// that differ.
+class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> {
+ public:
+  /// Makes the device current on this thread for a while.
+  class Current {
+   public:
+    explicit Current(const GpuDevice& device) : device_(device), previous_(device.enter()) {}
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current() { device_.leave(previous_); }
+
+   private:
+    const GpuDevice& device_;
+    std::intptr_t previous_;
+  };
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] const Api& api() const { return *api_; }
+
+  Memory allocate(std::size_t bytes, Transport transport, MemoryUse use) override;
+  Memory allocate_host(std::size_t bytes) override;
+  ExportedMemory export_memory(void* data, std::size_t bytes) override;
+  Memory import_memory(const MemoryHandle& handle, int fd) override;
+  void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) override;
+  std::vector<Function> load(std::string_view image,
+                             std::span<const std::string> entry_points) override;
+  void launch(const Launch& launch) override;
+  std::uint64_t capture_id(Stream stream) override;
+  void order(Stream earlier, Stream later) override;
+  void synchronize(Stream stream) override;
+  void synchronize_all() override;
+  std::unique_ptr<Queue> make_queue() override;
+
+  /// Takes ownership of a resource: `release(resource)` runs with the device current.
+  template <class T, class Release>
+  std::shared_ptr<T> own(T* resource, Release release) {
+    return {resource, [self = shared_from_this(), release](T* owned) {
+              try {
+                const Current current(*self);
+                release(owned);
+              } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+                // The driver has shut down or lost the context, and the resource with it.
+              }
+            }};
+  }
+  template <class T>
+  std::shared_ptr<T> own(T* resource, const Call<void*>& release) {
+    return own(resource, [&release](T* owned) { release(owned); });
+  }
+
+  /// A new event. The device must be current.
+  std::shared_ptr<void> make_event(unsigned flags);
+
+ protected:
+  GpuDevice(std::shared_ptr<const Api> api, DeviceInfo info)
+      : api_(std::move(api)), info_(std::move(info)) {}
+
+  /// Makes the device current, and returns what `leave` needs to undo that.
+  [[nodiscard]] virtual std::intptr_t enter() const = 0;
+  virtual void leave(std::intptr_t previous) const noexcept = 0;
+  /// Memory for Transport::ipc, which Api::free releases.
+  virtual void* allocate_exportable(std::size_t bytes, MemoryUse use);
+  virtual AllocationHandle import_descriptor(int fd);
+
+ private:
+  Memory map(AllocationHandle handle, std::size_t bytes);
+
+  std::shared_ptr<const Api> api_;
+  DeviceInfo info_;
+};
+
+/// All that the CUDA and HIP back ends do alike.
+class GpuBackend : public Backend {
+ public:
+  [[nodiscard]] int device_count() const override { return device_count_; }
+  void describe(BackendSummary& summary) const override;
+
+ protected:
+  /// Starts the driver.
+  explicit GpuBackend(std::shared_ptr<const Api> api);
+
+  [[nodiscard]] virtual std::string version() const = 0;
+  /// A compute capability or a gcnArchName, as `jit::parse_target` reads it.
+  [[nodiscard]] virtual std::string processor(int index) const = 0;
+  [[nodiscard]] virtual int multiprocessors(int index) const = 0;
+
+  [[nodiscard]] int attribute(int index, int which) const;
+  /// The device that `request` asks for, when the calling thread's is `current`.
+  [[nodiscard]] DeviceInfo select(const DeviceRequest& request, std::optional<int> current) const;
+
+ private:
+  [[nodiscard]] std::string device_name(int index) const;
+
+  std::shared_ptr<const Api> api_;
+  int device_count_ = 0;
+};
+
+}  // namespace jitccl::gpu

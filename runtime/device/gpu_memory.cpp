@@ -1,0 +1,129 @@
+#include <fcntl.h>
+
+#include <jitccl/error.hpp>
+
+#include "runtime/device/gpu_device.hpp"
+
+namespace jitccl::gpu {
+namespace {
+
+/// Smaller allocations share their pages, and so their IPC handle, with unrelated ones.
+constexpr std::size_t kIpcGranularity = std::size_t{2} << 20;
+
+std::size_t round_up(std::size_t bytes, std::size_t step) {
+  return (bytes + step - 1) / step * step;
+}
+
+std::byte* as_bytes(void* pointer) { return static_cast<std::byte*>(pointer); }
+
+/// Drops one reference to a physical allocation; a mapping holds its own.
+class HandleReference {
+ public:
+  HandleReference(const Api& api, AllocationHandle handle) : api_(api), handle_(handle) {}
+  HandleReference(const HandleReference&) = delete;
+  HandleReference& operator=(const HandleReference&) = delete;
+  ~HandleReference() { api_.vmm_release.attempt(handle_); }
+
+ private:
+  const Api& api_;
+  AllocationHandle handle_;
+};
+
+}  // namespace
+
+void* GpuDevice::allocate_exportable(std::size_t bytes, MemoryUse /*use*/) {
+  void* data = nullptr;
+  api_->allocate(&data, bytes);
+  return data;
+}
+
+AllocationHandle GpuDevice::import_descriptor(int fd) {
+  AllocationHandle handle = 0;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the descriptor travels in the pointer's place.
+  api_->vmm_import(&handle, reinterpret_cast<void*>(std::intptr_t{fd}), kHandleTypeFd);
+  return handle;
+}
+
+Memory GpuDevice::allocate(std::size_t bytes, Transport transport, MemoryUse use) {
+  const Current current(*this);
+  if (transport != Transport::vmm) {
+    return own(as_bytes(allocate_exportable(round_up(bytes, kIpcGranularity), use)), api_->free);
+  }
+  const AllocationProperties properties{.location = {.id = info_.index}};
+  std::size_t granularity = 0;
+  api_->vmm_granularity(&granularity, &properties, kGranularityRecommended);
+  bytes = round_up(bytes, granularity);
+  AllocationHandle handle = 0;
+  api_->vmm_create(&handle, bytes, &properties, 0);
+  return map(handle, bytes);
+}
+
+Memory GpuDevice::map(AllocationHandle handle, std::size_t bytes) {
+  const auto reference = std::make_shared<HandleReference>(*api_, handle);
+  void* address = nullptr;
+  api_->vmm_reserve(&address, bytes, 0, nullptr, 0);
+  const Memory range =
+      own(as_bytes(address), [this, bytes](void* start) { api_->vmm_unreserve(start, bytes); });
+  api_->vmm_map(address, bytes, 0, handle, 0);
+  Memory mapping = own(range.get(), [this, bytes, range, reference](void* start) {
+    api_->vmm_unmap(start, bytes);
+  });
+  const AccessDescription access{.location = {.id = info_.index}};
+  api_->vmm_set_access(address, bytes, &access, 1);
+  return mapping;
+}
+
+Memory GpuDevice::allocate_host(std::size_t bytes) {
+  const Current current(*this);
+  void* data = nullptr;
+  api_->allocate_host(&data, bytes, kHostAllocPortable | kHostAllocMapped);
+  return own(as_bytes(data), api_->free_host);
+}
+
+ExportedMemory GpuDevice::export_memory(void* data, std::size_t bytes) {
+  const Current current(*this);
+  ExportedMemory exported;
+  void* base = nullptr;
+  std::size_t allocation_bytes = 0;
+  api_->address_range(&base, &allocation_bytes, data);
+  exported.handle.allocation_bytes = allocation_bytes;
+  exported.handle.offset = as_bytes(data) - as_bytes(base);
+  if (bytes > allocation_bytes - exported.handle.offset) {
+    throw Error(ErrorCode::unsupported, "the buffer does not lie within one allocation");
+  }
+
+  AllocationHandle handle = 0;
+  if (api_->vmm_retain.attempt(&handle, base) == 0) {
+    const HandleReference reference(*api_, handle);
+    int fd = -1;
+    api_->vmm_export(&fd, handle, kHandleTypeFd, 0);
+    exported.fd = UniqueFd(fd);
+    ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+    exported.handle.transport = Transport::vmm;
+  } else {
+    IpcHandle ipc{};
+    api_->ipc_export(&ipc, base);
+    exported.handle.ipc = ipc.bytes;
+  }
+  return exported;
+}
+
+Memory GpuDevice::import_memory(const MemoryHandle& handle, int fd) {
+  const Current current(*this);
+  Memory whole;
+  if (handle.transport == Transport::vmm) {
+    whole = map(import_descriptor(fd), handle.allocation_bytes);
+  } else {
+    void* base = nullptr;
+    api_->ipc_open(&base, {handle.ipc}, kIpcLazyEnablePeerAccess);
+    whole = own(as_bytes(base), api_->ipc_close);
+  }
+  return {whole, whole.get() + handle.offset};
+}
+
+void GpuDevice::fill(void* to, std::uint32_t word, std::size_t words, Stream stream) {
+  const Current current(*this);
+  api_->fill(to, word, words, stream);
+}
+
+}  // namespace jitccl::gpu

@@ -1,0 +1,114 @@
+#include "runtime/device/gpu_device.hpp"
+
+namespace jitccl::gpu {
+namespace {
+
+class GpuQueue final : public Queue {
+ public:
+  explicit GpuQueue(GpuDevice& device) : device_(device), api_(device.api()) {
+    const GpuDevice::Current current(device_);
+    Handle stream = nullptr;
+    api_.stream_create(&stream, kStreamNonBlocking);
+    stream_ = device_.own(stream, api_.stream_destroy);
+  }
+
+  [[nodiscard]] Stream stream() const override { return stream_.get(); }
+
+  Replay capture(const std::function<void()>& enqueue) override {
+    const GpuDevice::Current current(device_);
+    Handle graph = nullptr;
+    api_.capture_begin(stream(), kCaptureModeThreadLocal);
+    try {
+      enqueue();
+    } catch (...) {
+      if (api_.capture_end.attempt(stream(), &graph) == 0) api_.graph_destroy.attempt(graph);
+      throw;
+    }
+    api_.capture_end(stream(), &graph);
+    const auto owner = device_.own(graph, api_.graph_destroy);
+    Handle executable = nullptr;
+    api_.graph_instantiate(&executable, graph, 0);
+    return [this, owned = device_.own(executable, api_.graph_exec_destroy)] {
+      const GpuDevice::Current replaying(device_);
+      api_.graph_launch(owned.get(), stream());
+    };
+  }
+
+  std::size_t stamp() override {
+    const GpuDevice::Current current(device_);
+    api_.event_record(stamps_.emplace_back(device_.make_event(0)).get(), stream());
+    return stamps_.size() - 1;
+  }
+
+  double elapsed_us(std::size_t from, std::size_t to) override {
+    const GpuDevice::Current current(device_);
+    float milliseconds = 0;
+    api_.event_elapsed(&milliseconds, stamps_.at(from).get(), stamps_.at(to).get());
+    return milliseconds * 1000.0;
+  }
+
+ private:
+  GpuDevice& device_;
+  const Api& api_;
+  std::shared_ptr<void> stream_;
+  std::vector<std::shared_ptr<void>> stamps_;
+};
+
+}  // namespace
+
+std::unique_ptr<Queue> GpuDevice::make_queue() { return std::make_unique<GpuQueue>(*this); }
+
+std::shared_ptr<void> GpuDevice::make_event(unsigned flags) {
+  Handle event = nullptr;
+  api_->event_create(&event, flags);
+  return own(event, api_->event_destroy);
+}
+
+std::vector<Function> GpuDevice::load(std::string_view image,
+                                      std::span<const std::string> entry_points) {
+  const Current current(*this);
+  Handle handle = nullptr;
+  api_->module_load(&handle, image.data());
+  const auto module = own(handle, api_->module_unload);
+  std::vector<Function> functions;
+  for (const std::string& name : entry_points) {
+    // This also forces a lazily loaded function in, which at its first launch could deadlock.
+    api_->module_function(&handle, module.get(), name.c_str());
+    functions.emplace_back(module, handle);
+  }
+  return functions;
+}
+
+void GpuDevice::launch(const Launch& launch) {
+  const Current current(*this);
+  void* args = const_cast<std::byte*>(launch.args.data());
+  api_->launch(launch.function, launch.blocks, 1, 1, launch.threads, 1, 1, 0, launch.stream, &args,
+               nullptr);
+}
+
+std::uint64_t GpuDevice::capture_id(Stream stream) {
+  const Current current(*this);
+  int status = kCaptureStatusNone;
+  std::uint64_t id = 0;
+  api_->capture_info(stream, &status, &id);
+  return status == kCaptureStatusNone ? 0 : id + 1;
+}
+
+void GpuDevice::order(Stream earlier, Stream later) {
+  const Current current(*this);
+  const auto event = make_event(kEventDisableTiming);
+  api_->event_record(event.get(), earlier);
+  api_->stream_wait(later, event.get(), 0);
+}
+
+void GpuDevice::synchronize(Stream stream) {
+  const Current current(*this);
+  api_->stream_synchronize(stream);
+}
+
+void GpuDevice::synchronize_all() {
+  const Current current(*this);
+  api_->synchronize_all();
+}
+
+}  // namespace jitccl::gpu

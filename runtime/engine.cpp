@@ -1,0 +1,152 @@
+#include "runtime/engine.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "jit/text.hpp"
+#include "runtime/log.hpp"
+#include "runtime/ops/names.hpp"
+
+namespace jitccl {
+namespace {
+
+constexpr std::chrono::hours kMaxTimeout{24 * 365};
+/// How long a rank that is done waits for the others, so that all can free in the proper order.
+constexpr std::chrono::milliseconds kFarewell{1000};
+
+struct Introduction {
+  jit::Family family;
+  std::array<char, 16> uuid;
+  int multiprocessors;
+  int usable_multiprocessors;
+  int max_blocks;
+  Transport transport;
+  std::size_t workspace_bytes;
+};
+
+void check_settings(const Settings& settings) {
+  const auto require = [](bool holds, const std::string& rule) {
+    if (!holds) throw Error(ErrorCode::invalid_argument, rule);
+  };
+  require(settings.workspace_bytes >= Workspace::kMinBytes &&
+              settings.workspace_bytes <= Workspace::kMaxBytes,
+          fmt::format("the workspace must be from {} to {}, not {}",
+                      text::format_size(Workspace::kMinBytes),
+                      text::format_size(Workspace::kMaxBytes),
+                      text::format_size(settings.workspace_bytes)));
+  require(settings.timeout.count() > 0 && settings.timeout <= kMaxTimeout,
+          "the timeout must be from 1 ms to a year");
+  require(settings.max_blocks > 0, "max_blocks must be at least 1");
+  name(settings.transport);
+}
+
+/// Runs `make` on every rank, and throws on all if it fails on one.
+template <class Make>
+auto made_together(bootstrap::Group& group, std::string_view step, Make make) {
+  decltype(make()) made;
+  // A driver can take long to start, and that is no sign of a lost rank.
+  group.together(step, [&] { made = make(); }, group.timeout() + std::chrono::minutes(1));
+  return made;
+}
+
+void check_alike(const Introduction& mine, const Introduction& theirs, int rank, int peer) {
+  const auto require_same = [&](std::string_view what, auto own, auto other) {
+    if (own == other) return;
+    throw Error(ErrorCode::mismatch,
+                fmt::format("the ranks need the same {}, but rank {} has {} and rank {} has {}",
+                            what, rank, own, peer, other),
+                peer);
+  };
+  require_same("GPU family", name(mine.family), name(theirs.family));
+  require_same("transport", name(mine.transport), name(theirs.transport));
+  require_same("workspace size", mine.workspace_bytes, theirs.workspace_bytes);
+}
+
+Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
+                           const Settings& settings) {
+  const Introduction mine{device.target.family,          device.uuid,         device.multiprocessors,
+                          device.usable_multiprocessors, settings.max_blocks, settings.transport,
+                          settings.workspace_bytes};
+  std::vector<Introduction> all;
+  for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
+    all.push_back(bootstrap::decode<Introduction>(message));
+  }
+
+  Topology topology{.family = mine.family, .world = group.world(), .max_blocks = kMaxBlocks};
+  for (int peer = 0; peer < group.world(); ++peer) {
+    const Introduction& theirs = all[peer];
+    check_alike(mine, theirs, group.rank(), peer);
+    // Blocks that wait for each other must all be resident, whatever the other ranks launch.
+    const auto sharers = static_cast<int>(std::ranges::count(all, theirs.uuid, &Introduction::uuid));
+    const int share = std::max(theirs.multiprocessors / sharers, 1);
+    topology.max_blocks =
+        std::min({topology.max_blocks, share, theirs.usable_multiprocessors, theirs.max_blocks});
+    if (sharers > 1) topology.placement = Placement::shared;
+    if (theirs.usable_multiprocessors > share) topology.contended = true;
+  }
+  return topology;
+}
+
+}  // namespace
+
+Settings settings_for(const Options& options) {
+  Settings settings = read_settings();
+  settings.device = options.device.value_or(settings.device);
+  settings.transport = options.transport.value_or(settings.transport);
+  settings.workspace_bytes = options.workspace_bytes.value_or(settings.workspace_bytes);
+  settings.timeout = options.timeout.value_or(settings.timeout);
+  settings.max_blocks = options.max_blocks.value_or(settings.max_blocks);
+  check_settings(settings);
+  if (settings.log_level) log_to_stderr_unless_handled(*settings.log_level);
+  return settings;
+}
+
+Engine::Engine(const bootstrap::Membership& membership, const Settings& settings,
+               const OpenDevice& open)
+    : group(membership, settings.timeout),
+      device(made_together(group, "open the device", open)),
+      topology(agree_on_topology(group, device->info(), settings)),
+      workspace(make_workspace(group, device, settings.workspace_bytes, settings.transport)),
+      buffers(group, device, workspace.transport),
+      kernels(group, *device, settings),
+      sequencer(group, *device, workspace,
+               made_together(group, "set-up", [&] { return device->allocate_host(sizeof(u64)); }),
+               topology) {
+  log(LogLevel::info,
+      fmt::format("rank {} of {} is on {} ({}), over {}", group.rank(), group.world(),
+                  device->info().name, device->info().target.name(), name(workspace.transport)));
+}
+
+Engine::~Engine() {
+  const auto unmap = [&] {
+    device->synchronize_all();
+    buffers.unmap_peers();
+    workspace.region.unmap_peers(group.rank());
+  };
+  const auto release = [&] {
+    buffers.clear();
+    kernels.clear();
+    sequencer.release();
+    workspace = {};
+  };
+  try {
+    group.together("destroy", [] {}, std::min(kFarewell, group.timeout()));
+    group.together("unmap", unmap);
+    group.together("free", release);
+  } catch (const std::exception&) {
+    // The others are not coming. The drivers keep memory that a peer still maps, so go on alone.
+    try {
+      unmap();
+    } catch (const std::exception& error) {
+      log(LogLevel::info, error.what());
+    }
+  }
+}
+
+Counters Engine::counters() {
+  const std::scoped_lock lock(mutex_);
+  return kernels.counters();
+}
+
+}  // namespace jitccl

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <jitccl/communicator.hpp>
+#include <mutex>
+
+#include "runtime/sequencer.hpp"
+#include "runtime/memory/buffer_table.hpp"
+
+namespace jitccl {
+
+/// The environment's settings, overridden by what `options` sets.
+Settings settings_for(const Options& options);
+
+/// All that one rank of a communicator owns. Operations are functions over it.
+class Engine {
+ public:
+  using OpenDevice = std::function<std::shared_ptr<Device>()>;
+
+  /// Collective. `open` runs once the ranks have met, so that all learn if it fails on one.
+  Engine(const bootstrap::Membership& membership, const Settings& settings, const OpenDevice& open);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  /// Starts a call: keeps other threads out, and throws if the communicator has failed.
+  [[nodiscard]] std::unique_lock<std::mutex> begin() {
+    std::unique_lock lock(mutex_);
+    sequencer.check();
+    return lock;
+  }
+  [[nodiscard]] Counters counters();
+
+  bootstrap::Group group;
+  std::shared_ptr<Device> device;
+  Topology topology;
+  Workspace workspace;
+  BufferTable buffers;
+  KernelTable kernels;
+  Sequencer sequencer;
+
+ private:
+  std::mutex mutex_;
+};
+
+}  // namespace jitccl

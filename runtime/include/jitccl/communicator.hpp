@@ -1,0 +1,128 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <jitccl/counters.hpp>
+#include <jitccl/types.hpp>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace jitccl {
+
+class Engine;
+
+/// What is left unset comes from the JITCCL_* variables, and then from the defaults.
+struct Options {
+  /// "auto" or "cuda". A family after a colon, as in "cuda:sm80", picks other templates.
+  std::optional<std::string> device;
+  /// By default the calling thread's current device; if it has none, the rank's place on its host.
+  std::optional<int> device_index;
+  std::optional<Transport> transport;
+  /// Device memory a rank, from 1 MiB to 4 GiB. Larger messages go through it in pieces.
+  std::optional<std::size_t> workspace_bytes;
+  /// The deadline of every wait for a peer.
+  std::optional<std::chrono::milliseconds> timeout;
+  /// Bounds the multiprocessors that a collective takes.
+  std::optional<int> max_blocks;
+};
+
+struct ReduceOptions {
+  ReduceOp reduce = ReduceOp::sum;
+  Algorithm algorithm = Algorithm::automatic;
+};
+
+/// Device memory that peers reach directly, so that collectives need not copy it. Where one rank
+/// passes such memory to a call, all must pass the same buffer at the same offset.
+///
+/// Copies refer to the same memory, and may outlive the communicator. The memory is given back at
+/// the first `reclaim` after every rank has dropped its last copy, or with the communicator.
+class Buffer {
+ public:
+  Buffer() = default;
+
+  [[nodiscard]] void* data() const { return data_.get(); }
+  [[nodiscard]] std::size_t size() const { return size_; }
+  /// False if `register_buffer` met memory that peers cannot map. It then works as plain memory.
+  [[nodiscard]] bool is_shared() const { return shared_; }
+
+ private:
+  friend class BufferTable;
+  std::shared_ptr<void> data_;
+  std::size_t size_ = 0;
+  bool shared_ = false;
+};
+
+/// One rank of a group of 1 to 8 on one host. Ranks are threads or processes, and may share a GPU.
+///
+/// All ranks make the same calls in the same order, constructors included. Operations are enqueued
+/// on a stream and can be captured in a graph. The first use of a kernel compiles or loads it, and
+/// waits on the host for the other ranks.
+///
+/// A rank that is late, gone or in disagreement makes the communicator fail: `check`,
+/// `synchronize` and every later call throw an Error that names it, and the outputs of the calls
+/// under way hold nothing of use. The GPU stays usable, and a new communicator can be made.
+class Communicator {
+ public:
+  /// Gathers `bytes` from every rank into `all`, in rank order.
+  using AllGather = std::function<void(const void* mine, void* all, std::size_t bytes)>;
+
+  /// Joins the other processes that torchrun, mpirun or srun started.
+  static Communicator from_env(const Options& options = {});
+  /// Joins the ranks that `all_gather` reaches. It is called before this returns, never after.
+  static Communicator from_all_gather(int rank, int world_size, const AllGather& all_gather,
+                                      const Options& options = {});
+  /// Joins the threads or processes of this user that give the same `group`.
+  static Communicator join(std::string_view group, int rank, int world_size,
+                           const Options& options = {});
+  /// A name for `join` that nobody else has.
+  static std::string unique_group();
+
+  /// For jitccl's own tools.
+  explicit Communicator(std::shared_ptr<Engine> engine);
+  Communicator(Communicator&&) noexcept;
+  Communicator& operator=(Communicator&&) noexcept;
+  /// Waits for the work on the device. Graphs that captured its calls must not be replayed after.
+  ~Communicator();
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int world_size() const;
+  /// For people: "NVIDIA H100 80GB HBM3 (sm90)".
+  [[nodiscard]] std::string device_name() const;
+  [[nodiscard]] Transport transport() const;
+  [[nodiscard]] Counters counters() const;
+
+  // These three are collective, wait for the other ranks and cannot be captured.
+  Buffer allocate(std::size_t bytes);
+  /// Shares the caller's own device memory, which must stay allocated until it is reclaimed.
+  Buffer register_buffer(void* data, std::size_t bytes);
+  /// Gives back the buffers that all ranks have dropped. The two calls above do so too.
+  void reclaim();
+
+  /// Loads every kernel that `op` can need for this dtype, so that no later call waits for one.
+  void prepare(Op op, DType dtype, const ReduceOptions& options = {});
+
+  /// Every rank's `output` becomes the reduction of all inputs. It may be the same as `input`.
+  void all_reduce(const void* input, void* output, std::size_t count, DType dtype, Stream stream,
+                  const ReduceOptions& options = {});
+
+  // These two serve programs that link no GPU runtime of their own.
+  /// A new stream on the rank's device; `get()` is its handle.
+  std::shared_ptr<void> make_stream();
+  /// Enqueues a copy between host or device addresses.
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+
+  /// Waits for the stream, then checks.
+  void synchronize(Stream stream);
+  /// Throws if the communicator has failed. Does not wait for the device.
+  void check();
+
+ private:
+  [[nodiscard]] Engine& engine() const;
+
+  std::shared_ptr<Engine> engine_;
+};
+
+}  // namespace jitccl

@@ -1,0 +1,7 @@
+#pragma once
+
+#include <jitccl/communicator.hpp>
+#include <jitccl/counters.hpp>
+#include <jitccl/error.hpp>
+#include <jitccl/log.hpp>
+#include <jitccl/types.hpp>

@@ -1,0 +1,109 @@
+#include "runtime/memory/buffer_table.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "runtime/log.hpp"
+
+namespace jitccl {
+namespace {
+
+/// One byte a buffer says whether it was dropped, and those bytes must fit one message.
+constexpr std::size_t kMaxBuffers = 16384;
+constexpr std::size_t kMaxBufferBytes = std::size_t{1} << 46;
+
+void check_request(std::size_t buffers, std::size_t bytes) {
+  if (buffers >= kMaxBuffers) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("a communicator holds at most {} buffers", kMaxBuffers));
+  }
+  if (bytes > kMaxBufferBytes) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("a buffer of {} bytes is larger than any device", bytes));
+  }
+}
+
+}  // namespace
+
+Buffer BufferTable::allocate(std::size_t bytes) {
+  reclaim();
+  const auto provide = [&] {
+    check_request(entries_.size(), bytes);
+    return device_->allocate(std::max<std::size_t>(bytes, 1), transport_, MemoryUse::data);
+  };
+  return keep(share(group_, device_, "allocate", bytes, provide), bytes);
+}
+
+Buffer BufferTable::add(void* data, std::size_t bytes) {
+  reclaim();
+  group_.together("register_buffer", [&] {
+    check_request(entries_.size(), bytes);
+    if (data == nullptr) throw Error(ErrorCode::invalid_argument, "register_buffer: null pointer");
+  });
+  const Memory borrowed(static_cast<std::byte*>(data), [](std::byte*) {});
+  try {
+    return keep(share(group_, device_, "register_buffer", bytes, [&] { return borrowed; }), bytes);
+  } catch (const Error& error) {
+    group_.check();
+    log(LogLevel::info, fmt::format("a registered buffer stays plain: {}", error.what()));
+    Buffer plain;
+    plain.data_ = borrowed;
+    plain.size_ = bytes;
+    return plain;
+  }
+}
+
+Buffer BufferTable::keep(Region region, std::size_t bytes) {
+  const auto lease = std::make_shared<Memory>(region.on[group_.rank()]);
+  Buffer buffer;
+  buffer.data_ = std::shared_ptr<void>(lease, lease->get());
+  buffer.size_ = bytes;
+  buffer.shared_ = region.misalignment.has_value();
+  entries_.push_back({++last_id_, std::move(region), lease});
+  return buffer;
+}
+
+void BufferTable::reclaim() {
+  const auto marks = group_.gather("allocate, register or reclaim buffers", [&] {
+    bootstrap::Message dropped;
+    for (const Entry& entry : entries_) dropped.bytes += entry.in_use.expired() ? 'x' : '.';
+    return dropped;
+  });
+  std::vector<Entry> kept;
+  std::vector<Entry> unused;
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const bool dropped_by_all =
+        std::ranges::all_of(marks, [&](const auto& mark) { return mark.bytes.at(i) == 'x'; });
+    (dropped_by_all ? unused : kept).push_back(std::move(entries_[i]));
+  }
+  entries_ = std::move(kept);
+  if (unused.empty()) return;
+
+  group_.together("unmap buffers", [&] {
+    device_->synchronize_all();
+    for (Entry& entry : unused) entry.region.unmap_peers(group_.rank());
+  });
+  // No rank may launch a kernel that waits for this one while it frees.
+  group_.together("free buffers", [&] { unused.clear(); });
+}
+
+Place BufferTable::find(const void* data, std::size_t bytes) const {
+  const int rank = group_.rank();
+  for (const Entry& entry : entries_) {
+    const Region& region = entry.region;
+    const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) -
+                               reinterpret_cast<std::uintptr_t>(region.on[rank].get());
+    if (offset < region.bytes && bytes <= region.bytes - offset && region.misalignment &&
+        (*region.misalignment + offset) % kPackBytes == 0 && !entry.in_use.expired()) {
+      return {&region, entry.id, offset};
+    }
+  }
+  return {};
+}
+
+void BufferTable::unmap_peers() {
+  for (Entry& entry : entries_) entry.region.unmap_peers(group_.rank());
+}
+
+}  // namespace jitccl

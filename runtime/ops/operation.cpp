@@ -1,0 +1,106 @@
+#include "runtime/ops/operation.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+#include <jitccl/error.hpp>
+
+#include "jit/text.hpp"
+#include "runtime/ops/all_reduce.hpp"
+#include "runtime/ops/names.hpp"
+#include "templates/abi.cuh"
+
+namespace jitccl {
+namespace {
+
+constexpr std::array kOperations{&kAllReduce};
+
+template <class Range, class Name>
+[[noreturn]] void refuse(const std::string& problem, const Range& valid, Name name_of) {
+  std::string names;
+  for (const auto& value : valid) {
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", name_of(value));
+  }
+  throw Error(ErrorCode::invalid_argument, fmt::format("{}. Valid values: {}", problem, names));
+}
+
+template <class Enum>
+void require_among(const Operation& op, Enum value, std::span<const Enum> valid) {
+  if (std::ranges::find(valid, value) != valid.end()) return;
+  refuse(fmt::format("{} does not take {}", op.name, name(value)), valid,
+         [](Enum other) { return name(other); });
+}
+
+std::string capitalized(std::string_view word) {
+  return fmt::format("{:c}{}", std::toupper(word.front()), word.substr(1));
+}
+
+}  // namespace
+
+const Method& Operation::method(Algorithm algorithm) const {
+  const auto found = std::ranges::find(methods, algorithm, &Method::algorithm);
+  if (found != methods.end()) return *found;
+  refuse(fmt::format("{} has no algorithm {}", name, jitccl::name(algorithm)), methods,
+         [](const Method& other) { return jitccl::name(other.algorithm); });
+}
+
+std::span<const Operation* const> operations() { return kOperations; }
+
+const Operation& operation(Op id) {
+  const auto found = std::ranges::find(kOperations, id, &Operation::id);
+  if (found != kOperations.end()) return **found;
+  refuse(fmt::format("{} is no operation", static_cast<int>(id)), kOperations,
+         std::mem_fn(&Operation::name));
+}
+
+const Operation& parse_operation(std::string_view text) {
+  for (const Operation* op : kOperations) {
+    if (text::fold(op->name) == text::fold(text)) return *op;
+  }
+  refuse(fmt::format("unknown operation '{:.80}'", text), kOperations,
+         std::mem_fn(&Operation::name));
+}
+
+void validate(const Specialization& specialization) {
+  const Operation& op = operation(specialization.op);
+  static_cast<void>(op.method(specialization.algorithm));
+  require_among(op, specialization.dtype, op.dtypes);
+  require_among(op, specialization.reduce, op.reductions);
+  if (specialization.world < 1 || specialization.world > kMaxRanks) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("{} does not take {} ranks. Valid values: 1 to {}", op.name,
+                            specialization.world, kMaxRanks));
+  }
+}
+
+jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization) {
+  const auto& [id, algorithm, dtype, reduce, world] = specialization;
+  const Operation& op = operation(id);
+  const Method& method = op.method(algorithm);
+  return {
+      .target = target,
+      .op = std::string(op.name),
+      .title = fmt::format("{}, {} ({}-stage): {} {}, {} rank{}", op.name, name(algorithm),
+                           method.stages, name(dtype), name(reduce), world, world == 1 ? "" : "s"),
+      .name = fmt::format("{}_{}_{}_w{}", method.function, name(dtype), name(reduce), world),
+      .header = fmt::format("collectives/{}.cuh", method.function),
+      .function = fmt::format("jitccl::{}", method.function),
+      .template_arguments = {fmt::format("jitccl::{}", name(dtype)),
+                             "jitccl::" + capitalized(name(reduce)),
+                             fmt::format("/*World=*/{}", world)},
+      .args_type = "jitccl::CollectiveArgs",
+      .max_threads = kMaxThreads,
+      // Half a multiprocessor a block leaves room for a second communicator, or the next call.
+      .min_blocks = 2,
+  };
+}
+
+std::string warm_command(const jit::Target& target, const Specialization& specialization) {
+  const auto& [id, algorithm, dtype, reduce, world] = specialization;
+  return fmt::format("jitccl warm --arch {} --op {} --algo {} --dtype {} --reduce {} --world {}",
+                     target.name(), operation(id).name, name(algorithm), name(dtype), name(reduce),
+                     world);
+}
+
+}  // namespace jitccl

@@ -1,0 +1,85 @@
+#include "runtime/sequencer.hpp"
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <bit>
+
+#include "jit/text.hpp"
+
+namespace jitccl {
+
+Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
+                   Memory host_failure, const Topology& topology)
+    : group_(group), device_(device), host_failure_(std::move(host_failure)) {
+  for (int rank = 0; rank < group.world(); ++rank) team_.signals[rank] = workspace.signals(rank);
+  team_.host_failure = new (host_failure_.get()) u64{0};
+  team_.timeout = group.timeout().count() * device.info().clock_ticks_per_ms;
+  team_.max_blocks = static_cast<u16>(topology.max_blocks);
+  team_.rank = static_cast<u8>(group.rank());
+  team_.lets_ahead = !topology.contended;
+}
+
+TeamArgs Sequencer::enter(const Kernel& kernel, u64 fingerprint, Stream stream) {
+  const std::uint64_t capture = device_.capture_id(stream);
+  if (capture != 0) {
+    if (capture == capture_id_ && stream != captured_stream_) {
+      device_.order(captured_stream_, stream);
+    }
+    capture_id_ = capture;
+    captured_stream_ = stream;
+  } else if (stream != eager_stream_) {
+    if (counted_blocks_ != 0) {
+      const GateArgs gate{team_, counted_blocks_};
+      device_.launch({kernel.gate.get(), 1, 1, std::as_bytes(std::span(&gate, 1)), stream});
+    }
+    eager_stream_ = stream;
+  }
+  team_.fingerprint = fingerprint;
+  team_.counted = capture == 0;
+  ++team_.launch_id;
+  return team_;
+}
+
+void Sequencer::check() {
+  group_.check();
+  const u64 word = std::atomic_ref(*team_.host_failure).load(std::memory_order_relaxed);
+  if (word != 0) group_.fail(describe(std::bit_cast<Failure>(word)));
+}
+
+Error Sequencer::describe(const Failure& failure) const {
+  const int reporter = failure.reporter;
+  const int culprit = failure.culprit;
+  const u64 call = u64{failure.call} + 1;
+  const std::string waited = text::format_duration(group_.timeout());
+  if (failure.kind == Failure::overlap) {
+    return {ErrorCode::mismatch,
+            fmt::format("two calls ran at once on rank {} (call {}). Order a graph's replay "
+                        "against the communicator's calls on other streams.",
+                        reporter, call),
+            reporter};
+  }
+  if (failure.kind == Failure::mismatch) {
+    return {ErrorCode::mismatch,
+            fmt::format("rank {} and rank {} disagree on call {}. Check that every rank passes "
+                        "the same operation, count, dtype and options, and the same registered "
+                        "buffers at the same offsets.",
+                        reporter, culprit, call),
+            culprit};
+  }
+  if (culprit == reporter) {
+    return {ErrorCode::timeout,
+            fmt::format("rank {} waited over {} for its own earlier call on another stream; "
+                        "JITCCL_TIMEOUT sets the deadline.",
+                        reporter, waited),
+            culprit};
+  }
+  const bool gone = culprit != group_.rank() && group_.has_gone(culprit);
+  return {ErrorCode::timeout,
+          fmt::format("rank {} waited {} for rank {} (call {}){}. Check that every rank makes the "
+                      "same calls in the same order; JITCCL_TIMEOUT sets the deadline.",
+                      reporter, waited, culprit, call, gone ? ", which has gone" : ""),
+          culprit};
+}
+
+}  // namespace jitccl

@@ -1,0 +1,85 @@
+#pragma once
+
+// What the host and the kernels both read: argument structs and the layout of shared memory.
+
+namespace jitccl {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+inline constexpr int kMaxRanks = 8;
+inline constexpr int kMaxBlocks = 512;
+inline constexpr int kMaxThreads = 512;
+
+/// The unit in which data moves.
+struct alignas(16) Pack {
+  u32 word[4];
+};
+inline constexpr u32 kPackBytes = sizeof(Pack);
+
+/// Fills a mailbox slot that holds nothing. As f32, 2 x f16 and 2 x bf16 it is an unusual NaN.
+inline constexpr u32 kEmptyWord = 0xFFD5FFE7;
+
+/// Why a communicator stopped, in one word so that a plain store reports it. Zero means it did not.
+struct Failure {
+  enum Kind : u8 { none, timeout, mismatch, overlap };
+  Kind kind;
+  u8 reporter;
+  u8 culprit;
+  u8 unused;
+  u32 call;
+};
+
+/// Heads each rank's workspace, and starts as zeros. Peers only ever store to it.
+///
+/// Calls alternate between two banks of flags, mailbox and staging memory. That is enough because
+/// every call hears from every peer: once call n + 1 has ended here, all have finished call n.
+struct Signals {
+  /// [bank][phase][block][sender]: the sender's fingerprint, until the receiver clears it.
+  u64 flags[2][2][kMaxBlocks][kMaxRanks];
+  /// Calls so far. Each block has a copy, so that none advances a count that another has to read.
+  u32 calls[kMaxBlocks];
+  alignas(128) u64 failure;
+  alignas(128) u64 running;   ///< The sum of the tickets of the blocks that are running.
+  alignas(128) u64 finished;  ///< Blocks that have ended, of launches outside graphs.
+  alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
+};
+
+struct TeamArgs {
+  Signals* signals[kMaxRanks];
+  u64* host_failure;  ///< Host memory, where a failure is reported.
+  u64 fingerprint;    ///< Stands for the kernel, the size and the shared buffers. Never zero.
+  u64 timeout;        ///< In ticks of the device's clock.
+  u32 launch_id;
+  u16 max_blocks;
+  u8 rank;
+  bool counted;     ///< Add to Signals::finished.
+  bool lets_ahead;  ///< The stream's next kernel may take its seats while this one waits.
+};
+
+/// The same buffer on every rank, as mapped on this one.
+struct Window {
+  Pack* base[kMaxRanks];
+  u32 bank_packs;  ///< From one bank of workspace to the next; zero for the caller's own buffers.
+};
+
+/// One launch of a collective. It covers at most kMaxLaunchBytes, so kernels index in 32 bits.
+struct CollectiveArgs {
+  TeamArgs team;
+  const void* input;
+  void* output;
+  u32 bytes;
+  Window sources;  ///< Where the ranks' inputs meet: the inputs themselves, or workspace.
+  Window sinks;    ///< Where results go: the outputs themselves, or workspace.
+};
+inline constexpr u32 kMaxLaunchBytes = 1U << 30;
+
+/// Holds a stream back until Signals::finished reaches `blocks`.
+struct GateArgs {
+  TeamArgs team;
+  u64 blocks;
+};
+
+}  // namespace jitccl

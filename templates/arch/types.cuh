@@ -1,0 +1,29 @@
+#pragma once
+
+#include "abi.cuh"
+
+namespace jitccl {
+
+// Element types. Kernels move them as raw words and compute in wider types.
+using f32 = float;
+using i32 = int;
+using i64 = long long;
+struct f16 {  // NOLINT(readability-identifier-naming)
+  u16 bits;
+};
+struct bf16 {  // NOLINT(readability-identifier-naming)
+  u16 bits;
+};
+
+/// The two 16-bit elements of a word, widened.
+struct FloatPair {
+  float low;
+  float high;
+};
+
+template <class A, class B>
+inline constexpr bool kSame = false;
+template <class A>
+inline constexpr bool kSame<A, A> = true;
+
+}  // namespace jitccl

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "collectives/pieces.cuh"
+
+namespace jitccl {
+
+/// Each rank mails its whole input to every peer, and reduces what arrives: one trip, no barrier.
+template <class T, class Op, int World>
+JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
+  Team<World> team(args.team);
+  MailboxOf<T, World> mailbox(team, args.sources);
+  const SpanOf<T> input(args.input, args.bytes);
+  const SpanOf<T> output(args.output, args.bytes);
+  const u32 packs = input.packs();
+
+  team.each(
+      packs, [&](u32 i) { return input.get(i); },
+      [&](u32 i, Pack pack) { mailbox.send_to_peers(team.rank() * packs + i, pack); });
+  team.greet();
+  team.each(
+      packs, [&](u32 i) { return mailbox.receive_from_peers(i, packs, input.get(i)); },
+      [&](u32 i, const Packs<World>& all) { output.put(i, reduce_in_rank_order<T, Op>(all)); });
+}
+
+}  // namespace jitccl

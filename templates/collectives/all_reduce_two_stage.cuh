@@ -1,0 +1,28 @@
+#pragma once
+
+#include "collectives/pieces.cuh"
+
+namespace jitccl {
+
+/// Each rank reads its slice of every input, and writes the result to every output.
+template <class T, class Op, int World>
+JITCCL_DEVICE void all_reduce_two_stage(const CollectiveArgs& args) {
+  Team<World> team(args.team);
+  const SpanOf<T> input(args.input, args.bytes);
+  const Slices slices(input.packs(), World);
+
+  if (is_staged(args.sources)) {
+    copy_slices(
+        team, slices, [&](int owner, u32 i) { return input.get(slices.start(owner) + i); },
+        [&](int owner, u32 i, Pack pack) {
+          store(team.at(args.sources, team.rank(), slices.start(owner) + i), pack);
+        });
+  }
+  // Peers may still be producing their inputs, or reading their outputs.
+  if (!team.meet(Phase::entry, handover_of(args.sources))) return;
+  reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {
+    return load(team.at(args.sources, rank, slices.start(team.rank()) + i));
+  });
+}
+
+}  // namespace jitccl

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "collectives/pieces.cuh"
+
+namespace jitccl {
+
+/// Each rank writes every slice of its input to that slice's owner, who writes the result to every
+/// output. Nothing is read from a peer, which suits links where writes are the cheaper.
+template <class T, class Op, int World>
+JITCCL_DEVICE void all_reduce_write(const CollectiveArgs& args) {
+  Team<World> team(args.team);
+  const SpanOf<T> input(args.input, args.bytes);
+  const Slices slices(input.packs(), World);
+
+  copy_slices(
+      team, slices, [&](int owner, u32 i) { return input.get(slices.start(owner) + i); },
+      [&](int owner, u32 i, Pack pack) {
+        store(team.at(args.sources, owner, slices.start(team.rank()) + i), pack);
+      });
+  // Every rank's part of this rank's slice must have landed.
+  if (!team.meet(Phase::entry, Handover::writes)) return;
+  reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {
+    return load(team.at(args.sources, team.rank(), slices.start(rank) + i));
+  });
+}
+
+}  // namespace jitccl

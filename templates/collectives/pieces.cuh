@@ -1,0 +1,81 @@
+#pragma once
+
+// Steps that several algorithms take.
+
+#include "collectives/reduce.cuh"
+#include "collectives/span.cuh"
+
+namespace jitccl {
+
+/// How many rows of World packs a thread loads before it uses the first: 8 loads in flight.
+template <int World>
+inline constexpr int kRowsInFlight = World < 2 ? 4 : 8 / World;
+
+/// Whether a window is workspace, which data has to be copied into or out of.
+JITCCL_DEVICE bool is_staged(const Window& window) { return window.bank_packs != 0; }
+JITCCL_DEVICE Handover handover_of(const Window& window) {
+  return is_staged(window) ? Handover::writes : Handover::nothing;
+}
+
+/// A message cut into one slice a rank. The last slices may be short, or empty.
+struct Slices {
+  JITCCL_DEVICE Slices(u32 packs, int world) : total(packs), size(ceil_div(packs, world)) {}
+
+  [[nodiscard]] JITCCL_DEVICE u32 start(int rank) const { return rank * size; }
+  [[nodiscard]] JITCCL_DEVICE u32 count(int rank) const {
+    const u32 rest = start(rank) < total ? total - start(rank) : 0;
+    return rest < size ? rest : size;
+  }
+
+  u32 total;
+  u32 size;
+};
+
+/// `get(rank)` for every rank, all in flight together.
+template <int World, class Get>
+JITCCL_DEVICE Packs<World> from_each_rank(Get get) {
+  Packs<World> packs;
+#pragma unroll
+  for (int rank = 0; rank < World; ++rank) packs.of[rank] = get(rank);
+  return packs;
+}
+
+/// Calls `put(owner, i, get(owner, i))` for pack i of every rank's slice, in the block that handles
+/// pack i of a slice in the other steps too.
+template <int World, class Get, class Put>
+JITCCL_DEVICE void copy_slices(Team<World>& team, Slices slices, Get get, Put put) {
+#pragma unroll 1
+  for (int step = 0; step < World; ++step) {
+    const int owner = (team.rank() + step) % World;  // Ranks start at different peers.
+    team.template each<4>(
+        slices.count(owner), [&](u32 i) { return get(owner, i); },
+        [&](u32 i, Pack pack) { put(owner, i, pack); });
+  }
+}
+
+/// The second half of a two-stage all-reduce: reduces this rank's slice, of which `get(rank, i)`
+/// is one rank's pack, gives it to all ranks, and ends with every slice in the output.
+template <class T, class Op, int World, class Get>
+JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& args, Slices slices,
+                                    Get get) {
+  const u32 start = slices.start(team.rank());
+  team.template each<kRowsInFlight<World>>(
+      slices.count(team.rank()),
+      [&](u32 i) { return from_each_rank<World>([&](int rank) { return get(rank, i); }); },
+      [&](u32 i, const Packs<World>& packs) {
+        const Pack result = reduce_in_rank_order<T, Op>(packs);
+#pragma unroll
+        for (int rank = 0; rank < World; ++rank) store(team.at(args.sinks, rank, start + i), result);
+      });
+  // No rank may read its results, or reuse its input, until all have finished.
+  if (!team.meet(Phase::exit, Handover::writes) || !is_staged(args.sinks)) return;
+  const SpanOf<T> output(args.output, args.bytes);
+  copy_slices(
+      team, slices,
+      [&](int owner, u32 i) {
+        return load(team.at(args.sinks, team.rank(), slices.start(owner) + i));
+      },
+      [&](int owner, u32 i, Pack pack) { output.put(slices.start(owner) + i, pack); });
+}
+
+}  // namespace jitccl

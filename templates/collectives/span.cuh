@@ -1,0 +1,73 @@
+#pragma once
+
+#include "arch/types.cuh"
+
+namespace jitccl {
+
+JITCCL_DEVICE u32 ceil_div(u32 count, u32 step) { return (count + step - 1) / step; }
+
+/// A buffer of the caller's, seen as packs. It need only be aligned to `Unit`, and its last pack
+/// may be partial: such packs move a unit at a time.
+template <class Unit>
+class Span {
+ public:
+  JITCCL_DEVICE Span(const void* data, u32 bytes)
+      : data_(static_cast<u8*>(const_cast<void*>(data))),
+        bytes_(bytes),
+        whole_(reinterpret_cast<u64>(data) % kPackBytes == 0 ? bytes / kPackBytes : 0) {}
+
+  [[nodiscard]] JITCCL_DEVICE u32 packs() const { return ceil_div(bytes_, kPackBytes); }
+
+  /// Bytes past the end read as zero.
+  [[nodiscard]] JITCCL_DEVICE Pack get(u32 index) const {
+    if (index < whole_) return load(reinterpret_cast<const Pack*>(data_) + index);
+    Pack pack = {};
+#pragma unroll 1
+    for (u32 at = index * kPackBytes; at < (index + 1) * kPackBytes; at += sizeof(Unit)) {
+      shift_in(pack, at < bytes_ ? load(reinterpret_cast<const Unit*>(data_ + at)) : Unit{});
+    }
+    return pack;
+  }
+
+  /// Bytes past the end are dropped.
+  JITCCL_DEVICE void put(u32 index, Pack pack) const {
+    if (index < whole_) {
+      store(reinterpret_cast<Pack*>(data_) + index, pack);
+      return;
+    }
+#pragma unroll 1
+    for (u32 at = index * kPackBytes; at < (index + 1) * kPackBytes; at += sizeof(Unit)) {
+      if (at < bytes_) store(reinterpret_cast<Unit*>(data_ + at), static_cast<Unit>(pack.word[0]));
+      shift_in(pack, 0);
+    }
+  }
+
+ private:
+  /// Drops the pack's first unit and appends one. Indexing it instead would put it in memory.
+  static JITCCL_DEVICE void shift_in(Pack& pack, Unit unit) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const u64 next = k < 3 ? pack.word[k + 1] : unit;
+      pack.word[k] = static_cast<u32>((next << 32 | pack.word[k]) >> (8 * sizeof(Unit)));
+    }
+  }
+
+  u8* data_;
+  u32 bytes_;
+  u32 whole_;
+};
+
+template <int Bytes>
+struct UnitOf {
+  using Type = u32;
+};
+template <>
+struct UnitOf<2> {
+  using Type = u16;
+};
+
+/// A buffer of elements of type T.
+template <class T>
+using SpanOf = Span<typename UnitOf<sizeof(T)>::Type>;
+
+}  // namespace jitccl

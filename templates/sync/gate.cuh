@@ -1,0 +1,15 @@
+#pragma once
+
+#include "sync/watch.cuh"
+
+/// Every module has this second kernel. When a caller changes streams, it holds the new stream
+/// until the earlier calls have ended. An event would cost every call time, or else need the old
+/// stream, which the caller may have destroyed.
+JITCCL_KERNEL(64, 1) jitccl_gate(JITCCL_ARGS(jitccl::GateArgs) args) {
+  if (jitccl::thread_index() != 0) return;
+  jitccl::Watch watch(args.team, 0);
+  watch.wait(false, [&] {
+    return jitccl::load_acquire(&watch.signals().finished) >= args.blocks ? -1 : args.team.rank;
+  });
+  watch.report(0);
+}

@@ -1,0 +1,146 @@
+#pragma once
+
+#include "sync/gate.cuh"
+#include "sync/watch.cuh"
+
+namespace jitccl {
+
+/// A call meets its peers at most twice. Each meeting has its own flags, because a fast rank
+/// reaches the second while a slow one still polls the first.
+enum class Phase { entry, exit };
+
+/// What a meeting hands over, beyond what earlier kernels wrote.
+enum class Handover {
+  nothing,  ///< It only says that this block has arrived, and has used what it loaded.
+  writes,   ///< Peers will read what this block has stored.
+};
+
+/// The ranks of one call, as one thread sees them. Every thread of a kernel makes one, first thing.
+///
+/// Block b meets only block b of its peers, and `each` gives an index to the same block on every
+/// rank. After a failure no wait waits and `each` stores nothing, so kernels need no error paths.
+template <int World>
+class Team {
+ public:
+  JITCCL_DEVICE explicit Team(const TeamArgs& args) : args_(args), watch_(args, enter(args)) {
+    if (is_clerk()) running_before_ = local_fetch_add(&watch_.signals().running, ticket());
+  }
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  JITCCL_DEVICE ~Team() {
+    // The host orders the launches that it sees, but it cannot see graphs being replayed.
+    if (running_before_ != static_cast<u32>(running_before_) * ticket()) {
+      watch_.fail(Failure::overlap, rank());
+    }
+    watch_.report(World);
+    block_sync();  // Every thread has read the call count, and made its last store.
+    Signals& mine = watch_.signals();
+    if (block_index() == 0) {
+#pragma unroll 1
+      for (u32 idle = block_count() + thread_index(); idle < args_.max_blocks;
+           idle += thread_count()) {
+        store(&mine.calls[idle], watch_.call() + 1);
+      }
+      if (args_.counted) block_sync();
+    }
+    if (!is_clerk()) return;
+    store(&mine.calls[block_index()], watch_.call() + 1);
+    local_fetch_add(&mine.running, -ticket());
+    if (!args_.counted) return;
+    local_fence();  // A call on another stream starts as soon as the count is complete.
+    local_fetch_add(&mine.finished, 1);
+  }
+
+  [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
+  [[nodiscard]] JITCCL_DEVICE Watch& watch() { return watch_; }
+  [[nodiscard]] JITCCL_DEVICE u32 bank() const { return watch_.call() % 2; }
+
+  /// Pack `index` of this call's part of `window`, on rank `peer`.
+  [[nodiscard]] JITCCL_DEVICE Pack* at(const Window& window, int peer, u32 index) const {
+    return window.base[peer] + (bank() * window.bank_packs + index);
+  }
+
+  /// Calls `put(i, get(i))` for this thread's share of the indices below `count`, with `Batch`
+  /// gets in flight. Waves are dealt to the blocks in turn, so a short range uses all blocks.
+  template <int Batch = 1, class Get, class Put>
+  JITCCL_DEVICE void each(u32 count, Get get, Put put) {
+    const u32 wave = thread_index() / kWaveSize * block_count() + block_index();
+    const u32 stride = block_count() * thread_count();
+#pragma unroll 1
+    for (u32 i = wave * kWaveSize + thread_index() % kWaveSize; i < count; i += Batch * stride) {
+      decltype(get(i)) values[Batch];
+#pragma unroll
+      for (u32 k = 0; k < Batch; ++k) {
+        if (k == 0 || i + k * stride < count) values[k] = get(i + k * stride);
+      }
+      if (!watch_.healthy()) return;
+#pragma unroll
+      for (u32 k = 0; k < Batch; ++k) {
+        if (k == 0 || i + k * stride < count) put(i + k * stride, values[k]);
+      }
+    }
+  }
+
+  /// A barrier with the same block of every peer. Returns false, to all threads, after a failure.
+  JITCCL_DEVICE bool meet(Phase phase, Handover handover) {
+    // The threads that signal speak for the whole block, and must not vouch for skipped work.
+    if (!agree()) return false;
+    if (is_peer(thread_index())) {
+      if (handover == Handover::writes) fence_release();
+      trade_flags(phase, block_index(), thread_index());
+    }
+    return agree();
+  }
+
+  /// Stands in for the entry meeting in a kernel that has none: it hears from every rank and
+  /// compares their calls. It falls to the wave that `each` serves last, and holds up no other.
+  JITCCL_DEVICE void greet() {
+    const u32 peer = thread_index() - (thread_count() - kWaveSize);
+    if (block_index() == block_count() - 1 && is_peer(peer) && watch_.healthy()) {
+      trade_flags(Phase::entry, 0, peer);
+    }
+  }
+
+ private:
+  /// Returns the number of this call.
+  static JITCCL_DEVICE u32 enter(const TeamArgs& args) {
+    await_previous_kernel();
+    if (args.lets_ahead) admit_next_kernel();
+    return load(&args.signals[args.rank]->calls[block_index()]);
+  }
+
+  [[nodiscard]] JITCCL_DEVICE bool is_clerk() const { return thread_index() == thread_count() - 1; }
+  [[nodiscard]] JITCCL_DEVICE bool is_peer(u32 index) const {
+    return index < World && index != args_.rank;
+  }
+  /// n tickets of one launch add up to n in the low half, and n times its id in the high half.
+  [[nodiscard]] JITCCL_DEVICE u64 ticket() const { return u64{args_.launch_id} << 32 | 1; }
+
+  JITCCL_DEVICE bool agree() {
+    if (block_all(watch_.healthy())) return true;
+    watch_.learn();
+    return false;
+  }
+
+  JITCCL_DEVICE void trade_flags(Phase phase, u32 block, u32 peer) {
+    const int meeting = static_cast<int>(phase);
+    store_relaxed(&args_.signals[peer]->flags[bank()][meeting][block][rank()], args_.fingerprint);
+    u64* const flag = &watch_.signals().flags[bank()][meeting][block][peer];
+    u64 theirs = 0;
+    watch_.wait(phase == Phase::entry, [&] {
+      theirs = load_acquire(flag);  // What the peer wrote before it must not be read stale.
+      return theirs != 0 ? -1 : static_cast<int>(peer);
+    });
+    if (theirs == 0) return;
+    // A cleared flag cannot match a later call, whatever the grid and however the count wraps.
+    store_relaxed(flag, 0);
+    if (theirs != args_.fingerprint) watch_.fail(Failure::mismatch, static_cast<int>(peer));
+  }
+
+  const TeamArgs& args_;
+  Watch watch_;
+  u64 running_before_ = 0;
+};
+
+}  // namespace jitccl

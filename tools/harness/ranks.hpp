@@ -1,0 +1,49 @@
+#pragma once
+
+// Runs ranks for the command-line tools, the benchmarks and the tests.
+
+#include <functional>
+#include <jitccl/communicator.hpp>
+#include <memory>
+
+#include "runtime/engine.hpp"
+
+namespace jitccl::harness {
+
+/// A communicator with a stream, and a way in to its engine.
+struct Rank {
+  explicit Rank(const std::shared_ptr<Engine>& owner)
+      : engine(*owner), comm(owner), queue(engine.device->make_queue()), stream(queue->stream()) {}
+
+  [[nodiscard]] int index() const { return engine.group.rank(); }
+  [[nodiscard]] int world() const { return engine.group.world(); }
+  /// Meets the other ranks on the host, however long they take over their reference results.
+  void barrier();
+  /// Collective: every rank's `value`.
+  std::vector<double> gather(double value);
+
+  Engine& engine;
+  Communicator comm;
+  std::unique_ptr<Queue> queue;
+  Stream stream;
+};
+
+struct Setup {
+  int world = 2;
+  Settings settings;
+  /// Where ranks have to share a GPU, give each a part of its own if the device can be split.
+  bool partition = false;
+  /// Lets a test come between a rank and its device.
+  std::function<std::shared_ptr<Device>(int rank, std::shared_ptr<Device>)> intercept;
+};
+
+/// Runs `body(rank)` on a thread each, and rethrows the failure that came first.
+void run_threads(int world, const std::function<void(int rank)>& body);
+/// Runs ranks as threads, on a GPU each if there are enough, and else sharing.
+void run_ranks(const Setup& setup, const std::function<void(Rank&)>& body);
+
+/// Call before the driver starts. Streams beyond the driver's default of 8 share hardware queues,
+/// where a kernel can sit behind the one that waits for it.
+void allow_many_streams();
+
+}  // namespace jitccl::harness
