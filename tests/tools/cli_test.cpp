@@ -104,9 +104,11 @@ TEST_CASE_FIXTURE(BareHost, "doctor succeeds on a bare host, and says how to get
   CHECK(report["usable_devices"] == 0);
   CHECK(has(report["compilers"]["sm90"]["problem"], "JITCCL_NVRTC"));
   CHECK(report["cache"]["problem"].is_null());
+  environment["JITCCL_CACHE_READONLY_DIRS"] = folder / "misspelt";
   const Outcome outcome = run({"doctor"});
   CHECK(outcome.status == 0);
-  for (const char* variable : {"JITCCL_CUDA_DRIVER", "JITCCL_NVRTC", "JITCCL_HIPRTC"}) {
+  for (const char* variable :
+       {"JITCCL_CUDA_DRIVER", "JITCCL_NVRTC", "JITCCL_HIPRTC", "JITCCL_CACHE_READONLY_DIRS"}) {
     CHECK(has(outcome.out, variable));
   }
 }

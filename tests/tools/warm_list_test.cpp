@@ -78,6 +78,7 @@ TEST_CASE("lists are read as editors save them and as people type them") {
       "# ours\n  " + kLine + "  # why\n\t\n" + kLine,
       mark + kLine + mark + "# second file\n" + kLine,
       kLine + kLine,
+      kLine + "\n// rewritten by a data frame\n" + line_with(":4", ":4.0"),
       kLine + '\n' + line_with(",", ",\n  "),
       kLine + R"( {"World":"4", "ARCH":"SM_90a", "op":"All-Reduce", "algo":"Push", "dtype":"half",
                    "reduce":"MAX", "version":1, "note":"#1 by use"})"};

@@ -52,8 +52,8 @@ std::string listing(const std::vector<cache::Listed>& entries) {
 
 Status list(const Arguments& arguments, const Settings& settings) {
   std::vector<cache::Listed> entries = cache::list(settings.jit.cache);
-  std::ranges::stable_sort(entries, {}, [](const cache::Listed& entry) {
-    return std::pair(label(entry, "arch"), label(entry, "kernel"));
+  std::ranges::sort(entries, {}, [](const cache::Listed& entry) {
+    return Row{label(entry, "arch"), label(entry, "kernel"), entry.key};
   });
   if (arguments.json()) {
     Json json = Json::array();

@@ -7,11 +7,13 @@
 namespace jitccl::cli {
 namespace {
 
-std::uint64_t parse_size(std::string_view word) { return text::parse_size(word, "size"); }
+auto size_parser(std::string_view option) {
+  return [=](std::string_view word) { return text::parse_size(word, option); };
+}
 
-auto integer_parser(int least, int most) {
+auto integer_parser(std::string_view option, int least, int most) {
   return [=](std::string_view word) {
-    return static_cast<int>(text::parse_integer(word, "number", least, most));
+    return static_cast<int>(text::parse_integer(word, option, least, most));
   };
 }
 
@@ -20,23 +22,24 @@ auto integer_parser(int least, int most) {
 void usage_error(const std::string& message) { throw Error(ErrorCode::invalid_argument, message); }
 
 void Arguments::blame(std::string_view option, const Error& error) {
-  usage_error(fmt::format("{}: {}", option, error.what()));
+  const std::string message = error.what();
+  usage_error(message.starts_with(option) ? message : fmt::format("{}: {}", option, message));
 }
 
 std::vector<std::uint64_t> Arguments::sizes(std::string_view option) const {
-  return list(option, parse_size);
+  return list(option, size_parser(option));
 }
 
 std::optional<std::uint64_t> Arguments::size(std::string_view option) const {
-  return value(option, parse_size);
+  return value(option, size_parser(option));
 }
 
 std::vector<int> Arguments::integers(std::string_view option, int least, int most) const {
-  return list(option, integer_parser(least, most));
+  return list(option, integer_parser(option, least, most));
 }
 
 std::optional<int> Arguments::integer(std::string_view option, int least, int most) const {
-  return value(option, integer_parser(least, most));
+  return value(option, integer_parser(option, least, most));
 }
 
 std::optional<std::size_t> Arguments::choice(std::string_view option,

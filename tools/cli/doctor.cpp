@@ -119,6 +119,9 @@ void examine_cache(const Settings& settings, Report& report) {
   std::vector<Row> rows{{problem ? "unusable" : "writable", config.directory.value_or("none")}};
   Json read_only = Json::array();
   for (const std::filesystem::path& folder : config.read_only) {
+    if (std::error_code error; !std::filesystem::is_directory(folder, error)) {
+      report.add_problem(folder.string() + " is no folder; check JITCCL_CACHE_READONLY_DIRS");
+    }
     rows.push_back({"read-only", folder.string()});
     read_only.push_back(folder.string());
   }

@@ -161,7 +161,7 @@ Selection read_selection(const Arguments& arguments, const Operation* default_op
   const Selection valid = offered_by(selection.ops);
   const auto parse_stages = [&](std::string_view word) {
     return static_cast<int>(
-        text::parse_integer(word, "stage count", valid.stages.front(), valid.stages.back()));
+        text::parse_integer(word, "--stages", valid.stages.front(), valid.stages.back()));
   };
   selection.dtypes = read_among(arguments, "--dtype", parse_dtype, valid.dtypes);
   selection.reductions = read_among(arguments, "--reduce", parse_reduce, valid.reductions);

@@ -24,11 +24,15 @@ struct Task {
   std::string error;
 };
 
+std::vector<WarmItem> read_list(std::string_view file) {
+  return read_warm_list(file == "-" ? "/dev/stdin" : file);
+}
+
 std::vector<WarmItem> selected_items(const Arguments& arguments) {
   const Selection selection = read_selection(arguments);
   if (!arguments.has("--from")) return expand(selection);
   std::vector<WarmItem> items;
-  for (const auto& list : arguments.list("--from", read_warm_list)) {
+  for (const auto& list : arguments.list("--from", read_list)) {
     std::ranges::copy_if(list, std::back_inserter(items),
                          [&](const WarmItem& item) { return admits(selection, item); });
   }
@@ -168,7 +172,7 @@ Status warm(const Arguments& arguments, const Settings& settings) {
 
 Command warm_command() {
   std::vector<Option> options = selector_options(Option::Kind::list);
-  options.push_back({"--from", "A list that JITCCL_RECORD wrote; selectors then narrow it",
+  options.push_back({"--from", "A list that JITCCL_RECORD wrote, or -; selectors then narrow it",
                      Option::Kind::repeated});
   options.push_back({"--jobs", "Compiles at a time (default: one a core)"});
   return {"warm",
