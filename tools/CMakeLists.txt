@@ -11,3 +11,6 @@ add_subdirectory(cli)
 
 add_executable(example_all_reduce examples/all_reduce.cpp)
 target_link_libraries(example_all_reduce PRIVATE jitccl::jitccl)
+
+add_executable(benchmark_overheads benchmarks/overheads.cpp)
+target_link_libraries(benchmark_overheads PRIVATE jitccl_harness fmt::fmt)

@@ -1,0 +1,17 @@
+jitccl_test_program(test_runtime
+  SOURCES all_reduce_test.cpp buffer_test.cpp cuda_test.cpp device_test.cpp failure_test.cpp
+          first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
+  LIBRARIES jitccl_harness)
+
+jitccl_test(runtime test_runtime --test-suite=host)
+
+# Runs SUITES on a device, as JITCCL_DEVICE names it. They are skipped where it is missing.
+function(jitccl_device_test device suites)
+  string(REPLACE ":" "_" name "runtime_${device}")
+  jitccl_test(${name} test_runtime --test-suite=${suites})
+  set_tests_properties(${name} PROPERTIES ${ARGN}
+    ENVIRONMENT "JITCCL_DEVICE=${device};JITCCL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache")
+endfunction()
+
+jitccl_device_test(cuda device,hardware,cuda LABELS gpu RESOURCE_LOCK gpu)
+jitccl_device_test(cuda:sm80 device,hardware LABELS gpu RESOURCE_LOCK gpu)

@@ -1,9 +1,8 @@
 add_executable(jitccl_cli
   main.cpp command.cpp output.cpp progress.cpp selection.cpp call.cpp
-  doctor.cpp warm.cpp show.cpp explain.cpp cache.cpp)
+  doctor.cpp warm.cpp show.cpp explain.cpp cache.cpp trial.cpp check.cpp bench.cpp)
 set_target_properties(jitccl_cli PROPERTIES OUTPUT_NAME jitccl)
-jitccl_expose(jitccl_cli tools)
-target_link_libraries(jitccl_cli PRIVATE jitccl fmt::fmt nlohmann_json::nlohmann_json
+target_link_libraries(jitccl_cli PRIVATE jitccl_harness fmt::fmt nlohmann_json::nlohmann_json
                                          Threads::Threads)
 target_compile_definitions(jitccl_cli PRIVATE JITCCL_VERSION="${PROJECT_VERSION}")
 find_package(CLI11 2.1 REQUIRED)

@@ -28,6 +28,8 @@ Command program() {
               show_command(),
               explain_command(),
               cache_command(),
+              check_command(),
+              bench_command(),
           }};
 }
 

@@ -1,0 +1,74 @@
+#include "tests/runtime/device_test.hpp"
+
+#include "runtime/device/backend.hpp"
+#include "tests/support/skip.hpp"
+
+namespace jitccl::test {
+
+bool have_device() {
+  // Kept open, or the driver would tear its context down after every test.
+  static const auto device = []() -> std::shared_ptr<Device> {
+    harness::allow_many_streams();
+    const Settings settings = read_settings();
+    try {
+      const BackendChoice choice = choose_backend(settings.device, settings);
+      return choice.backend->open({choice.family});
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found && error.code() != ErrorCode::unsupported) throw;
+      skip(error.what());
+      return nullptr;
+    }
+  }();
+  return device != nullptr;
+}
+
+Setup setup(int world) {
+  return {world, settings_for({.workspace_bytes = 4 * kMiB, .timeout = std::chrono::seconds(20)})};
+}
+
+Setup with_short_deadline(Setup setup) {
+  setup.settings.timeout = std::chrono::seconds(1);
+  return setup;
+}
+
+std::vector<Algorithm> algorithms(Op op) {
+  std::vector<Algorithm> all;
+  for (const Method& method : operation(op).methods) all.push_back(method.algorithm);
+  return all;
+}
+
+std::vector<Call> every_way(const Call& call) {
+  std::vector<Call> calls;
+  for (const Algorithm algorithm : algorithms(call.op)) {
+    for (const Buffers buffers : {Buffers::plain, Buffers::registered}) {
+      calls.push_back(call);
+      calls.back().algorithm = algorithm;
+      calls.back().buffers = buffers;
+    }
+  }
+  return calls;
+}
+
+void expect_none(const std::vector<harness::Mistake>& mistakes) {
+  CHECK_MESSAGE(mistakes.empty(), mistakes.front().text);
+}
+
+void expect_right(Rank& rank, const std::vector<Call>& calls, bool in_graph) {
+  expect_none(Batch(rank, calls).run(calls.size(), in_graph));
+}
+
+void expect_right(const Setup& setup, const std::vector<Call>& calls, bool in_graph) {
+  harness::run_ranks(setup, [&](Rank& rank) { expect_right(rank, calls, in_graph); });
+}
+
+Error error_of(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    return error;
+  }
+  FAIL_CHECK("nothing was thrown");
+  return {ErrorCode{}, "nothing was thrown"};
+}
+
+}  // namespace jitccl::test

@@ -1,0 +1,94 @@
+#pragma once
+
+// Support for the tests that need a device. JITCCL_DEVICE says which; without one they skip.
+
+#include <doctest/doctest.h>
+
+#include <jitccl/jitccl.hpp>
+#include <optional>
+
+#include "tools/harness/batch.hpp"
+
+namespace jitccl::test {
+
+using harness::Batch;
+using harness::Buffers;
+using harness::Call;
+using harness::Data;
+using harness::Rank;
+using harness::Setup;
+
+/// Reports the test as skipped if there is none.
+bool have_device();
+#define NEEDS_DEVICE() \
+  if (!jitccl::test::have_device()) return
+
+/// Ranks with a small workspace, and a deadline that ends a broken test soon.
+Setup setup(int world);
+Setup with_short_deadline(Setup setup);
+
+std::vector<Algorithm> algorithms(Op op = Op::all_reduce);
+/// The call under each algorithm of its operation, with plain and with registered buffers.
+std::vector<Call> every_way(const Call& call);
+
+void expect_none(const std::vector<harness::Mistake>& mistakes);
+/// Runs the calls back to back, and checks every result.
+void expect_right(Rank& rank, const std::vector<Call>& calls, bool in_graph = false);
+void expect_right(const Setup& setup, const std::vector<Call>& calls, bool in_graph = false);
+
+/// The Error that `work` throws; the test fails if it throws none.
+Error error_of(const std::function<void()>& work);
+inline bool mentions(const Error& error, std::string_view text) {
+  return std::string_view(error.what()).find(text) != std::string_view::npos;
+}
+
+/// Passes everything on to another device, so that a test can override one thing.
+class DeviceProxy : public Device {
+ public:
+  explicit DeviceProxy(std::shared_ptr<Device> real) : real_(std::move(real)) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return real_->info(); }
+  Memory allocate(std::size_t bytes, Transport transport, MemoryUse use) override {
+    return real_->allocate(bytes, transport, use);
+  }
+  Memory allocate_host(std::size_t bytes) override { return real_->allocate_host(bytes); }
+  ExportedMemory export_memory(void* data, std::size_t bytes) override {
+    return real_->export_memory(data, bytes);
+  }
+  Memory import_memory(const MemoryHandle& handle, int fd) override {
+    return real_->import_memory(handle, fd);
+  }
+  void enable_access_to(Device& peer) override {
+    real_->enable_access_to(*dynamic_cast<DeviceProxy&>(peer).real_);
+  }
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    real_->copy(to, from, bytes, stream);
+  }
+  void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) override {
+    real_->fill(to, word, words, stream);
+  }
+  std::vector<Function> load(std::string_view image, std::span<const std::string> names) override {
+    return real_->load(image, names);
+  }
+  void launch(const Launch& launch) override { real_->launch(launch); }
+  std::uint64_t capture_id(Stream stream) override { return real_->capture_id(stream); }
+  void order(Stream earlier, Stream later) override { real_->order(earlier, later); }
+  void synchronize(Stream stream) override { real_->synchronize(stream); }
+  void synchronize_all() override { real_->synchronize_all(); }
+  std::unique_ptr<Queue> make_queue() override { return real_->make_queue(); }
+
+ private:
+  std::shared_ptr<Device> real_;
+};
+
+/// Puts a `Faulty` proxy between one rank and its device.
+template <class Faulty>
+Setup with_fault(Setup setup, int faulty_rank) {
+  setup.intercept = [=](int rank, const std::shared_ptr<Device>& real) -> std::shared_ptr<Device> {
+    if (rank == faulty_rank) return std::make_shared<Faulty>(real);
+    return std::make_shared<DeviceProxy>(real);
+  };
+  return setup;
+}
+
+}  // namespace jitccl::test

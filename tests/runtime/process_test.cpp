@@ -1,0 +1,138 @@
+// Ranks as processes. The test starts its own program again, to run the case of suite "worker".
+
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+
+#include "runtime/device/backend.hpp"
+#include "tests/runtime/device_test.hpp"
+
+namespace jitccl::test {
+namespace {
+
+/// Starts `world` workers as torchrun would, and returns their wait statuses.
+std::vector<int> run_workers(int world, const std::string& test_case) {
+  const std::string run = Communicator::unique_group();
+  std::vector<pid_t> children(world);
+  for (int rank = 0; rank < world; ++rank) {
+    std::vector<std::string> variables{
+        "RANK=" + std::to_string(rank),        "LOCAL_RANK=" + std::to_string(rank),
+        "WORLD_SIZE=" + std::to_string(world), "LOCAL_WORLD_SIZE=" + std::to_string(world),
+        "MASTER_ADDR=127.0.0.1",               "MASTER_PORT=29500",
+        "TORCHELASTIC_RUN_ID=" + run};
+    for (char* const* entry = environ; *entry != nullptr; ++entry) variables.emplace_back(*entry);
+    std::vector<std::string> words{"worker", "--no-skip", "--minimal", "--test-suite=worker",
+                                   "--test-case=" + test_case};
+    const auto pointers = [](std::vector<std::string>& strings) {
+      std::vector<char*> list(strings.size() + 1);
+      std::ranges::transform(strings, list.begin(), [](std::string& text) { return text.data(); });
+      return list;
+    };
+    REQUIRE(::posix_spawn(&children[rank], "/proc/self/exe", nullptr, nullptr,
+                          pointers(words).data(), pointers(variables).data()) == 0);
+  }
+  std::vector<int> statuses(world);
+  for (int rank = 0; rank < world; ++rank) ::waitpid(children[rank], &statuses[rank], 0);
+  return statuses;
+}
+
+Rank join(const std::string& group, int rank, const Setup& ranks) {
+  const auto open = [&] {
+    const BackendChoice choice = choose_backend(ranks.settings.device, ranks.settings);
+    return choice.backend->open({.family = choice.family, .local_rank = rank});
+  };
+  return Rank(std::make_shared<Engine>(bootstrap::Membership{group, rank, ranks.world}, ranks.settings, open));
+}
+
+void expect_rank_sum(Communicator& comm) {
+  const Buffer buffer = comm.allocate(sizeof(int));
+  int value = comm.rank() + 1;
+  comm.copy(buffer.data(), &value, sizeof value, nullptr);
+  comm.all_reduce(buffer.data(), buffer.data(), 1, DType::i32, nullptr);
+  comm.copy(&value, buffer.data(), sizeof value, nullptr);
+  comm.synchronize(nullptr);
+  CHECK(value == comm.world_size() * (comm.world_size() + 1) / 2);
+}
+
+}  // namespace
+
+TEST_SUITE("worker" * doctest::skip()) {
+  TEST_CASE("every size") {
+    NEEDS_DEVICE();
+    const auto job = bootstrap::from_launcher(environment_variable);
+    bootstrap::Group everyone(job, std::chrono::minutes(5));
+    for (int world = 1; world <= job.world; ++world) {
+      for (const Transport transport : {Transport::ipc, Transport::vmm}) {
+        everyone.together("next", [] {});
+        if (job.rank >= world) continue;
+        Setup ranks = setup(world);
+        ranks.settings.transport = transport;
+        Rank rank = join(job.group + "/some", job.rank, ranks);
+        Batch batch(rank, every_way({.count = 4104}));
+        expect_none(batch.run(1));
+        expect_none(batch.run(2, /*in_graph=*/true));
+      }
+    }
+    everyone.together("end", [] {});
+  }
+
+  TEST_CASE("public constructors") {
+    auto first = Communicator::from_env();
+    auto second = Communicator::from_env({.transport = Transport::vmm});
+    // The caller's own all-gather, made here of an all-reduce over zeros.
+    const auto all_gather = [&](const void* mine, void* all, std::size_t bytes) {
+      std::vector<char> words((bytes * first.world_size() + 3) / 4 * 4);
+      std::memcpy(&words[bytes * first.rank()], mine, bytes);
+      const Buffer buffer = first.allocate(words.size());
+      first.copy(buffer.data(), words.data(), words.size(), nullptr);
+      first.all_reduce(buffer.data(), buffer.data(), words.size() / 4, DType::i32, nullptr);
+      first.copy(all, buffer.data(), bytes * first.world_size(), nullptr);
+      first.synchronize(nullptr);
+    };
+    auto third = Communicator::from_all_gather(first.rank(), first.world_size(), all_gather);
+    for (Communicator* comm : {&first, &second, &third}) expect_rank_sum(*comm);
+  }
+
+  TEST_CASE("rank 1 dies") {
+    NEEDS_DEVICE();
+    const auto job = bootstrap::from_launcher(environment_variable);
+    bootstrap::Group(job, std::chrono::minutes(5)).together("start", [] {});
+    {
+      auto comm = Communicator::from_env({.timeout = std::chrono::seconds(2)});
+      expect_rank_sum(comm);
+      const Buffer buffer = comm.allocate(sizeof(int));
+      if (comm.rank() == 1) CHECK(::raise(SIGKILL) == 0);
+      comm.all_reduce(buffer.data(), buffer.data(), 1, DType::i32, nullptr);
+      const Error error = error_of([&] { comm.synchronize(nullptr); });
+      CHECK(error.rank() == 1);
+      CHECK_MESSAGE(mentions(error, "which has gone"), error.what());
+    }
+    auto survivors = Communicator::join(job.group + "/survivors", job.rank / 2, 2);
+    expect_rank_sum(survivors);
+  }
+}
+
+TEST_SUITE_BEGIN("device");
+
+TEST_CASE("1 to 8 processes work over both transports, eagerly and in graphs") {
+  NEEDS_DEVICE();
+  CHECK(run_workers(8, "every size") == std::vector(8, 0));
+}
+
+TEST_CASE("processes meet through a launcher's variables or the caller's all-gather") {
+  NEEDS_DEVICE();
+  CHECK(run_workers(3, "public constructors") == std::vector(3, 0));
+}
+
+TEST_CASE("a process that dies is named, and the others make a new communicator") {
+  NEEDS_DEVICE();
+  CHECK(run_workers(3, "rank 1 dies") == std::vector{0, SIGKILL, 0});
+}
+
+TEST_SUITE_END();
+
+}  // namespace jitccl::test
