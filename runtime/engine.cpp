@@ -29,12 +29,12 @@ void check_settings(const Settings& settings) {
   const auto require = [](bool holds, const std::string& rule) {
     if (!holds) throw Error(ErrorCode::invalid_argument, rule);
   };
-  require(settings.workspace_bytes >= Workspace::kMinBytes &&
-              settings.workspace_bytes <= Workspace::kMaxBytes,
-          fmt::format("the workspace must be from {} to {}, not {}",
-                      text::format_size(Workspace::kMinBytes),
-                      text::format_size(Workspace::kMaxBytes),
-                      text::format_size(settings.workspace_bytes)));
+  require(
+      settings.workspace_bytes >= Workspace::kMinBytes &&
+          settings.workspace_bytes <= Workspace::kMaxBytes,
+      fmt::format("the workspace must be from {} to {}, not {}",
+                  text::format_size(Workspace::kMinBytes), text::format_size(Workspace::kMaxBytes),
+                  text::format_size(settings.workspace_bytes)));
   require(settings.timeout.count() > 0 && settings.timeout <= kMaxTimeout,
           "the timeout must be from 1 ms to a year");
   require(settings.max_blocks > 0, "max_blocks must be at least 1");
@@ -65,8 +65,9 @@ void check_alike(const Introduction& mine, const Introduction& theirs, int rank,
 
 Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
                            const Settings& settings) {
-  const Introduction mine{device.target.family,          device.uuid,         device.multiprocessors,
-                          device.usable_multiprocessors, settings.max_blocks, settings.transport,
+  const Introduction mine{device.target.family,    device.uuid,
+                          device.multiprocessors,  device.usable_multiprocessors,
+                          settings.max_blocks,     settings.transport,
                           settings.workspace_bytes};
   std::vector<Introduction> all;
   for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
@@ -78,7 +79,8 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
     const Introduction& theirs = all[peer];
     check_alike(mine, theirs, group.rank(), peer);
     // Blocks that wait for each other must all be resident, whatever the other ranks launch.
-    const auto sharers = static_cast<int>(std::ranges::count(all, theirs.uuid, &Introduction::uuid));
+    const auto sharers =
+        static_cast<int>(std::ranges::count(all, theirs.uuid, &Introduction::uuid));
     const int share = std::max(theirs.multiprocessors / sharers, 1);
     topology.max_blocks =
         std::min({topology.max_blocks, share, theirs.usable_multiprocessors, theirs.max_blocks});
@@ -111,8 +113,8 @@ Engine::Engine(const bootstrap::Membership& membership, const Settings& settings
       buffers(group, device, workspace.transport),
       kernels(group, *device, settings),
       sequencer(group, *device, workspace,
-               made_together(group, "set-up", [&] { return device->allocate_host(sizeof(u64)); }),
-               topology) {
+                made_together(group, "set-up", [&] { return device->allocate_host(sizeof(u64)); }),
+                topology) {
   log(LogLevel::info,
       fmt::format("rank {} of {} is on {} ({}), over {}", group.rank(), group.world(),
                   device->info().name, device->info().target.name(), name(workspace.transport)));

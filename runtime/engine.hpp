@@ -3,8 +3,8 @@
 #include <jitccl/communicator.hpp>
 #include <mutex>
 
-#include "runtime/sequencer.hpp"
 #include "runtime/memory/buffer_table.hpp"
+#include "runtime/sequencer.hpp"
 
 namespace jitccl {
 

@@ -10,7 +10,7 @@
 namespace jitccl {
 
 Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
-                   Memory host_failure, const Topology& topology)
+                     Memory host_failure, const Topology& topology)
     : group_(group), device_(device), host_failure_(std::move(host_failure)) {
   for (int rank = 0; rank < group.world(); ++rank) team_.signals[rank] = workspace.signals(rank);
   team_.host_failure = new (host_failure_.get()) u64{0};
@@ -37,7 +37,6 @@ TeamArgs Sequencer::enter(const Kernel& kernel, u64 fingerprint, Stream stream) 
   }
   team_.fingerprint = fingerprint;
   team_.counted = capture == 0;
-  ++team_.launch_id;
   return team_;
 }
 
@@ -49,7 +48,7 @@ void Sequencer::check() {
 
 Error Sequencer::describe(const Failure& failure) const {
   const int reporter = failure.reporter;
-  const int culprit = failure.culprit;
+  int culprit = failure.culprit;
   const u64 call = u64{failure.call} + 1;
   const std::string waited = text::format_duration(group_.timeout());
   if (failure.kind == Failure::overlap) {
@@ -74,11 +73,18 @@ Error Sequencer::describe(const Failure& failure) const {
                         reporter, waited),
             culprit};
   }
-  const bool gone = culprit != group_.rank() && group_.has_gone(culprit);
+  // A rank that has joined a call leaves it unfinished only by dying.
+  for (int peer = 0; peer < group_.world() && culprit == Failure::kSomePeer; ++peer) {
+    if (peer != group_.rank() && group_.has_gone(peer)) culprit = peer;
+  }
+  std::string whom = "its peers' data";
+  if (culprit == Failure::kSomePeer) culprit = -1;
+  if (culprit >= 0) whom = fmt::format("rank {}", culprit);
+  const bool gone = culprit >= 0 && culprit != group_.rank() && group_.has_gone(culprit);
   return {ErrorCode::timeout,
-          fmt::format("rank {} waited {} for rank {} (call {}){}. Check that every rank makes the "
-                      "same calls in the same order; JITCCL_TIMEOUT sets the deadline.",
-                      reporter, waited, culprit, call, gone ? ", which has gone" : ""),
+          fmt::format("rank {} waited {} for {} (call {}){}. Check that every rank makes the same "
+                      "calls in the same order; JITCCL_TIMEOUT sets the deadline.",
+                      reporter, waited, whom, call, gone ? ", which has gone" : ""),
           culprit};
 }
 

@@ -18,8 +18,8 @@ inline u64 fingerprint(const Kernel& kernel, std::initializer_list<u64> facts) {
 /// Launches a communicator's kernels in order, and hears of their failures.
 class Sequencer {
  public:
-  Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace, Memory host_failure,
-           const Topology& topology);
+  Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
+            Memory host_failure, const Topology& topology);
 
   /// Fills in `args.team` and launches.
   template <class Args>

@@ -19,12 +19,18 @@ struct alignas(16) Pack {
 };
 inline constexpr u32 kPackBytes = sizeof(Pack);
 
-/// Fills a mailbox slot that holds nothing. As f32, 2 x f16 and 2 x bf16 it is an unusual NaN.
-inline constexpr u32 kEmptyWord = 0xFFD5FFE7;
+/// Fills a mailbox slot that holds nothing. As f32, 2 x f16 and 2 x bf16 it is a NaN.
+inline constexpr u32 kEmptyWord = 0xFFFFFFFF;
+/// Words that are not floats cross a mailbox with these bits flipped.
+inline constexpr u32 kMailboxScramble = 0x002A0018;
+/// Mailbox rows are laid out in groups of this many, so that a wave's slots are contiguous.
+inline constexpr u32 kRowGroup = 32;
 
 /// Why a communicator stopped, in one word so that a plain store reports it. Zero means it did not.
 struct Failure {
   enum Kind : u8 { none, timeout, mismatch, overlap };
+  static constexpr u8 kSomePeer = 0xFF;  ///< A wait for several ranks at once timed out.
+
   Kind kind;
   u8 reporter;
   u8 culprit;
@@ -42,8 +48,8 @@ struct Signals {
   /// Calls so far. Each block has a copy, so that none advances a count that another has to read.
   u32 calls[kMaxBlocks];
   alignas(128) u64 failure;
-  alignas(128) u64 running;   ///< The sum of the tickets of the blocks that are running.
-  alignas(128) u64 finished;  ///< Blocks that have ended, of launches outside graphs.
+  alignas(128) u64 running;           ///< Calls under way; more than one is an error.
+  alignas(128) u64 finished;          ///< Blocks that have ended, of launches outside graphs.
   alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
 };
 
@@ -52,7 +58,6 @@ struct TeamArgs {
   u64* host_failure;  ///< Host memory, where a failure is reported.
   u64 fingerprint;    ///< Stands for the kernel, the size and the shared buffers. Never zero.
   u64 timeout;        ///< In ticks of the device's clock.
-  u32 launch_id;
   u16 max_blocks;
   u8 rank;
   bool counted;     ///< Add to Signals::finished.

@@ -105,9 +105,8 @@ class CudaBackend final : public gpu::GpuBackend {
       Handle context = nullptr;
       api_->describe_resource(&description, &part, 1);
       api_->green_create(&green, description, info.index, kGreenContextDefaultStream);
-      const Context owner(green, [api = api_, primary](Handle owned) {
-        api->green_destroy.attempt(owned);
-      });
+      const Context owner(
+          green, [api = api_, primary](Handle owned) { api->green_destroy.attempt(owned); });
       api_->green_as_context(&context, green);
       devices.push_back(wrap(info, Context(owner, context)));
     }

@@ -49,9 +49,9 @@ DeviceInfo GpuBackend::select(const DeviceRequest& request, std::optional<int> c
   DeviceInfo info;
   info.index = request.index.value_or(current.value_or(request.local_rank % device_count_));
   if (info.index < 0 || info.index >= device_count_) {
-    throw Error(ErrorCode::invalid_argument,
-                fmt::format("there is no device {}. Valid values: 0 to {}", info.index,
-                            device_count_ - 1));
+    throw Error(
+        ErrorCode::invalid_argument,
+        fmt::format("there is no device {}. Valid values: 0 to {}", info.index, device_count_ - 1));
   }
   info.name = device_name(info.index);
   info.target = jit::parse_target(processor(info.index));

@@ -65,9 +65,8 @@ Memory GpuDevice::map(AllocationHandle handle, std::size_t bytes) {
   const Memory range =
       own(as_bytes(address), [this, bytes](void* start) { api_->vmm_unreserve(start, bytes); });
   api_->vmm_map(address, bytes, 0, handle, 0);
-  Memory mapping = own(range.get(), [this, bytes, range, reference](void* start) {
-    api_->vmm_unmap(start, bytes);
-  });
+  Memory mapping = own(
+      range.get(), [this, bytes, range, reference](void* start) { api_->vmm_unmap(start, bytes); });
   const AccessDescription access{.location = {.id = info_.index}};
   api_->vmm_set_access(address, bytes, &access, 1);
   return mapping;

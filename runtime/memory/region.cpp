@@ -65,8 +65,8 @@ void Region::unmap_peers(int own_rank) {
   }
 }
 
-Region share(bootstrap::Group& group, const std::shared_ptr<Device>& device, std::string_view step, std::size_t bytes,
-             const std::function<Memory()>& provide) {
+Region share(bootstrap::Group& group, const std::shared_ptr<Device>& device, std::string_view step,
+             std::size_t bytes, const std::function<Memory()>& provide) {
   Region region{.bytes = bytes};
   std::shared_ptr<Noticeboard::Notice> notice;
   const auto offers = group.gather(step, [&] {

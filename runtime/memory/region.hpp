@@ -24,7 +24,7 @@ struct Region {
 
 /// Collective: every rank offers the `bytes` that `provide` returns, and maps those of the others.
 /// It succeeds on all ranks or throws on all.
-Region share(bootstrap::Group& group, const std::shared_ptr<Device>& device, std::string_view step, std::size_t bytes,
-             const std::function<Memory()>& provide);
+Region share(bootstrap::Group& group, const std::shared_ptr<Device>& device, std::string_view step,
+             std::size_t bytes, const std::function<Memory()>& provide);
 
 }  // namespace jitccl

@@ -13,7 +13,8 @@ constexpr std::size_t kPage = 4096;
 struct Layout {
   explicit Layout(std::size_t bytes)
       : mailbox_bank(bytes / 8 / kPage * kPage),
-        sources((kMailbox + 2 * (mailbox_bank + mailbox_bank / kPackBytes)) / kPage * kPage + kPage),
+        sources((kMailbox + 2 * (mailbox_bank + mailbox_bank / kPackBytes)) / kPage * kPage +
+                kPage),
         staging_bank((bytes - sources) / 4 / kPage * kPage),
         sinks(sources + 2 * staging_bank) {}
 
@@ -26,7 +27,9 @@ struct Layout {
 
 /// Drivers have been known to report peer access and then drop the writes.
 void probe(bootstrap::Group& group, Device& device, const Workspace& workspace, Stream stream) {
-  const auto token = [](int from, int to) -> u64 { return 0x6A69'7463'636C'0000 + from * 256 + to; };
+  const auto token = [](int from, int to) -> u64 {
+    return 0x6A69'7463'636C'0000 + from * 256 + to;
+  };
   const int rank = group.rank();
   group.together("write to peers", [&] {
     for (int peer = 0; peer < group.world(); ++peer) {

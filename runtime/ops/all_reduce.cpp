@@ -20,18 +20,34 @@ constexpr std::array kMethods{
     Method{push_two_stage, 2, "all_reduce_push_two_stage", Work::message},
 };
 
-// Rule{up to this many ranks, up to this size, algorithm, threads, most blocks, only registered}
+// Rule{up to this many ranks, up to this size, algorithm, threads, most blocks, buffers needed}
 constexpr std::array kNvidiaRules{
     Rule{2, 1 * kMiB, push, 512, 36},           Rule{2, kAnySize, one_stage, 512, 36},
     Rule{4, 512 * kKiB, push, 512, 36},         Rule{8, 256 * kKiB, push, 512, 36},
     Rule{8, 1 * kMiB, push_two_stage, 512, 36}, Rule{8, kAnySize, two_stage, 512, 36},
 };
+// 96, 160 and 288 threads leave a wave without data when a power of two fills the grid.
 constexpr std::array kSharedNvidiaRules{
-    Rule{2, 256 * kKiB, push, 256, 512},
-    Rule{4, 64 * kKiB, push, 256, 512},
-    Rule{8, 16 * kKiB, push, 128, 512},
+    Rule{2, 8 * kKiB, push, 512, 512},
+    Rule{2, 128 * kKiB, push, 160, 512},
+    Rule{2, 256 * kKiB, push, 288, 512},
+    Rule{2, 512 * kKiB, push, 512, 512},
+    Rule{2, 2 * kMiB, one_stage, 256, 512, Reach::registered},
+    Rule{2, 8 * kMiB, one_stage, 512, 512, Reach::registered},
+    Rule{2, 1 * kMiB, push, 512, 512},
+    Rule{2, kAnySize, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{8, 16 * kKiB, push, 96, 512},
+    Rule{4, 64 * kKiB, push, 160, 512},
+    Rule{8, 32 * kKiB, push, 160, 512},
+    Rule{8, 64 * kKiB, push_two_stage, 256, 512},
     Rule{8, 256 * kKiB, push_two_stage, 512, 512},
-    Rule{8, kAnySize, two_stage, 512, 512},
+    Rule{4, 1 * kMiB, one_stage, 256, 512, Reach::registered},
+    Rule{4, 512 * kKiB, push_two_stage, 512, 512},
+    Rule{4, kAnySize, two_stage, 512, 512, Reach::registered_in_place},
+    Rule{8, 1 * kMiB, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{8, kAnySize, two_stage, 384, 512, Reach::registered_in_place},
+    Rule{8, 512 * kKiB, push_two_stage, 512, 512},
+    Rule{8, kAnySize, one_stage, 512, 512},
 };
 constexpr std::array kGfx942Rules{
     Rule{2, kAnySize, one_stage, 512, 80},      Rule{4, 160 * kKiB - 1, one_stage, 512, 80},
@@ -58,9 +74,11 @@ bool uses_mailbox(Algorithm algorithm) { return algorithm == push || algorithm =
 /// The most that one launch can take through the workspace.
 std::size_t staged_capacity(Algorithm algorithm, const Workspace& workspace, std::size_t world) {
   std::size_t packs = workspace.sources.bank_packs / world * world;
-  if (algorithm == push) packs = workspace.mailbox.bank_packs / world;
-  if (algorithm == push_two_stage) packs = workspace.mailbox.bank_packs / 2 / world * world;
-  return packs * kPackBytes;
+  const std::size_t groups =
+      workspace.mailbox.bank_packs / kRowGroup / std::max<std::size_t>(world - 1, 1);
+  if (algorithm == push) packs = groups * kRowGroup;
+  if (algorithm == push_two_stage) packs = groups / 2 * kRowGroup * world;
+  return std::min<std::size_t>(packs * kPackBytes, kMaxLaunchBytes);
 }
 
 }  // namespace
@@ -77,7 +95,9 @@ void enqueue_all_reduce(Engine& engine, const void* input, void* output, std::si
   Place source = engine.buffers.find(input, bytes);
   Place sink = engine.buffers.find(output, bytes);
   const int world = engine.topology.world;
-  const Plan chosen = plan(kAllReduce, engine.topology, {bytes, source && sink, options.algorithm});
+  Reach reach = input == output ? Reach::registered_in_place : Reach::registered;
+  if (!source || !sink) reach = Reach::plain;
+  const Plan chosen = plan(kAllReduce, engine.topology, {bytes, reach, options.algorithm});
   const Algorithm algorithm = chosen.method->algorithm;
   const Kernel& kernel =
       engine.kernels.get({Op::all_reduce, algorithm, dtype, options.reduce, world});

@@ -29,8 +29,8 @@ void check_buffer(const Operation& op, std::string_view role, const void* data, 
   if (bytes == 0) return;
   if (data == nullptr) refuse(op, fmt::format("the {} is a null pointer", role));
   if (address(data) % size_of(dtype) != 0) {
-    refuse(op, fmt::format("the {} ({}) is not aligned to an element of {}", role, data,
-                           name(dtype)));
+    refuse(op,
+           fmt::format("the {} ({}) is not aligned to an element of {}", role, data, name(dtype)));
   }
 }
 

@@ -30,6 +30,13 @@ inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kMiB = 1024 * kKiB;
 inline constexpr std::size_t kAnySize = std::numeric_limits<std::size_t>::max();
 
+/// How far peers can reach into a call's buffers. Each level allows all that those before it do.
+enum class Reach {
+  plain,
+  registered_in_place,
+  registered,  ///< And the output is apart from the input.
+};
+
 /// One row of a dispatch table. The first row that admits a call decides it.
 struct Rule {
   int max_world;
@@ -37,7 +44,7 @@ struct Rule {
   Algorithm algorithm;
   int threads;
   int max_blocks;
-  bool needs_registered = false;
+  Reach needs = Reach::plain;
 };
 
 struct RuleTable {

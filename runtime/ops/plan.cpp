@@ -18,7 +18,7 @@ RuleTable table_for(const Operation& op, const Topology& topology) {
 
 bool admits(const Rule& rule, const Topology& topology, const Request& request) {
   return topology.world <= rule.max_world && request.bytes <= rule.max_bytes &&
-         (request.registered || !rule.needs_registered);
+         request.reach >= rule.needs;
 }
 
 /// An algorithm that is asked for outside its rows takes the launch shape of the largest messages.
@@ -51,22 +51,24 @@ std::string explain(const Operation& op, const Topology& topology, const Request
   if (request.algorithm != Algorithm::automatic) {
     return fmt::format("{} was asked for", name(request.algorithm));
   }
+  constexpr std::array kNeeds{"", " in registered buffers", " in two registered buffers"};
   const Rule& rule = *chosen.rule;
   const std::string sizes =
       rule.max_bytes == kAnySize ? "any size" : "up to " + text::format_size(rule.max_bytes);
   return fmt::format(
-      "the first rule that admits {} on {} rank{} is {} for up to {} ranks and {}{}; it comes from {}",
+      "the first rule that admits {} on {} rank{} is {} for up to {} ranks and {}{}; it comes from "
+      "{}",
       text::format_size(request.bytes), topology.world, topology.world == 1 ? "" : "s",
-      name(rule.algorithm), rule.max_world, sizes,
-      rule.needs_registered ? " in registered buffers" : "", table_for(op, topology).origin);
+      name(rule.algorithm), rule.max_world, sizes, kNeeds[static_cast<int>(rule.needs)],
+      table_for(op, topology).origin);
 }
 
 std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology) {
   std::vector<Algorithm> found;
   // A row that decides any call also decides the largest one that it admits.
   for (const Rule& rule : table_for(op, topology).rules) {
-    for (const bool registered : {false, true}) {
-      const Algorithm picked = plan(op, topology, {rule.max_bytes, registered}).method->algorithm;
+    for (const Reach reach : {Reach::plain, Reach::registered_in_place, Reach::registered}) {
+      const Algorithm picked = plan(op, topology, {rule.max_bytes, reach}).method->algorithm;
       if (std::ranges::find(found, picked) == found.end()) found.push_back(picked);
     }
   }

@@ -15,12 +15,12 @@ struct Topology {
   Placement placement = Placement::separate;
   int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
   bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
-  RuleTable own_rules{};  ///< If it has any, they replace the built-in ones.
+  RuleTable own_rules{};   ///< If it has any, they replace the built-in ones.
 };
 
 struct Request {
-  std::size_t bytes = 0;    ///< One rank's input.
-  bool registered = false;  ///< Peers can reach the buffers.
+  std::size_t bytes = 0;  ///< One rank's input.
+  Reach reach = Reach::plain;
   Algorithm algorithm = Algorithm::automatic;
 };
 

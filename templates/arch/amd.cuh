@@ -5,6 +5,7 @@
 #include "arch/types.cuh"
 
 #define JITCCL_DEVICE __attribute__((device, always_inline)) inline
+#define JITCCL_COLD JITCCL_DEVICE  // A real call would need scratch memory.
 #define JITCCL_SHARED __attribute__((shared))
 #define JITCCL_KERNEL(threads, blocks) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
@@ -69,6 +70,9 @@ JITCCL_DEVICE void store(T* to, T value) {
 }
 JITCCL_DEVICE Pack load(const Pack* from) {
   return bit_cast<Pack, PackVector>(*global<const PackVector>(from));
+}
+JITCCL_DEVICE Pack load_once(const Pack* from) {
+  return bit_cast<Pack>(__builtin_nontemporal_load(global<const PackVector>(from)));
 }
 JITCCL_DEVICE void store(Pack* to, Pack pack) {
   *global<PackVector>(to) = bit_cast<PackVector>(pack);

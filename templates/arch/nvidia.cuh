@@ -5,6 +5,7 @@
 #include "arch/types.cuh"
 
 #define JITCCL_DEVICE __device__ __forceinline__
+#define JITCCL_COLD __device__ __noinline__
 #define JITCCL_SHARED __shared__
 #define JITCCL_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 // Without __grid_constant__, indexing an array of the arguments would copy them to local memory.
@@ -19,7 +20,7 @@ JITCCL_DEVICE u32 thread_count() { return blockDim.x; }
 JITCCL_DEVICE u32 block_index() { return blockIdx.x; }
 JITCCL_DEVICE u32 block_count() { return gridDim.x; }
 
-JITCCL_DEVICE void block_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
+JITCCL_DEVICE void block_sync() { __syncthreads(); }
 JITCCL_DEVICE bool block_all(bool mine) { return __syncthreads_and(mine) != 0; }
 
 JITCCL_DEVICE u64 clock_ticks() {
@@ -47,23 +48,28 @@ JITCCL_DEVICE void store(T* to, T value) {
   *to = value;
 }
 
-#define JITCCL_PACK_ACCESS(load_name, load_instruction, store_name, store_instruction)         \
-  JITCCL_DEVICE Pack load_name(const Pack* from) {                                             \
-    Pack p;                                                                                    \
-    asm volatile(load_instruction ".v4.u32 {%0, %1, %2, %3}, [%4];"                            \
-                 : "=r"(p.word[0]), "=r"(p.word[1]), "=r"(p.word[2]), "=r"(p.word[3])          \
-                 : "l"(from)                                                                   \
-                 : "memory");                                                                  \
-    return p;                                                                                  \
-  }                                                                                            \
-  JITCCL_DEVICE void store_name(Pack* to, Pack p) {                                            \
-    asm volatile(store_instruction ".v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(p.word[0]), \
-                 "r"(p.word[1]), "r"(p.word[2]), "r"(p.word[3])                                \
-                 : "memory");                                                                  \
+#define JITCCL_PACK_LOAD(name, instruction)                                           \
+  JITCCL_DEVICE Pack name(const Pack* from) {                                         \
+    Pack p;                                                                           \
+    asm volatile(instruction ".v4.u32 {%0, %1, %2, %3}, [%4];"                        \
+                 : "=r"(p.word[0]), "=r"(p.word[1]), "=r"(p.word[2]), "=r"(p.word[3]) \
+                 : "l"(from)                                                          \
+                 : "memory");                                                         \
+    return p;                                                                         \
   }
-JITCCL_PACK_ACCESS(load, "ld.global", store, "st.global")
-JITCCL_PACK_ACCESS(load_relaxed, "ld.relaxed.sys.global", store_relaxed, "st.relaxed.sys.global")
-#undef JITCCL_PACK_ACCESS
+#define JITCCL_PACK_STORE(name, instruction)                                              \
+  JITCCL_DEVICE void name(Pack* to, Pack p) {                                             \
+    asm volatile(instruction ".v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(p.word[0]), \
+                 "r"(p.word[1]), "r"(p.word[2]), "r"(p.word[3])                           \
+                 : "memory");                                                             \
+  }
+JITCCL_PACK_LOAD(load, "ld.global")
+JITCCL_PACK_LOAD(load_once, "ld.global.cs")
+JITCCL_PACK_LOAD(load_relaxed, "ld.relaxed.sys.global")
+JITCCL_PACK_STORE(store, "st.global")
+JITCCL_PACK_STORE(store_relaxed, "st.relaxed.sys.global")
+#undef JITCCL_PACK_LOAD
+#undef JITCCL_PACK_STORE
 
 JITCCL_DEVICE u64 load_relaxed(const u64* from) {
   u64 value;

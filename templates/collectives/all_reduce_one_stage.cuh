@@ -21,7 +21,8 @@ JITCCL_DEVICE void all_reduce_one_stage(const CollectiveArgs& args) {
   team.template each<kRowsInFlight<World>>(
       input.packs(),
       [&](u32 i) {
-        return from_each_rank<World>([&](int rank) { return load(team.at(args.sources, rank, i)); });
+        return from_each_rank<World>(
+            [&](int rank) { return load(team.at(args.sources, rank, i)); });
       },
       [&](u32 i, const Packs<World>& packs) { output.put(i, reduce_in_rank_order<T, Op>(packs)); });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.

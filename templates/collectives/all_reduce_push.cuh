@@ -11,14 +11,13 @@ JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   MailboxOf<T, World> mailbox(team, args.sources);
   const SpanOf<T> input(args.input, args.bytes);
   const SpanOf<T> output(args.output, args.bytes);
-  const u32 packs = input.packs();
 
   team.each(
-      packs, [&](u32 i) { return input.get(i); },
-      [&](u32 i, Pack pack) { mailbox.send_to_peers(team.rank() * packs + i, pack); });
+      input.packs(), [&](u32 i) { return input.get(i); },
+      [&](u32 i, Pack pack) { mailbox.send_to_peers(i, pack); });
   team.greet();
   team.each(
-      packs, [&](u32 i) { return mailbox.receive_from_peers(i, packs, input.get(i)); },
+      input.packs(), [&](u32 i) { return mailbox.receive_from_peers(i, input.get(i)); },
       [&](u32 i, const Packs<World>& all) { output.put(i, reduce_in_rank_order<T, Op>(all)); });
 }
 

@@ -12,31 +12,26 @@ JITCCL_DEVICE void all_reduce_push_two_stage(const CollectiveArgs& args) {
   MailboxOf<T, World> mailbox(team, args.sources);
   const SpanOf<T> input(args.input, args.bytes);
   const SpanOf<T> output(args.output, args.bytes);
-  const Slices slices(input.packs(), World);
-  const u32 own_start = slices.start(team.rank());
-  const u32 own_count = slices.count(team.rank());
-  const u32 first_result = slices.start(World);
-  // Numbers the packs of the other ranks' slices.
-  const auto foreign = [&](u32 n) { return n < own_start ? n : n + own_count; };
+  // Slices are whole groups of rows; what they have past the message's end travels as padding.
+  const u32 rows = ceil_div(input.packs(), World * kRowGroup) * kRowGroup;
+  const u32 own = team.rank() * rows;
+  const auto pack_of = [&](u32 n) { return mailbox.cell(n).peer * rows + mailbox.cell(n).row; };
 
-  team.template each<2>(
-      slices.total - own_count, [&](u32 n) { return input.get(foreign(n)); },
-      [&](u32 n, Pack pack) {
-        mailbox.send(foreign(n) / slices.size, own_start + foreign(n) % slices.size, pack);
-      });
+  team.each(
+      (World - 1) * rows, [&](u32 n) { return input.get(pack_of(n)); },
+      [&](u32 n, Pack pack) { mailbox.send(mailbox.cell(n).peer, mailbox.cell(n).row, pack); });
   team.greet();
   team.each(
-      own_count,
-      [&](u32 i) { return mailbox.receive_from_peers(i, slices.size, input.get(own_start + i)); },
+      rows, [&](u32 i) { return mailbox.receive_from_peers(i, input.get(own + i)); },
       [&](u32 i, const Packs<World>& all) {
         const Pack result = reduce_in_rank_order<T, Op>(all);
-        mailbox.send_to_peers(first_result + own_start + i, result);
-        output.put(own_start + i, result);
+        mailbox.send_to_peers(rows + i, result);
+        output.put(own + i, result);
       });
   team.each(
-      slices.total - own_count,
-      [&](u32 n) { return mailbox.receive(foreign(n) / slices.size, first_result + foreign(n)); },
-      [&](u32 n, Pack pack) { output.put(foreign(n), pack); });
+      (World - 1) * rows,
+      [&](u32 n) { return mailbox.receive(mailbox.cell(n).peer, rows + mailbox.cell(n).row); },
+      [&](u32 n, Pack pack) { output.put(pack_of(n), pack); });
 }
 
 }  // namespace jitccl

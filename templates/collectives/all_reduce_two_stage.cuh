@@ -21,7 +21,7 @@ JITCCL_DEVICE void all_reduce_two_stage(const CollectiveArgs& args) {
   // Peers may still be producing their inputs, or reading their outputs.
   if (!team.meet(Phase::entry, handover_of(args.sources))) return;
   reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {
-    return load(team.at(args.sources, rank, slices.start(team.rank()) + i));
+    return load_once(team.at(args.sources, rank, slices.start(team.rank()) + i));
   });
 }
 

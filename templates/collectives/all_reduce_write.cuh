@@ -20,7 +20,7 @@ JITCCL_DEVICE void all_reduce_write(const CollectiveArgs& args) {
   // Every rank's part of this rank's slice must have landed.
   if (!team.meet(Phase::entry, Handover::writes)) return;
   reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {
-    return load(team.at(args.sources, team.rank(), slices.start(rank) + i));
+    return load_once(team.at(args.sources, team.rank(), slices.start(rank) + i));
   });
 }
 

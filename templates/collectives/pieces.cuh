@@ -40,16 +40,22 @@ JITCCL_DEVICE Packs<World> from_each_rank(Get get) {
   return packs;
 }
 
-/// Calls `put(owner, i, get(owner, i))` for pack i of every rank's slice, in the block that handles
-/// pack i of a slice in the other steps too.
+/// Calls `put(owner, i, get(owner, i))` for pack i of every rank's slice, padding included, in the
+/// block that handles pack i of a slice in the other steps too.
 template <int World, class Get, class Put>
 JITCCL_DEVICE void copy_slices(Team<World>& team, Slices slices, Get get, Put put) {
+  constexpr int kAtOnce = World <= 4 ? World : (World + 1) / 2;
 #pragma unroll 1
-  for (int step = 0; step < World; ++step) {
-    const int owner = (team.rank() + step) % World;  // Ranks start at different peers.
-    team.template each<4>(
-        slices.count(owner), [&](u32 i) { return get(owner, i); },
-        [&](u32 i, Pack pack) { put(owner, i, pack); });
+  for (int first = 0; first < World; first += kAtOnce) {
+    // Ranks start at different peers. With 5 or 7 the last slice is the first again, harmlessly.
+    const auto owner = [&](int k) { return (team.rank() + first + k) % World; };
+    team.template each<4 / kAtOnce>(
+        slices.size,
+        [&](u32 i) { return from_each_rank<kAtOnce>([&](int k) { return get(owner(k), i); }); },
+        [&](u32 i, const Packs<kAtOnce>& packs) {
+#pragma unroll
+          for (int k = 0; k < kAtOnce; ++k) put(owner(k), i, packs.of[k]);
+        });
   }
 }
 
@@ -65,7 +71,8 @@ JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& arg
       [&](u32 i, const Packs<World>& packs) {
         const Pack result = reduce_in_rank_order<T, Op>(packs);
 #pragma unroll
-        for (int rank = 0; rank < World; ++rank) store(team.at(args.sinks, rank, start + i), result);
+        for (int rank = 0; rank < World; ++rank)
+          store(team.at(args.sinks, rank, start + i), result);
       });
   // No rank may read its results, or reuse its input, until all have finished.
   if (!team.meet(Phase::exit, Handover::writes) || !is_staged(args.sinks)) return;

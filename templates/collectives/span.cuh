@@ -20,29 +20,37 @@ class Span {
 
   /// Bytes past the end read as zero.
   [[nodiscard]] JITCCL_DEVICE Pack get(u32 index) const {
-    if (index < whole_) return load(reinterpret_cast<const Pack*>(data_) + index);
-    Pack pack = {};
-#pragma unroll 1
-    for (u32 at = index * kPackBytes; at < (index + 1) * kPackBytes; at += sizeof(Unit)) {
-      shift_in(pack, at < bytes_ ? load(reinterpret_cast<const Unit*>(data_ + at)) : Unit{});
-    }
-    return pack;
+    const u32 at = index * kPackBytes;
+    return index < whole_ ? load(reinterpret_cast<const Pack*>(data_ + at))
+                          : get_by_unit(data_, bytes_, at);
   }
 
   /// Bytes past the end are dropped.
   JITCCL_DEVICE void put(u32 index, Pack pack) const {
-    if (index < whole_) {
-      store(reinterpret_cast<Pack*>(data_) + index, pack);
-      return;
-    }
+    const u32 at = index * kPackBytes;
+    index < whole_ ? store(reinterpret_cast<Pack*>(data_ + at), pack)
+                   : put_by_unit(data_, bytes_, at, pack);
+  }
+
+ private:
+  static JITCCL_COLD Pack get_by_unit(const u8* data, u32 bytes, u32 start) {
+    Pack pack = {};
+    if (start >= bytes) return pack;
 #pragma unroll 1
-    for (u32 at = index * kPackBytes; at < (index + 1) * kPackBytes; at += sizeof(Unit)) {
-      if (at < bytes_) store(reinterpret_cast<Unit*>(data_ + at), static_cast<Unit>(pack.word[0]));
+    for (u32 at = start; at != start + kPackBytes; at += sizeof(Unit)) {
+      shift_in(pack, at < bytes ? load(reinterpret_cast<const Unit*>(data + at)) : Unit{});
+    }
+    return pack;
+  }
+
+  static JITCCL_COLD void put_by_unit(u8* data, u32 bytes, u32 start, Pack pack) {
+#pragma unroll 1
+    for (u32 at = start; at != start + kPackBytes && at < bytes; at += sizeof(Unit)) {
+      store(reinterpret_cast<Unit*>(data + at), static_cast<Unit>(pack.word[0]));
       shift_in(pack, 0);
     }
   }
 
- private:
   /// Drops the pack's first unit and appends one. Indexing it instead would put it in memory.
   static JITCCL_DEVICE void shift_in(Pack& pack, Unit unit) {
 #pragma unroll

@@ -8,8 +8,7 @@
 JITCCL_KERNEL(64, 1) jitccl_gate(JITCCL_ARGS(jitccl::GateArgs) args) {
   if (jitccl::thread_index() != 0) return;
   jitccl::Watch watch(args.team, 0);
-  watch.wait(false, [&] {
-    return jitccl::load_acquire(&watch.signals().finished) >= args.blocks ? -1 : args.team.rank;
-  });
+  watch.wait(jitccl::Patience::later, args.team.rank,
+             [&] { return jitccl::load_acquire(&watch.signals().finished) >= args.blocks; });
   watch.report(0);
 }

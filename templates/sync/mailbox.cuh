@@ -11,107 +11,144 @@ struct Packs {
 
 /// Carries packs between ranks with no barrier and no flag: a slot holds kEmptyWord until data
 /// lands in it, and the receiver empties it again. Only single words are assumed to land whole.
+/// A rank's slots form rows, with a column for each peer. A call may use each slot once.
 ///
 /// A data word that equals kEmptyWord travels as kEscapeWord. To floats both are just NaN. Where
 /// every bit counts (`Exact`), a note behind the two banks says which words were changed.
 template <int World, bool Exact>
 class Mailbox {
  public:
+  static constexpr u32 kPeers = World - 1;
+  struct Cell {
+    int peer;
+    u32 row;
+  };
+
   JITCCL_DEVICE Mailbox(Team<World>& team, const Window& window) : team_(team), window_(window) {}
 
-  JITCCL_DEVICE void send(int peer, u32 slot, Pack pack) {
-    if (Exact && is_ambiguous(pack)) leave_note(peer, slot, pack);
+  /// Numbers the slots, so that threads can share out kPeers * `rows` of them (see kRowGroup).
+  [[nodiscard]] JITCCL_DEVICE Cell cell(u32 n) const {
+    const u32 group = n / kRowGroup;
+    return {peer_in(group % kColumns), group / kColumns * kRowGroup + n % kRowGroup};
+  }
+
+  JITCCL_DEVICE void send(int peer, u32 row, Pack pack) {
+    pack = scrambled(pack);
+    const u32 slot = first_slot(row) + column(team_.rank(), peer) * kRowGroup;
+    if (Exact && highest(pack) >= kEscapeWord) leave_note(note(peer, slot), pack);
     store_relaxed(team_.at(window_, peer, slot), escaped(pack));
   }
 
-  JITCCL_DEVICE void send_to_peers(u32 slot, Pack pack) {
-    if (Exact && is_ambiguous(pack)) {
+  JITCCL_DEVICE void send_to_peers(u32 row, Pack pack) {
+    if (Exact && highest(scrambled(pack)) >= kEscapeWord) {
 #pragma unroll 1
-      for (int peer = 0; peer < World; ++peer) {
-        if (peer != team_.rank()) leave_note(peer, slot, pack);
-      }
+      for (u32 k = 0; k != kPeers; ++k) send(peer_in(k), row, pack);
+      return;
     }
-    pack = escaped(pack);
+    pack = escaped(scrambled(pack));
 #pragma unroll
-    for (int peer = 0; peer < World; ++peer) {
-      if (peer != team_.rank()) store_relaxed(team_.at(window_, peer, slot), pack);
+    for (u32 k = 0; k != kPeers; ++k) {
+      const u32 slot = first_slot(row) + column(team_.rank(), peer_in(k)) * kRowGroup;
+      store_relaxed(team_.at(window_, peer_in(k), slot), pack);
     }
   }
 
-  JITCCL_DEVICE Pack receive(int peer, u32 slot) {
-    Pack pack;
-    team_.watch().wait(false, [&] {
-      pack = load_relaxed(mine(slot));
-      return contains(pack, kEmptyWord) ? peer : -1;
-    });
-    return take(slot, pack);
+  JITCCL_DEVICE Pack receive(int peer, u32 row) {
+    return take<1>(first_slot(row) + column(peer, team_.rank()) * kRowGroup, peer).of[0];
   }
 
-  /// Rank p's pack from slot `first + p * stride`, for every peer, and `own` for this rank.
-  JITCCL_DEVICE Packs<World> receive_from_peers(u32 first, u32 stride, Pack own) {
-    Packs<World> packs;
+  /// Every peer's pack of a row, in rank order, with `own` in this rank's place.
+  JITCCL_DEVICE Packs<World> receive_from_peers(u32 row, Pack own) {
+    Packs<World> all = {{own}};
+    if constexpr (World > 1) {
+      // Skipping the own rank among the loads instead would keep them from overlapping.
+      const Packs<kPeers> peers = take<kPeers>(first_slot(row), Failure::kSomePeer);
 #pragma unroll
-    for (Pack& pack : packs.of) pack = own;
-    team_.watch().wait(false, [&] {
-#pragma unroll
-      for (int peer = 0; peer < World; ++peer) {
-        if (peer != team_.rank()) packs.of[peer] = load_relaxed(mine(first + peer * stride));
+      for (int rank = 0; rank < World; ++rank) {
+        all.of[rank] = own;
+        if (rank < World - 1 && rank < team_.rank()) all.of[rank] = peers.of[rank];
+        if (rank > 0 && rank > team_.rank()) all.of[rank] = peers.of[rank - 1];
       }
-      int missing = -1;
-#pragma unroll
-      for (int peer = 0; peer < World; ++peer) {
-        if (peer != team_.rank() && contains(packs.of[peer], kEmptyWord)) missing = peer;
-      }
-      return missing;
-    });
-#pragma unroll
-    for (int peer = 0; peer < World; ++peer) {
-      if (peer != team_.rank()) packs.of[peer] = take(first + peer * stride, packs.of[peer]);
     }
-    return packs;
+    return all;
   }
 
  private:
-  static constexpr u32 kEscapeWord = kEmptyWord ^ 1;
+  static constexpr u32 kColumns = World > 1 ? kPeers : 1;
+  static constexpr u32 kEscapeWord = kEmptyWord - 1;
 
-  static JITCCL_DEVICE bool contains(Pack pack, u32 word) {
-    return pack.word[0] == word || pack.word[1] == word || pack.word[2] == word ||
-           pack.word[3] == word;
+  static JITCCL_DEVICE u32 first_slot(u32 row) {
+    return row / kRowGroup * kRowGroup * kColumns + row % kRowGroup;
   }
-  static JITCCL_DEVICE bool is_ambiguous(Pack pack) {
-    return contains(pack, kEmptyWord) || contains(pack, kEscapeWord);
+  static JITCCL_DEVICE u32 column(int sender, int receiver) {
+    return sender > receiver ? sender - 1 : sender;
   }
-  static JITCCL_DEVICE Pack escaped(Pack pack) {
-#pragma unroll
-    for (u32& word : pack.word) word = word == kEmptyWord ? kEscapeWord : word;
-    return pack;
-  }
-
-  [[nodiscard]] JITCCL_DEVICE Pack* mine(u32 slot) const {
-    return team_.at(window_, team_.rank(), slot);
+  [[nodiscard]] JITCCL_DEVICE int peer_in(u32 column) const {
+    return static_cast<int>(column) + (static_cast<int>(column) >= team_.rank() ? 1 : 0);
   }
   [[nodiscard]] JITCCL_DEVICE u8* note(int peer, u32 slot) const {
     u8* const notes = reinterpret_cast<u8*>(window_.base[peer] + 2 * window_.bank_packs);
     return notes + (team_.bank() * window_.bank_packs + slot);
   }
 
-  JITCCL_DEVICE void leave_note(int peer, u32 slot, Pack pack) {
+  static JITCCL_DEVICE u32 higher(u32 a, u32 b) { return a > b ? a : b; }
+  static JITCCL_DEVICE u32 highest(Pack pack) {
+    return higher(higher(pack.word[0], pack.word[1]), higher(pack.word[2], pack.word[3]));
+  }
+  /// Keeps common words, such as -1, off the slow path. It is its own inverse.
+  static JITCCL_DEVICE Pack scrambled(Pack pack) {
+    constexpr u32 kMask = Exact ? kMailboxScramble : 0;
+    return {
+        {pack.word[0] ^ kMask, pack.word[1] ^ kMask, pack.word[2] ^ kMask, pack.word[3] ^ kMask}};
+  }
+  static JITCCL_DEVICE Pack escaped(Pack pack) {
+    const auto one = [](u32 word) { return word < kEscapeWord ? word : kEscapeWord; };
+    return {{one(pack.word[0]), one(pack.word[1]), one(pack.word[2]), one(pack.word[3])}};
+  }
+
+  static JITCCL_COLD void leave_note(u8* note, Pack pack) {
     u32 changed = 0;
 #pragma unroll
     for (int k = 0; k < 4; ++k) changed |= u32{pack.word[k] == kEmptyWord} << k;
-    store(note(peer, slot), static_cast<u8>(changed));
+    store(note, static_cast<u8>(changed));
     fence_release();  // The note must be there when the pack is.
   }
 
-  JITCCL_DEVICE Pack take(u32 slot, Pack pack) {
-    store_relaxed(mine(slot), Pack{{kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}});
-    if (Exact && contains(pack, kEscapeWord)) {
-      fence_acquire();  // Read the note that came before this pack, not an older one.
-      const u32 changed = load(note(team_.rank(), slot));
+  static JITCCL_COLD Pack unescaped(const u8* note, Pack pack) {
+    if (highest(pack) != kEscapeWord) return pack;
+    fence_acquire();  // Read the note that came before this pack, not an older one.
+    const u32 changed = load(note);
 #pragma unroll
-      for (int k = 0; k < 4; ++k) pack.word[k] ^= changed >> k & 1;
-    }
+    for (int k = 0; k < 4; ++k) pack.word[k] += changed >> k & 1;
     return pack;
+  }
+
+  /// Waits for N neighbouring columns, from `slot` on, and empties them.
+  template <int N>
+  JITCCL_DEVICE Packs<N> take(u32 slot, int sender) {
+    Pack* const first = team_.at(window_, team_.rank(), slot);
+    Packs<N> packs;
+    u32 top = 0;
+    team_.watch().wait(Patience::later, sender, [&] {
+      top = 0;
+#pragma unroll
+      for (int k = 0; k < N; ++k) packs.of[k] = load_relaxed(first + k * kRowGroup);
+#pragma unroll
+      for (int k = 0; k < N; ++k) top = higher(top, highest(packs.of[k]));
+      return top != kEmptyWord;
+    });
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      store_relaxed(first + k * kRowGroup, Pack{{kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}});
+    }
+    if (Exact && top == kEscapeWord) {
+      const u8* const notes = note(team_.rank(), slot);
+#pragma unroll
+      for (int k = 0; k < N; ++k) packs.of[k] = unescaped(notes + k * kRowGroup, packs.of[k]);
+    }
+#pragma unroll
+    for (int k = 0; k < N; ++k) packs.of[k] = scrambled(packs.of[k]);
+    return packs;
   }
 
   Team<World>& team_;

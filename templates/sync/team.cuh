@@ -22,32 +22,24 @@ enum class Handover {
 template <int World>
 class Team {
  public:
-  JITCCL_DEVICE explicit Team(const TeamArgs& args) : args_(args), watch_(args, enter(args)) {
-    if (is_clerk()) running_before_ = local_fetch_add(&watch_.signals().running, ticket());
-  }
+  JITCCL_DEVICE explicit Team(const TeamArgs& args) : args_(args), watch_(args, enter(args)) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
   JITCCL_DEVICE ~Team() {
-    // The host orders the launches that it sees, but it cannot see graphs being replayed.
-    if (running_before_ != static_cast<u32>(running_before_) * ticket()) {
-      watch_.fail(Failure::overlap, rank());
-    }
+    Signals& mine = watch_.signals();
+    if (marked_running_) store_relaxed(&mine.running, 0);
     watch_.report(World);
     block_sync();  // Every thread has read the call count, and made its last store.
-    Signals& mine = watch_.signals();
-    if (block_index() == 0) {
+    // The last block also counts for those that this launch does not have.
+    const u32 end = block_index() + 1 < block_count() ? block_index() + 1 : args_.max_blocks;
 #pragma unroll 1
-      for (u32 idle = block_count() + thread_index(); idle < args_.max_blocks;
-           idle += thread_count()) {
-        store(&mine.calls[idle], watch_.call() + 1);
-      }
-      if (args_.counted) block_sync();
+    for (u32 block = block_index() + thread_index(); block < end; block += thread_count()) {
+      store(&mine.calls[block], watch_.call() + 1);
     }
-    if (!is_clerk()) return;
-    store(&mine.calls[block_index()], watch_.call() + 1);
-    local_fetch_add(&mine.running, -ticket());
     if (!args_.counted) return;
+    block_sync();
+    if (thread_index() != 0) return;
     local_fence();  // A call on another stream starts as soon as the count is complete.
     local_fetch_add(&mine.finished, 1);
   }
@@ -86,9 +78,9 @@ class Team {
   JITCCL_DEVICE bool meet(Phase phase, Handover handover) {
     // The threads that signal speak for the whole block, and must not vouch for skipped work.
     if (!agree()) return false;
-    if (is_peer(thread_index())) {
+    if (thread_index() < World) {
       if (handover == Handover::writes) fence_release();
-      trade_flags(phase, block_index(), thread_index());
+      trade_flags(phase, block_index(), static_cast<int>(thread_index()), true);
     }
     return agree();
   }
@@ -97,8 +89,8 @@ class Team {
   /// compares their calls. It falls to the wave that `each` serves last, and holds up no other.
   JITCCL_DEVICE void greet() {
     const u32 peer = thread_index() - (thread_count() - kWaveSize);
-    if (block_index() == block_count() - 1 && is_peer(peer) && watch_.healthy()) {
-      trade_flags(Phase::entry, 0, peer);
+    if (block_index() == block_count() - 1 && peer < World && watch_.healthy()) {
+      trade_flags(Phase::entry, 0, static_cast<int>(peer), false);
     }
   }
 
@@ -110,37 +102,43 @@ class Team {
     return load(&args.signals[args.rank]->calls[block_index()]);
   }
 
-  [[nodiscard]] JITCCL_DEVICE bool is_clerk() const { return thread_index() == thread_count() - 1; }
-  [[nodiscard]] JITCCL_DEVICE bool is_peer(u32 index) const {
-    return index < World && index != args_.rank;
-  }
-  /// n tickets of one launch add up to n in the low half, and n times its id in the high half.
-  [[nodiscard]] JITCCL_DEVICE u64 ticket() const { return u64{args_.launch_id} << 32 | 1; }
-
   JITCCL_DEVICE bool agree() {
     if (block_all(watch_.healthy())) return true;
     watch_.learn();
     return false;
   }
 
-  JITCCL_DEVICE void trade_flags(Phase phase, u32 block, u32 peer) {
+  /// The host orders the launches that it sees, but it cannot see graphs being replayed.
+  JITCCL_DEVICE void mark_running() {
+    marked_running_ = true;
+    if (local_fetch_add(&watch_.signals().running, 1) != 0) watch_.fail(Failure::overlap, rank());
+  }
+
+  JITCCL_DEVICE void trade_flags(Phase phase, u32 block, int peer, bool reads_after) {
     const int meeting = static_cast<int>(phase);
-    store_relaxed(&args_.signals[peer]->flags[bank()][meeting][block][rank()], args_.fingerprint);
+    if (peer != rank()) {
+      store_relaxed(&args_.signals[peer]->flags[bank()][meeting][block][rank()], args_.fingerprint);
+    }
+    if (peer == rank()) {
+      if (phase == Phase::entry && block == 0) mark_running();
+      return;
+    }
     u64* const flag = &watch_.signals().flags[bank()][meeting][block][peer];
     u64 theirs = 0;
-    watch_.wait(phase == Phase::entry, [&] {
-      theirs = load_acquire(flag);  // What the peer wrote before it must not be read stale.
-      return theirs != 0 ? -1 : static_cast<int>(peer);
+    watch_.wait(phase == Phase::entry ? Patience::first : Patience::later, peer, [&] {
+      // What the peer wrote before its flag must not be read stale.
+      theirs = reads_after ? load_acquire(flag) : load_relaxed(flag);
+      return theirs != 0;
     });
     if (theirs == 0) return;
     // A cleared flag cannot match a later call, whatever the grid and however the count wraps.
     store_relaxed(flag, 0);
-    if (theirs != args_.fingerprint) watch_.fail(Failure::mismatch, static_cast<int>(peer));
+    if (theirs != args_.fingerprint) watch_.fail(Failure::mismatch, peer);
   }
 
   const TeamArgs& args_;
   Watch watch_;
-  u64 running_before_ = 0;
+  bool marked_running_ = false;
 };
 
 }  // namespace jitccl

@@ -4,61 +4,80 @@
 
 namespace jitccl {
 
+/// A call's first wait hears from every rank, so it knows who is really absent. Later waits may be
+/// for a rank that is only held up, so they allow half as long again and let the first speak.
+enum class Patience { first, later };
+
 /// One thread's deadline for its waits, and its knowledge of whether the communicator has failed.
 class Watch {
  public:
-  JITCCL_DEVICE Watch(const TeamArgs& args, u32 call)
-      : args_(args), call_(call), failure_(load_relaxed(&signals().failure)) {}
+  JITCCL_DEVICE Watch(const TeamArgs& args, u32 call) : args_(args), call_(call) { learn(); }
 
   [[nodiscard]] JITCCL_DEVICE Signals& signals() const { return *args_.signals[args_.rank]; }
   [[nodiscard]] JITCCL_DEVICE u32 call() const { return call_; }
-  [[nodiscard]] JITCCL_DEVICE bool healthy() const { return failure_ == 0; }
+  [[nodiscard]] JITCCL_DEVICE bool healthy() const { return failed_ == 0; }
 
-  /// Spins until `missing()`, the rank that is still awaited, is negative, or until failure.
-  ///
-  /// A call's first wait hears from every rank, so it knows who is really absent. Later waits may
-  /// be for a rank that is only held up, and they leave the first some time to speak.
-  template <class Missing>
-  JITCCL_DEVICE void wait(bool is_first, Missing missing) {
-    u64 start = 0;
+  /// Spins until `arrived()`, or until failure. A timeout is blamed on `peer`.
+  template <class Arrived>
+  JITCCL_DEVICE void wait(Patience patience, int peer, Arrived arrived) {
+    u64 deadline = 0;
+#pragma unroll 1
     for (u32 spins = 1;; ++spins) {
-      const int peer = missing();
-      if (peer < 0 || !healthy()) return;
+      if (arrived() || !healthy()) return;
       pause();
       if (spins % kSpinsPerLook != 0) continue;
-      learn();
-      const u64 now = clock_ticks();
-      if (start == 0) start = now;
-      const u64 allowed = args_.timeout + (is_first ? 0 : args_.timeout / 2);
-      if (healthy() && now - start > allowed) fail(Failure::timeout, peer);
+      deadline = look(args_, deadline, patience, peer, call_);
+      if (deadline == 0) failed_ = 1;
     }
   }
 
   /// Picks up a failure that another thread or rank has found.
-  JITCCL_DEVICE void learn() { failure_ = load_relaxed(&signals().failure); }
+  JITCCL_DEVICE void learn() { failed_ = load_relaxed(&signals().failure); }
 
   /// Ends the waits of this rank's other threads, and makes its later kernels do nothing.
   JITCCL_DEVICE void fail(Failure::Kind kind, int culprit) {
-    failure_ = bit_cast<u64>(Failure{kind, args_.rank, static_cast<u8>(culprit), 0, call_});
-    store_relaxed(&signals().failure, failure_);
+    record(args_, kind, culprit, call_);
+    failed_ = 1;
   }
 
   /// Tells the host of a failure, and the peers unless they see it for themselves.
   JITCCL_DEVICE void report(int world) const {
-    if (healthy()) return;
-    store_relaxed(args_.host_failure, failure_);
-    const auto failure = bit_cast<Failure>(failure_);
-    if (failure.kind == Failure::mismatch || failure.reporter != args_.rank) return;
-#pragma unroll 1
-    for (int peer = 0; peer < world; ++peer) store_relaxed(&args_.signals[peer]->failure, failure_);
+    if (!healthy()) spread(args_, world);
   }
 
  private:
   static constexpr u32 kSpinsPerLook = 64;
 
+  static JITCCL_DEVICE void record(const TeamArgs& args, Failure::Kind kind, int culprit,
+                                   u32 call) {
+    const u64 failure = u64{call} << 32 | static_cast<u32>(culprit << 16 | args.rank << 8 | kind);
+    store_relaxed(&args.signals[args.rank]->failure, failure);
+  }
+
+  /// Returns the deadline, which the first look sets, or zero if the wait is to end.
+  static JITCCL_COLD u64 look(const TeamArgs& args, u64 deadline, Patience patience, int peer,
+                              u32 call) {
+    if (load_relaxed(&args.signals[args.rank]->failure) != 0) return 0;
+    const u64 now = clock_ticks();
+    if (deadline == 0)
+      return now + args.timeout + (patience == Patience::later ? args.timeout / 2 : 0);
+    if (now <= deadline) return deadline;
+    record(args, Failure::timeout, peer, call);
+    return 0;
+  }
+
+  static JITCCL_COLD void spread(const TeamArgs& args, int world) {
+    const u64 word = load_relaxed(&args.signals[args.rank]->failure);
+    store_relaxed(args.host_failure, word);
+    const auto failure = bit_cast<Failure>(word);
+    if (failure.kind == Failure::mismatch || failure.reporter != args.rank) return;
+#pragma unroll 1
+    for (int peer = 0; peer < world; ++peer) store_relaxed(&args.signals[peer]->failure, word);
+  }
+
   const TeamArgs& args_;
   u32 call_;
-  u64 failure_;
+  u64 failed_ = 0;  ///< Kept as loaded: making it a bool would wait for the load on the spot.
 };
 
 }  // namespace jitccl

@@ -41,16 +41,24 @@ TEST_CASE("every dtype and reduction handles zeros, subnormals, infinities, NaNs
     for (const ReduceOp reduce : op.reductions) {
       const Algorithm algorithm = op.methods[turn++ % op.methods.size()].algorithm;
       for (const Data data : {Data::ordinary, Data::awkward}) {
-        calls.push_back({.count = 4099, .dtype = dtype, .reduce = reduce, .algorithm = algorithm, .data = data});
+        calls.push_back({.count = 4099,
+                         .dtype = dtype,
+                         .reduce = reduce,
+                         .algorithm = algorithm,
+                         .data = data});
       }
     }
     // These two send the data through slots in which some of its words mean "empty".
     for (const Algorithm algorithm : {Algorithm::push, Algorithm::push_two_stage}) {
-      calls.push_back({.count = 4099, .dtype = dtype, .algorithm = algorithm, .data = Data::awkward});
+      calls.push_back(
+          {.count = 4099, .dtype = dtype, .algorithm = algorithm, .data = Data::awkward});
     }
   }
-  calls.push_back({.count = 4099, .dtype = DType::i32, .reduce = ReduceOp::max,
-                   .algorithm = Algorithm::push_two_stage, .data = Data::awkward});
+  calls.push_back({.count = 4099,
+                   .dtype = DType::i32,
+                   .reduce = ReduceOp::max,
+                   .algorithm = Algorithm::push_two_stage,
+                   .data = Data::awkward});
   expect_right(setup(3), calls);
 }
 
@@ -74,7 +82,8 @@ TEST_CASE("a message larger than the workspace goes through it in pieces") {
   ranks.settings.workspace_bytes = Workspace::kMinBytes;
   std::vector<Call> calls;
   for (const Algorithm algorithm : algorithms()) {
-    calls.push_back({.count = 600'011, .algorithm = algorithm, .in_place = algorithm == Algorithm::write});
+    calls.push_back(
+        {.count = 600'011, .algorithm = algorithm, .in_place = algorithm == Algorithm::write});
   }
   expect_right(ranks, calls);
 }
@@ -126,7 +135,9 @@ TEST_CASE("seeded random sequences of calls give right results") {
     // Few kernels, as each is compiled, but many calls.
     std::vector<Call> kinds(3);
     for (Call& kind : kinds) {
-      kind = {.dtype = any(op.dtypes), .reduce = any(op.reductions), .algorithm = any(op.methods).algorithm};
+      kind = {.dtype = any(op.dtypes),
+              .reduce = any(op.reductions),
+              .algorithm = any(op.methods).algorithm};
     }
     std::vector<Call> calls(40);
     for (Call& call : calls) {
@@ -149,8 +160,8 @@ TEST_SUITE_BEGIN("hardware");
 TEST_CASE("the shapes of real models work with the dispatcher's own choices") {
   NEEDS_DEVICE();
   std::vector<Call> calls;
-  for (const std::size_t count : {7168, 2 * 7168, 16 * 4096, 96 * 4096, 128 * 8192, 512 * 8192,
-                                  1024 * 7168, 4096 * 8192}) {
+  for (const std::size_t count :
+       {7168, 2 * 7168, 16 * 4096, 96 * 4096, 128 * 8192, 512 * 8192, 1024 * 7168, 4096 * 8192}) {
     calls.push_back({.count = count});
     calls.push_back({.count = count, .buffers = Buffers::registered, .in_place = count % 7 == 0});
   }

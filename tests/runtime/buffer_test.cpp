@@ -13,7 +13,8 @@ void expect_sum_in_place(Rank& rank, void* data) {
   std::iota(values.begin(), values.end(), rank.index() * 1000);
   rank.comm.copy(data, values.data(), kBytes, rank.stream);
   rank.comm.synchronize(rank.stream);
-  rank.comm.all_reduce(data, data, kCount, DType::i32, rank.stream, {.algorithm = Algorithm::two_stage});
+  rank.comm.all_reduce(data, data, kCount, DType::i32, rank.stream,
+                       {.algorithm = Algorithm::two_stage});
   rank.comm.synchronize(rank.stream);
   rank.comm.copy(values.data(), data, kBytes, rank.stream);
   rank.comm.synchronize(rank.stream);
@@ -72,7 +73,8 @@ TEST_CASE("a buffer is given back once every rank has dropped it") {
   NEEDS_DEVICE();
   harness::run_ranks(setup(2), [](Rank& rank) {
     Buffer buffer = rank.comm.allocate(kBytes);
-    const std::weak_ptr memory = rank.engine.buffers.find(buffer.data(), kBytes).region->on[rank.index()];
+    const std::weak_ptr memory =
+        rank.engine.buffers.find(buffer.data(), kBytes).region->on[rank.index()];
     if (rank.index() == 0) buffer = {};
     rank.comm.reclaim();
     CHECK_FALSE(memory.expired());

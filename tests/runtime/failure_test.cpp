@@ -61,7 +61,8 @@ TEST_CASE("a rank that never calls is named, under every algorithm, and the devi
 TEST_CASE("a rank that passes another count, dtype, reduction, algorithm or buffer is named") {
   NEEDS_DEVICE();
   const Call pushed{.count = 4096, .algorithm = Algorithm::push};
-  const Call pulled{.count = 40'000, .algorithm = Algorithm::two_stage, .buffers = Buffers::registered};
+  const Call pulled{
+      .count = 40'000, .algorithm = Algorithm::two_stage, .buffers = Buffers::registered};
   const std::vector<std::vector<Call>> quarrels{
       {pushed, {.count = 4097, .algorithm = Algorithm::push}},
       {pushed, {.count = 0, .algorithm = Algorithm::push}},
@@ -71,7 +72,10 @@ TEST_CASE("a rank that passes another count, dtype, reduction, algorithm or buff
       {pulled, pulled},
       {pulled, {.count = 40'000, .algorithm = Algorithm::two_stage}},
       {{.count = 64, .dtype = DType::i32, .algorithm = Algorithm::push_two_stage},
-       {.count = 64, .dtype = DType::i32, .reduce = ReduceOp::max, .algorithm = Algorithm::push_two_stage}},
+       {.count = 64,
+        .dtype = DType::i32,
+        .reduce = ReduceOp::max,
+        .algorithm = Algorithm::push_two_stage}},
   };
   for (const auto& calls : quarrels) {
     harness::run_ranks(setup(3), [&](Rank& rank) {
@@ -88,7 +92,8 @@ TEST_CASE("ranks that want different kernels at first use are told which") {
   NEEDS_DEVICE();
   harness::run_ranks(setup(3), [](Rank& rank) {
     const DType dtype = rank.index() == 1 ? DType::f32 : DType::bf16;
-    const Error error = error_of([&] { rank.comm.all_reduce(nullptr, nullptr, 0, dtype, rank.stream); });
+    const Error error =
+        error_of([&] { rank.comm.all_reduce(nullptr, nullptr, 0, dtype, rank.stream); });
     CHECK(error.code() == ErrorCode::mismatch);
     CHECK((error.rank() == 1) == (rank.index() != 1));
     CHECK((mentions(error, "_f32_") && mentions(error, "_bf16_")));
@@ -127,9 +132,11 @@ TEST_CASE("ranks with different workspaces, or no device, fail together") {
   NEEDS_DEVICE();
   const std::string group = Communicator::unique_group();
   harness::run_threads(2, [&](int rank) {
-    const Error sizes = error_of([&] { Communicator::join(group, rank, 2, {.workspace_bytes = (rank + 1) * kMiB}); });
+    const Error sizes = error_of(
+        [&] { Communicator::join(group, rank, 2, {.workspace_bytes = (rank + 1) * kMiB}); });
     CHECK(mentions(sizes, "same workspace size"));
-    const Error device = error_of([&] { Communicator::join(group, rank, 2, {.device_index = rank * 999}); });
+    const Error device =
+        error_of([&] { Communicator::join(group, rank, 2, {.device_index = rank * 999}); });
     CHECK(mentions(device, "no device 999"));
   });
 }
@@ -141,7 +148,8 @@ TEST_CASE("bad arguments are refused, and the communicator goes on") {
     char* const data = static_cast<char*>(buffer.data());
     const auto refusal = [&](void* in, void* out, std::size_t count, DType dtype = DType::f32,
                              ReduceOptions options = {}) {
-      const Error error = error_of([&] { rank.comm.all_reduce(in, out, count, dtype, rank.stream, options); });
+      const Error error =
+          error_of([&] { rank.comm.all_reduce(in, out, count, dtype, rank.stream, options); });
       CHECK(error.code() == ErrorCode::invalid_argument);
       return error;
     };

@@ -87,7 +87,8 @@ TEST_CASE("after prepare, no message size needs another kernel") {
     CHECK(before.compiles + before.cache_hits <= algorithms().size());
     std::vector<Call> calls;
     for (std::size_t count = 1; count < 700'000; count = count * 3 + 1) {
-      calls.push_back({.count = count, .buffers = count % 2 == 0 ? Buffers::registered : Buffers::plain});
+      calls.push_back(
+          {.count = count, .buffers = count % 2 == 0 ? Buffers::registered : Buffers::plain});
     }
     expect_right(rank, calls);
     CHECK(rank.comm.counters().compiles == before.compiles);

@@ -19,8 +19,10 @@ TEST_CASE("every call gets a plan that fits the rank's share, from a reachable a
   for (const Operation* op : operations()) {
     for (int round = 0; round < 4000; ++round) {
       const Topology topology{jit::kFamilies[random() % 4], 1 + static_cast<int>(random() % 8),
-                              static_cast<Placement>(random() % 2), 1 + static_cast<int>(random() % 512)};
-      const Request request{random() % (std::size_t{2} << random() % 36), random() % 2 == 0};
+                              static_cast<Placement>(random() % 2),
+                              1 + static_cast<int>(random() % 512)};
+      const Request request{random() % (std::size_t{2} << random() % 36),
+                            static_cast<Reach>(random() % 3)};
       const Plan chosen = plan(*op, topology, request);
       CHECK(chosen.blocks >= 1);
       CHECK(chosen.blocks <= topology.max_blocks);
@@ -63,7 +65,8 @@ TEST_CASE("the reference rounds as the host's own arithmetic does") {
     CHECK(harness::from_double(value, DType::f32) == std::bit_cast<std::uint32_t>(value));
     const auto half = static_cast<_Float16>(value);
     CHECK(harness::from_double(value, DType::f16) == std::bit_cast<std::uint16_t>(half));
-    CHECK(harness::to_double(std::bit_cast<std::uint16_t>(half), DType::f16) == static_cast<double>(half));
+    CHECK(harness::to_double(std::bit_cast<std::uint16_t>(half), DType::f16) ==
+          static_cast<double>(half));
   }
   CHECK(harness::from_double(1 + 0x1p-8, DType::bf16) == 0x3F80);
   CHECK(harness::from_double(1 + 0x3p-8, DType::bf16) == 0x3F82);

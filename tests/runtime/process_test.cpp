@@ -19,11 +19,13 @@ std::vector<int> run_workers(int world, const std::string& test_case) {
   const std::string run = Communicator::unique_group();
   std::vector<pid_t> children(world);
   for (int rank = 0; rank < world; ++rank) {
-    std::vector<std::string> variables{
-        "RANK=" + std::to_string(rank),        "LOCAL_RANK=" + std::to_string(rank),
-        "WORLD_SIZE=" + std::to_string(world), "LOCAL_WORLD_SIZE=" + std::to_string(world),
-        "MASTER_ADDR=127.0.0.1",               "MASTER_PORT=29500",
-        "TORCHELASTIC_RUN_ID=" + run};
+    std::vector<std::string> variables{"RANK=" + std::to_string(rank),
+                                       "LOCAL_RANK=" + std::to_string(rank),
+                                       "WORLD_SIZE=" + std::to_string(world),
+                                       "LOCAL_WORLD_SIZE=" + std::to_string(world),
+                                       "MASTER_ADDR=127.0.0.1",
+                                       "MASTER_PORT=29500",
+                                       "TORCHELASTIC_RUN_ID=" + run};
     for (char* const* entry = environ; *entry != nullptr; ++entry) variables.emplace_back(*entry);
     std::vector<std::string> words{"worker", "--no-skip", "--minimal", "--test-suite=worker",
                                    "--test-case=" + test_case};
@@ -45,7 +47,8 @@ Rank join(const std::string& group, int rank, const Setup& ranks) {
     const BackendChoice choice = choose_backend(ranks.settings.device, ranks.settings);
     return choice.backend->open({.family = choice.family, .local_rank = rank});
   };
-  return Rank(std::make_shared<Engine>(bootstrap::Membership{group, rank, ranks.world}, ranks.settings, open));
+  return Rank(std::make_shared<Engine>(bootstrap::Membership{group, rank, ranks.world},
+                                       ranks.settings, open));
 }
 
 void expect_rank_sum(Communicator& comm) {

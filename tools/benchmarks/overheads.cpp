@@ -18,7 +18,8 @@ template <class Work>
 double microseconds(Work work) {
   const auto start = std::chrono::steady_clock::now();
   work();
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+      .count();
 }
 
 double median(std::vector<double> values) {
@@ -40,23 +41,29 @@ void time_compiles(jit::Config config) {
     std::vector<double> hits;
     for (const DType dtype : op.dtypes) {
       for (const int world : {2, 4, 8}) {
-        const auto spec = kernel_spec(target, {op.id, method.algorithm, dtype, ReduceOp::sum, world});
+        const auto spec =
+            kernel_spec(target, {op.id, method.algorithm, dtype, ReduceOp::sum, world});
         compiles.push_back(microseconds([&] { cold.get(spec); }) / 1000);
         jit::Jit fresh(config);
         hits.push_back(microseconds([&] { fresh.get(spec); }) / 1000);
       }
     }
-    fmt::print("{:15} compile: median {:.0f} ms, most {:.0f}; disk hit: median {:.2f} ms, most {:.2f}\n",
-               name(method.algorithm), median(compiles), std::ranges::max(compiles), median(hits),
-               std::ranges::max(hits));
+    fmt::print(
+        "{:15} compile: median {:.0f} ms, most {:.0f}; disk hit: median {:.2f} ms, most {:.2f}\n",
+        name(method.algorithm), median(compiles), std::ranges::max(compiles), median(hits),
+        std::ranges::max(hits));
   }
 }
 
 /// The driver's launch of an empty kernel with no arguments.
 Function load_empty_kernel(Device& device, jit::Config config) {
-  config.templates["empty.cuh"] = "JITCCL_KERNEL(32, 1) empty() {}\nJITCCL_DEVICE void ignore(int) {}\n";
-  const jit::KernelSpec spec{.target = device.info().target, .name = "unused", .header = "empty.cuh",
-                             .function = "ignore", .args_type = "int"};
+  config.templates["empty.cuh"] =
+      "JITCCL_KERNEL(32, 1) empty() {}\nJITCCL_DEVICE void ignore(int) {}\n";
+  const jit::KernelSpec spec{.target = device.info().target,
+                             .name = "unused",
+                             .header = "empty.cuh",
+                             .function = "ignore",
+                             .args_type = "int"};
   return device.load(jit::Jit(config).get(spec).image, std::array{std::string("empty")}).front();
 }
 
@@ -86,9 +93,8 @@ void time_calls(harness::Rank& rank, const Settings& settings) {
     bare.push_back(burst([&] {
       device.api().launch(empty.get(), 1, 1, 1, 32, 1, 1, 0, rank.stream, nullptr, nullptr);
     }));
-    ours.push_back(burst([&] {
-      rank.comm.all_reduce(data.get(), data.get(), 4 * kKiB, DType::bf16, rank.stream);
-    }));
+    ours.push_back(burst(
+        [&] { rank.comm.all_reduce(data.get(), data.get(), 4 * kKiB, DType::bf16, rank.stream); }));
   }
   if (rank.index() != 0) return;
   fmt::print("{} ranks: bare launch {:.2f} us, warm all_reduce {:.2f} us\n", rank.world(),

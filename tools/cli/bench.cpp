@@ -23,7 +23,8 @@ Json time_call(harness::Rank& rank, harness::Call call, bool buffers_named, doub
 
   const Operation& op = operation(call.op);
   const Topology& topology = rank.engine.topology;
-  const Plan chosen = plan(op, topology, {bytes, registered, call.algorithm});
+  const Plan chosen =
+      plan(op, topology, {bytes, registered ? Reach::registered : Reach::plain, call.algorithm});
   const int ranks_on_device = topology.placement == Placement::shared ? rank.world() : 1;
   return {{"op", op.name},
           {"dtype", name(call.dtype)},
@@ -38,18 +39,21 @@ Json time_call(harness::Rank& rank, harness::Call call, bool buffers_named, doub
 }
 
 void print_table(const Json& results) {
-  std::vector<Row> rows{{"op", "dtype", "ranks", "size", "buffers", "algorithm", "us", "floor", "wrong"}};
+  std::vector<Row> rows{
+      {"op", "dtype", "ranks", "size", "buffers", "algorithm", "us", "floor", "wrong"}};
   for (const Json& result : results) {
-    rows.push_back({result["op"], result["dtype"], result["world"].dump(),
-                    text::format_size(result["bytes"]), result["buffers"], result["algorithm"],
-                    fmt::format("{:.2f}", result["us"].get<double>()),
-                    fmt::format("{:.2f}", result["floor_us"].get<double>()), result["wrong"].dump()});
+    rows.push_back(
+        {result["op"], result["dtype"], result["world"].dump(), text::format_size(result["bytes"]),
+         result["buffers"], result["algorithm"], fmt::format("{:.2f}", result["us"].get<double>()),
+         fmt::format("{:.2f}", result["floor_us"].get<double>()), result["wrong"].dump()});
   }
-  print(fmt::format("{}ran on {}\n", table(rows, "llrrllrrr"), results.back()["device"].get<std::string>()));
+  print(fmt::format("{}ran on {}\n", table(rows, "llrrllrrr"),
+                    results.back()["device"].get<std::string>()));
 }
 
 Status bench(const Arguments& arguments, const Settings& settings) {
-  const std::vector<std::uint64_t> sizes{8 * kKiB, 64 * kKiB, 256 * kKiB, kMiB, 8 * kMiB, 64 * kMiB};
+  const std::vector<std::uint64_t> sizes{8 * kKiB, 64 * kKiB, 256 * kKiB,
+                                         kMiB,     8 * kMiB,  64 * kMiB};
   Json results = Json::array();
   double bandwidth = 0;
   bool right = true;

@@ -12,6 +12,7 @@
 namespace jitccl::cli {
 namespace {
 
+const std::vector<std::string_view> kBuffers{"plain", "registered-in-place", "registered"};
 constexpr int kDefaultWorld = 8;
 constexpr std::size_t kDefaultBytes = std::size_t{1} << 20;
 
@@ -49,7 +50,7 @@ Algorithm forced_algorithm(const Selection& selection, const Operation& op) {
 std::vector<Option> call_options() {
   std::vector<Option> options = selector_options(Option::Kind::value);
   options.push_back({"--bytes", "Size of one rank's input, such as 8K or 64MiB (default 1M)"});
-  options.push_back({"--buffers", "plain (default) or registered"});
+  options.push_back({"--buffers", "plain (default), registered or registered-in-place"});
   options.push_back({"--placement", "separate: a GPU a rank (default); shared: ranks share GPUs"});
   return options;
 }
@@ -62,7 +63,7 @@ Call read_call(const Arguments& arguments, const Settings& settings) {
 
   Call call{.op = &op};
   call.request = {.bytes = arguments.size("--bytes").value_or(kDefaultBytes),
-                  .registered = arguments.choice("--buffers", {"plain", "registered"}) == 1,
+                  .reach = static_cast<Reach>(arguments.choice("--buffers", kBuffers).value_or(0)),
                   .algorithm = forced_algorithm(selection, op)};
   call.target = selection.targets.empty() ? local_target(settings) : selection.targets.front();
   call.topology = {.family = call.target.family,
@@ -84,7 +85,7 @@ Json describe(const Call& call) {
   if (!call.op->reductions.empty()) json["reduce"] = name(call.specialization.reduce);
   json["world"] = call.topology.world;
   json["bytes"] = call.request.bytes;
-  json["buffers"] = call.request.registered ? "registered" : "plain";
+  json["buffers"] = kBuffers[static_cast<int>(call.request.reach)];
   json["placement"] = call.topology.placement == Placement::shared ? "shared" : "separate";
   json["family"] = name(call.target.family);
   json["target"] = call.target.arch;

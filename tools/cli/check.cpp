@@ -65,7 +65,8 @@ Status check(const Arguments& arguments, const Settings& settings) {
                 {"mistakes", tally.mistakes}});
   } else {
     for (const std::string& mistake : tally.mistakes) print(mistake + "\n");
-    print(fmt::format("ran on {}\n{} passed, {} failed\n", tally.device, tally.tried - failed, failed));
+    print(fmt::format("ran on {}\n{} passed, {} failed\n", tally.device, tally.tried - failed,
+                      failed));
   }
   return failed == 0 ? Status::done : Status::failed;
 }
@@ -73,7 +74,8 @@ Status check(const Arguments& arguments, const Settings& settings) {
 }  // namespace
 
 Command check_command() {
-  return {"check", "Run an operation and compare its results with a reference", trial_options(), check};
+  return {"check", "Run an operation and compare its results with a reference", trial_options(),
+          check};
 }
 
 }  // namespace jitccl::cli

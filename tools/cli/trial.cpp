@@ -19,8 +19,8 @@ Shape parse_shape(std::string_view text) {
   std::int64_t room = kMaxElements;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t end = std::min(text.find_first_of("xX*", start), text.size());
-    const std::int64_t extent =
-        text::parse_integer(text.substr(start, end - start), "a dimension of a shape such as 128x8192", 0, room);
+    const std::int64_t extent = text::parse_integer(
+        text.substr(start, end - start), "a dimension of a shape such as 128x8192", 0, room);
     room /= std::max<std::int64_t>(extent, 1);
     shape.push_back(extent);
     start = end + 1;
@@ -31,7 +31,8 @@ Shape parse_shape(std::string_view text) {
 harness::Buffers parse_buffers(std::string_view text) {
   if (text::fold(text) == "plain") return harness::Buffers::plain;
   if (text::fold(text) == "registered") return harness::Buffers::registered;
-  usage_error(fmt::format("unknown buffers {}; valid values: plain, registered", text::quote(text)));
+  usage_error(
+      fmt::format("unknown buffers {}; valid values: plain, registered", text::quote(text)));
 }
 
 template <class T>
@@ -41,7 +42,8 @@ std::vector<T> or_else(const std::vector<T>& values, T usual) {
 
 /// Replaces each call by one for every value.
 template <class T>
-void vary(std::vector<harness::Call>& calls, T harness::Call::* field, const std::vector<T>& values) {
+void vary(std::vector<harness::Call>& calls, T harness::Call::* field,
+          const std::vector<T>& values) {
   if (values.empty()) return;
   std::vector<harness::Call> varied;
   for (const harness::Call& call : calls) {
@@ -55,7 +57,8 @@ std::vector<Algorithm> algorithms_of(const Selection& selection, const Operation
   std::vector<Algorithm> algorithms;
   for (const Method& method : op.methods) {
     if (std::ranges::count(selection.stages, method.stages) != 0 &&
-        std::ranges::count(or_else(selection.algorithms, method.algorithm), method.algorithm) != 0) {
+        std::ranges::count(or_else(selection.algorithms, method.algorithm), method.algorithm) !=
+            0) {
       algorithms.push_back(method.algorithm);
     }
   }
@@ -101,8 +104,8 @@ std::vector<Trial> read_trials(const Arguments& arguments, const Settings& setti
   harness::allow_many_streams();
   const Selection selection = read_selection(arguments, &operation(Op::all_reduce));
   harness::Setup setup{.settings = settings};
-  setup.settings.device =
-      arguments.value("--device", [](auto text) { return std::string(text); }).value_or(settings.device);
+  setup.settings.device = arguments.value("--device", [](auto text) { return std::string(text); })
+                              .value_or(settings.device);
   setup.settings.transport =
       arguments.value("--transport", parse_transport).value_or(settings.transport);
 

@@ -23,8 +23,9 @@ bool run_rank(const std::string& group, int rank) {
   comm.copy(values.data(), buffer.data(), buffer.size(), stream.get());
   comm.synchronize(stream.get());
 
-  std::printf("rank %d on %s: 1 + 2 = %g; compiled %d kernel(s)\n", rank, comm.device_name().c_str(),
-              values.back(), static_cast<int>(comm.counters().compiles));
+  std::printf("rank %d on %s: 1 + 2 = %g; compiled %d kernel(s)\n", rank,
+              comm.device_name().c_str(), values.back(),
+              static_cast<int>(comm.counters().compiles));
   return values == std::vector<float>(kCount, 3);
 }
 

@@ -29,7 +29,8 @@ Batch::Batch(Rank& rank, const std::vector<Call>& calls) : rank_(rank) {
     arenas_[registered] = Memory(Memory(), static_cast<std::byte*>(registered_.data()));
   }
   rank.engine.group.together("allocate test buffers", [&] {
-    for (const auto& [arena, kind] : {std::pair(plain, Transport::ipc), {plain_vmm, Transport::vmm}}) {
+    for (const auto& [arena, kind] :
+         {std::pair(plain, Transport::ipc), {plain_vmm, Transport::vmm}}) {
       if (arena_bytes_[arena] == 0) continue;
       arenas_[arena] = rank.engine.device->allocate(arena_bytes_[arena], kind, MemoryUse::data);
     }
@@ -64,7 +65,8 @@ void Batch::lay_out(Job& job, std::array<std::size_t, 3>& used) {
   job.outputs.assign(job.work.outputs.size(), nullptr);
   std::vector<bool> placed(job.inputs.size());
   const bool shares_input = buffers == Buffers::registered || buffers == Buffers::registered_input;
-  const bool shares_output = buffers == Buffers::registered || buffers == Buffers::registered_output;
+  const bool shares_output =
+      buffers == Buffers::registered || buffers == Buffers::registered_output;
   for (std::size_t i = 0; i < job.outputs.size(); ++i) {
     const Operand& output = job.work.outputs[i];
     if (!output.overlays) {
@@ -161,7 +163,8 @@ std::size_t Batch::count_wrong(const Operand& output, const Content& content, co
       std::memcpy(&should, &expected[byte], element_bytes);
       if (is == should || (output.tolerates && output.tolerates(is, should))) continue;
       if (wrong++ != 0) continue;
-      first = fmt::format("element {} is {:#x}, not {:#x}", (at + byte) / element_bytes, is, should);
+      first =
+          fmt::format("element {} is {:#x}, not {:#x}", (at + byte) / element_bytes, is, should);
     }
   }
   return wrong;
@@ -177,7 +180,8 @@ std::vector<Mistake> Batch::verify() {
     for (const Plot& plot : job.plots) wrong += count_touched_guards(plot);
     for (std::size_t i = 0; i < job.outputs.size(); ++i) {
       const Operand& output = job.work.outputs[i];
-      wrong += count_wrong(output, output.content(seed_of(seed_, call, size())), job.outputs[i], first);
+      wrong +=
+          count_wrong(output, output.content(seed_of(seed_, call, size())), job.outputs[i], first);
     }
     if (wrong == 0) continue;
     mistakes.push_back({call, wrong,

@@ -57,7 +57,8 @@ class Batch {
   /// Gives the job's buffers their places, which are final once the arenas exist.
   void lay_out(Job& job, std::array<std::size_t, 3>& used);
   [[nodiscard]] std::byte* address(const Plot& plot) const;
-  std::size_t count_wrong(const Operand& output, const Content& content, const void* data, std::string& first);
+  std::size_t count_wrong(const Operand& output, const Content& content, const void* data,
+                          std::string& first);
   std::size_t count_touched_guards(const Plot& plot);
   void download(std::span<std::byte> to, const void* from);
 

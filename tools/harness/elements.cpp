@@ -39,7 +39,8 @@ Bits ordinary(std::uint64_t random, DType dtype) {
   if (dtype == DType::i32) return static_cast<Bits>(random);
   const Format format = format_of(dtype);
   const auto exponent = static_cast<Bits>(format.bias() - 12 + (random >> 32) % 20);
-  return (random & (format.sign() | (format.implicit_one() - 1))) | exponent << format.fraction_bits;
+  return (random & (format.sign() | (format.implicit_one() - 1))) | exponent
+                                                                        << format.fraction_bits;
 }
 
 Bits awkward(std::uint64_t kind, std::uint64_t random, std::size_t index, DType dtype) {
@@ -55,9 +56,9 @@ Bits awkward(std::uint64_t kind, std::uint64_t random, std::size_t index, DType 
       sign | format.infinity(),
       sign | (format.infinity() - 1),
       sign | format.infinity() | 1,
-      part_of(~Bits{0}),
-      part_of(kEmptyWord),
-      part_of(kEmptyWord ^ 1),
+      part_of(kEmptyWord - (random >> 40) % 2),
+      part_of(kEmptyWord ^ kMailboxScramble),
+      part_of((kEmptyWord - (random >> 40) % 3) ^ kMailboxScramble),
       ordinary(random, dtype),
   };
   return choices[kind % choices.size()];
@@ -118,7 +119,9 @@ Bits reduce(std::span<const Bits> by_rank, DType dtype, ReduceOp op) {
   if (op == ReduceOp::max || op == ReduceOp::min) {
     const auto nan = std::ranges::find_if(by_rank, [&](Bits bits) { return is_nan(bits, dtype); });
     if (nan != by_rank.end()) return *nan;
-    const auto order = [&](Bits bits) { return std::pair(value(bits), !std::signbit(value(bits))); };
+    const auto order = [&](Bits bits) {
+      return std::pair(value(bits), !std::signbit(value(bits)));
+    };
     return op == ReduceOp::max ? std::ranges::max(by_rank, {}, order)
                                : std::ranges::min(by_rank, {}, order);
   }
