@@ -86,7 +86,7 @@ void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
 
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
                               Stream stream, const ReduceOptions& options) {
-  const auto call = engine().begin();
+  const auto call = engine().begin_collective();
   enqueue_all_reduce(*engine_, input, output, count, dtype, options, stream);
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/engine.hpp"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -23,6 +24,7 @@ struct Introduction {
   int max_blocks;
   Transport transport;
   std::size_t workspace_bytes;
+  pid_t process;
 };
 
 void check_settings(const Settings& settings) {
@@ -65,16 +67,18 @@ void check_alike(const Introduction& mine, const Introduction& theirs, int rank,
 
 Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
                            const Settings& settings) {
-  const Introduction mine{device.target.family,    device.uuid,
-                          device.multiprocessors,  device.usable_multiprocessors,
-                          settings.max_blocks,     settings.transport,
-                          settings.workspace_bytes};
+  const Introduction mine{device.target.family,     device.uuid,
+                          device.multiprocessors,   device.usable_multiprocessors,
+                          settings.max_blocks,      settings.transport,
+                          settings.workspace_bytes, ::getpid()};
   std::vector<Introduction> all;
   for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
     all.push_back(bootstrap::decode<Introduction>(message));
   }
 
   Topology topology{.family = mine.family, .world = group.world(), .max_blocks = kMaxBlocks};
+  topology.ranks_in_process =
+      static_cast<int>(std::ranges::count(all, mine.process, &Introduction::process));
   for (int peer = 0; peer < group.world(); ++peer) {
     const Introduction& theirs = all[peer];
     check_alike(mine, theirs, group.rank(), peer);
@@ -88,6 +92,16 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
     if (theirs.usable_multiprocessors > share) topology.contended = true;
   }
   return topology;
+}
+
+/// Threads share plain allocations. Between processes the back end knows which is better.
+std::vector<Transport> transports_to_try(const Settings& settings, const Topology& topology,
+                                         const DeviceInfo& device) {
+  if (settings.transport != Transport::automatic) return {settings.transport};
+  if (device.prefers_vmm && topology.ranks_in_process < topology.world) {
+    return {Transport::vmm, Transport::ipc};
+  }
+  return {Transport::ipc, Transport::vmm};
 }
 
 }  // namespace
@@ -109,7 +123,8 @@ Engine::Engine(const bootstrap::Membership& membership, const Settings& settings
     : group(membership, settings.timeout),
       device(made_together(group, "open the device", open)),
       topology(agree_on_topology(group, device->info(), settings)),
-      workspace(make_workspace(group, device, settings.workspace_bytes, settings.transport)),
+      workspace(make_workspace(group, device, settings.workspace_bytes,
+                               transports_to_try(settings, topology, device->info()))),
       buffers(group, device, workspace.transport),
       kernels(group, *device, settings),
       sequencer(group, *device, workspace,
@@ -137,13 +152,31 @@ Engine::~Engine() {
     group.together("unmap", unmap);
     group.together("free", release);
   } catch (const std::exception&) {
-    // The others are not coming. The drivers keep memory that a peer still maps, so go on alone.
     try {
       unmap();
+      abandon_exports();
     } catch (const std::exception& error) {
       log(LogLevel::info, error.what());
     }
   }
+}
+
+void Engine::abandon_exports() {
+  // Threads and VMM mappings share ownership, but freeing what another process has open by IPC
+  // handle is undefined. So that memory stays until this process ends.
+  if (workspace.transport != Transport::ipc || topology.ranks_in_process == topology.world) return;
+  bool may_be_mapped = false;
+  for (int peer = 0; peer < group.world(); ++peer) {
+    may_be_mapped = may_be_mapped || (peer != group.rank() && !group.has_gone(peer));
+  }
+  if (!may_be_mapped) return;
+  log(LogLevel::info, "a peer may still map this rank's memory, so it is not freed");
+  std::vector<Memory> memory = buffers.own_memory();
+  memory.push_back(workspace.region.on[group.rank()]);
+  static std::mutex mutex;
+  static auto& abandoned = *new std::vector<std::vector<Memory>>;
+  const std::scoped_lock lock(mutex);
+  abandoned.push_back(std::move(memory));
 }
 
 Counters Engine::counters() {

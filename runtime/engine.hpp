@@ -28,6 +28,11 @@ class Engine {
     sequencer.check();
     return lock;
   }
+  [[nodiscard]] std::unique_lock<std::mutex> begin_collective() {
+    auto lock = begin();
+    sequencer.count_call();
+    return lock;
+  }
   [[nodiscard]] Counters counters();
 
   bootstrap::Group group;
@@ -39,6 +44,9 @@ class Engine {
   Sequencer sequencer;
 
  private:
+  /// For when the others do not come to free the shared memory together.
+  void abandon_exports();
+
   std::mutex mutex_;
 };
 

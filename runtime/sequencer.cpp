@@ -8,19 +8,34 @@
 #include "jit/text.hpp"
 
 namespace jitccl {
+namespace {
+
+std::atomic<int> ranks_alive = 0;  ///< In this process, of all communicators.
+
+/// A waiting kernel that lets the next one in holds twice its seats. That must not keep out a
+/// kernel that a peer is waiting for: another rank's, or another communicator's.
+bool can_let_ahead(const Topology& topology, const Plan& plan) {
+  const bool is_light = plan.blocks * plan.threads <= topology.max_blocks * kMaxThreads / 2;
+  const bool is_alone = ranks_alive.load(std::memory_order_relaxed) == topology.ranks_in_process;
+  return !topology.contended && (is_light || is_alone);
+}
+
+}  // namespace
 
 Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
                      Memory host_failure, const Topology& topology)
-    : group_(group), device_(device), host_failure_(std::move(host_failure)) {
+    : group_(group), device_(device), host_failure_(std::move(host_failure)), topology_(topology) {
   for (int rank = 0; rank < group.world(); ++rank) team_.signals[rank] = workspace.signals(rank);
   team_.host_failure = new (host_failure_.get()) u64{0};
   team_.timeout = group.timeout().count() * device.info().clock_ticks_per_ms;
   team_.max_blocks = static_cast<u16>(topology.max_blocks);
   team_.rank = static_cast<u8>(group.rank());
-  team_.lets_ahead = !topology.contended;
+  ++ranks_alive;
 }
 
-TeamArgs Sequencer::enter(const Kernel& kernel, u64 fingerprint, Stream stream) {
+Sequencer::~Sequencer() { --ranks_alive; }
+
+TeamArgs Sequencer::enter(const Kernel& kernel, const Plan& plan, u64 call, Stream stream) {
   const std::uint64_t capture = device_.capture_id(stream);
   if (capture != 0) {
     if (capture == capture_id_ && stream != captured_stream_) {
@@ -35,7 +50,9 @@ TeamArgs Sequencer::enter(const Kernel& kernel, u64 fingerprint, Stream stream) 
     }
     eager_stream_ = stream;
   }
-  team_.fingerprint = fingerprint;
+  team_.fingerprint = fingerprint({kernel.id, ++position_, call, static_cast<u64>(plan.blocks),
+                                   static_cast<u64>(plan.threads)});
+  team_.lets_ahead = can_let_ahead(topology_, plan);
   team_.counted = capture == 0;
   return team_;
 }
@@ -48,7 +65,7 @@ void Sequencer::check() {
 
 Error Sequencer::describe(const Failure& failure) const {
   const int reporter = failure.reporter;
-  int culprit = failure.culprit;
+  int culprit = failure.culprit == Failure::kSomePeer ? -1 : failure.culprit;
   const u64 call = u64{failure.call} + 1;
   const std::string waited = text::format_duration(group_.timeout());
   if (failure.kind == Failure::overlap) {
@@ -60,9 +77,9 @@ Error Sequencer::describe(const Failure& failure) const {
   }
   if (failure.kind == Failure::mismatch) {
     return {ErrorCode::mismatch,
-            fmt::format("rank {} and rank {} disagree on call {}. Check that every rank passes "
-                        "the same operation, count, dtype and options, and the same registered "
-                        "buffers at the same offsets.",
+            fmt::format("rank {} and rank {} disagree on call {}. Check that every rank makes the "
+                        "same calls in the same order, with the same count, dtype and options, and "
+                        "the same registered buffers at the same offsets.",
                         reporter, culprit, call),
             culprit};
   }
@@ -74,11 +91,10 @@ Error Sequencer::describe(const Failure& failure) const {
             culprit};
   }
   // A rank that has joined a call leaves it unfinished only by dying.
-  for (int peer = 0; peer < group_.world() && culprit == Failure::kSomePeer; ++peer) {
+  for (int peer = 0; peer < group_.world() && culprit < 0; ++peer) {
     if (peer != group_.rank() && group_.has_gone(peer)) culprit = peer;
   }
   std::string whom = "its peers' data";
-  if (culprit == Failure::kSomePeer) culprit = -1;
   if (culprit >= 0) whom = fmt::format("rank {}", culprit);
   const bool gone = culprit >= 0 && culprit != group_.rank() && group_.has_gone(culprit);
   return {ErrorCode::timeout,

@@ -9,8 +9,8 @@
 namespace jitccl {
 
 /// Stands for a call in the flags that ranks trade, so that they notice if their calls differ.
-inline u64 fingerprint(const Kernel& kernel, std::initializer_list<u64> facts) {
-  u64 mixed = kernel.id;
+inline u64 fingerprint(std::initializer_list<u64> facts) {
+  u64 mixed = 0;
   for (const u64 fact : facts) mixed = (mixed ^ mixed >> 32 ^ fact) * 0x9E37'79B9'7F4A'7C15;
   return mixed != 0 ? mixed : 1;
 }
@@ -21,10 +21,18 @@ class Sequencer {
   Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
             Memory host_failure, const Topology& topology);
 
-  /// Fills in `args.team` and launches.
+  Sequencer(const Sequencer&) = delete;
+  Sequencer& operator=(const Sequencer&) = delete;
+  ~Sequencer();
+
+  /// Notes that the caller has made a call, even one that will be refused. Otherwise this rank's
+  /// next call could pass for the one that its peers did make.
+  void count_call() { ++position_; }
+
+  /// Fills in `args.team` and launches. `call` is a fingerprint of the call's arguments.
   template <class Args>
-  void launch(const Kernel& kernel, const Plan& plan, u64 fingerprint, Args& args, Stream stream) {
-    args.team = enter(kernel, fingerprint, stream);
+  void launch(const Kernel& kernel, const Plan& plan, u64 call, Args& args, Stream stream) {
+    args.team = enter(kernel, plan, call, stream);
     device_.launch({kernel.entry.get(), plan.blocks, plan.threads,
                     std::as_bytes(std::span(&args, 1)), stream});
     if (args.team.counted) counted_blocks_ += plan.blocks;
@@ -35,13 +43,15 @@ class Sequencer {
   void release() { host_failure_.reset(); }
 
  private:
-  TeamArgs enter(const Kernel& kernel, u64 fingerprint, Stream stream);
+  TeamArgs enter(const Kernel& kernel, const Plan& plan, u64 call, Stream stream);
   [[nodiscard]] Error describe(const Failure& failure) const;
 
   bootstrap::Group& group_;
   Device& device_;
   Memory host_failure_;
+  const Topology& topology_;
   TeamArgs team_{};
+  u64 position_ = 0;
   u64 counted_blocks_ = 0;
   Stream eager_stream_ = nullptr;
   Stream captured_stream_ = nullptr;

@@ -60,7 +60,7 @@ class CudaDevice final : public gpu::GpuDevice {
     cuda_.launch_with_attributes(&config, launch.function, &args, nullptr);
   }
 
- private:
+ protected:
   [[nodiscard]] std::intptr_t enter() const override {
     Handle current = nullptr;
     cuda_.get_context(&current);
@@ -74,6 +74,7 @@ class CudaDevice final : public gpu::GpuDevice {
     if (pushed != 0) cuda_.pop_context.attempt(&popped);
   }
 
+ private:
   const Api& cuda_;
   Context context_;
 };
@@ -113,7 +114,7 @@ class CudaBackend final : public gpu::GpuBackend {
     return devices;
   }
 
- private:
+ protected:
   [[nodiscard]] std::string version() const override {
     int number = 0;
     api_->driver_version(&number);
@@ -127,6 +128,7 @@ class CudaBackend final : public gpu::GpuBackend {
     return attribute(index, kAttributeMultiprocessors);
   }
 
+ private:
   [[nodiscard]] Context retain_primary(int index) const {
     Handle context = nullptr;
     api_->primary_retain(&context, index);
@@ -136,6 +138,7 @@ class CudaBackend final : public gpu::GpuBackend {
   [[nodiscard]] std::shared_ptr<Device> wrap(DeviceInfo info, Context context) const {
     info.backend = "cuda";
     info.clock_ticks_per_ms = 1'000'000;
+    info.prefers_vmm = true;  // Such memory outlives its owner for as long as a peer maps it.
     Resource resource{};
     if (api_->context_resource &&
         api_->context_resource.attempt(context.get(), &resource, kResourceMultiprocessors) == 0) {

@@ -27,6 +27,7 @@ struct DeviceInfo {
   int multiprocessors = 0;
   int usable_multiprocessors = 0;  ///< Fewer if the context is a partition of the device.
   std::uint64_t clock_ticks_per_ms = 0;
+  bool prefers_vmm = false;
 };
 
 /// Owns an allocation, or a mapping of a peer's.

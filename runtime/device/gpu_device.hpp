@@ -44,7 +44,7 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
 
   /// Takes ownership of a resource: `release(resource)` runs with the device current.
   template <class T, class Release>
-  std::shared_ptr<T> own(T* resource, Release release) {
+  std::shared_ptr<T> own(T* resource, const Release& release) {
     return {resource, [self = shared_from_this(), release](T* owned) {
               try {
                 const Current current(*self);

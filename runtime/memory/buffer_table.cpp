@@ -41,14 +41,14 @@ Buffer BufferTable::add(void* data, std::size_t bytes) {
     check_request(entries_.size(), bytes);
     if (data == nullptr) throw Error(ErrorCode::invalid_argument, "register_buffer: null pointer");
   });
-  const Memory borrowed(static_cast<std::byte*>(data), [](std::byte*) {});
+  const auto borrow = [&] { return Memory(static_cast<std::byte*>(data), [](std::byte*) {}); };
   try {
-    return keep(share(group_, device_, "register_buffer", bytes, [&] { return borrowed; }), bytes);
+    return keep(share(group_, device_, "register_buffer", bytes, borrow), bytes);
   } catch (const Error& error) {
     group_.check();
     log(LogLevel::info, fmt::format("a registered buffer stays plain: {}", error.what()));
     Buffer plain;
-    plain.data_ = borrowed;
+    plain.data_ = borrow();
     plain.size_ = bytes;
     return plain;
   }
@@ -100,6 +100,13 @@ Place BufferTable::find(const void* data, std::size_t bytes) const {
     }
   }
   return {};
+}
+
+std::vector<Memory> BufferTable::own_memory() const {
+  std::vector<Memory> memory;
+  memory.reserve(entries_.size());
+  for (const Entry& entry : entries_) memory.push_back(entry.region.on[group_.rank()]);
+  return memory;
 }
 
 void BufferTable::unmap_peers() {

@@ -32,6 +32,7 @@ class BufferTable {
   /// Finds a range that lies in one buffer and starts on a whole pack on every rank.
   [[nodiscard]] Place find(const void* data, std::size_t bytes) const;
 
+  [[nodiscard]] std::vector<Memory> own_memory() const;
   void unmap_peers();
   void clear() { entries_.clear(); }
 

@@ -82,11 +82,10 @@ Workspace make_over(Transport transport, bootstrap::Group& group,
 }  // namespace
 
 Workspace make_workspace(bootstrap::Group& group, const std::shared_ptr<Device>& device,
-                         std::size_t bytes, Transport wanted) {
+                         std::size_t bytes, std::span<const Transport> transports) {
   std::string reasons;
   int culprit = -1;
-  for (const Transport transport : {Transport::ipc, Transport::vmm}) {
-    if (wanted != Transport::automatic && wanted != transport) continue;
+  for (const Transport transport : transports) {
     try {
       return make_over(transport, group, device, bytes);
     } catch (const Error& error) {

@@ -24,6 +24,6 @@ struct Workspace {
 
 /// Collective: sets up a workspace over the first transport that is proven to work for all ranks.
 Workspace make_workspace(bootstrap::Group& group, const std::shared_ptr<Device>& device,
-                         std::size_t bytes, Transport wanted);
+                         std::size_t bytes, std::span<const Transport> transports);
 
 }  // namespace jitccl

@@ -22,9 +22,14 @@ constexpr std::array kMethods{
 
 // Rule{up to this many ranks, up to this size, algorithm, threads, most blocks, buffers needed}
 constexpr std::array kNvidiaRules{
-    Rule{2, 1 * kMiB, push, 512, 36},           Rule{2, kAnySize, one_stage, 512, 36},
-    Rule{4, 512 * kKiB, push, 512, 36},         Rule{8, 256 * kKiB, push, 512, 36},
-    Rule{8, 1 * kMiB, push_two_stage, 512, 36}, Rule{8, kAnySize, two_stage, 512, 36},
+    Rule{2, 1 * kMiB, push, 512, 36},
+    Rule{2, kAnySize, one_stage, 512, 36, Reach::registered},
+    Rule{2, kAnySize, two_stage, 512, 36, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 512, 36},
+    Rule{4, 512 * kKiB, push, 512, 36},
+    Rule{8, 256 * kKiB, push, 512, 36},
+    Rule{8, 1 * kMiB, push_two_stage, 512, 36},
+    Rule{8, kAnySize, two_stage, 512, 36},
 };
 // 96, 160 and 288 threads leave a wave without data when a power of two fills the grid.
 constexpr std::array kSharedNvidiaRules{
@@ -50,13 +55,22 @@ constexpr std::array kSharedNvidiaRules{
     Rule{8, kAnySize, one_stage, 512, 512},
 };
 constexpr std::array kGfx942Rules{
-    Rule{2, kAnySize, one_stage, 512, 80},      Rule{4, 160 * kKiB - 1, one_stage, 512, 80},
-    Rule{8, 80 * kKiB - 1, one_stage, 512, 80}, Rule{7, kAnySize, two_stage, 512, 80},
-    Rule{8, 4 * kMiB, two_stage, 512, 80},      Rule{8, kAnySize, Algorithm::write, 512, 80},
+    Rule{4, 160 * kKiB - 1, one_stage, 512, 80},
+    Rule{8, 80 * kKiB - 1, one_stage, 512, 80},
+    Rule{2, kAnySize, one_stage, 512, 80, Reach::registered},
+    Rule{2, kAnySize, two_stage, 512, 80, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 512, 80},
+    Rule{7, kAnySize, two_stage, 512, 80},
+    Rule{8, 4 * kMiB, two_stage, 512, 80},
+    Rule{8, kAnySize, Algorithm::write, 512, 80},
 };
 constexpr std::array kGfx1250Rules{
-    Rule{8, 64 * kKiB - 1, push, 512, 512}, Rule{4, 4 * kMiB, push, 256, 512},
-    Rule{2, kAnySize, one_stage, 256, 512}, Rule{8, 1 * kMiB, push_two_stage, 256, 512},
+    Rule{8, 64 * kKiB - 1, push, 512, 512},
+    Rule{4, 4 * kMiB, push, 256, 512},
+    Rule{2, kAnySize, one_stage, 256, 512, Reach::registered},
+    Rule{2, kAnySize, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 256, 512},
+    Rule{8, 1 * kMiB, push_two_stage, 256, 512},
     Rule{8, kAnySize, two_stage, 256, 512},
 };
 
@@ -112,7 +126,7 @@ void enqueue_all_reduce(Engine& engine, const void* input, void* output, std::si
   const std::size_t capacity =
       needs_workspace ? staged_capacity(algorithm, workspace, world) : kMaxLaunchBytes;
   const u64 mark =
-      fingerprint(kernel, {bytes, source.buffer_id, source.offset, sink.buffer_id, sink.offset});
+      fingerprint({bytes, source.buffer_id, source.offset, sink.buffer_id, sink.offset});
 
   // An empty message is launched too, so that a rank that passes another count is noticed.
   std::size_t done = 0;

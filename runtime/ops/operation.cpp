@@ -48,7 +48,7 @@ const Method& Operation::method(Algorithm algorithm) const {
 std::span<const Operation* const> operations() { return kOperations; }
 
 const Operation& operation(Op id) {
-  const auto found = std::ranges::find(kOperations, id, &Operation::id);
+  const auto* const found = std::ranges::find(kOperations, id, &Operation::id);
   if (found != kOperations.end()) return **found;
   refuse(fmt::format("{} is no operation", static_cast<int>(id)), kOperations,
          std::mem_fn(&Operation::name));

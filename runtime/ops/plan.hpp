@@ -15,7 +15,8 @@ struct Topology {
   Placement placement = Placement::separate;
   int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
   bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
-  RuleTable own_rules{};   ///< If it has any, they replace the built-in ones.
+  int ranks_in_process = 1;
+  RuleTable own_rules{};  ///< If it has any, they replace the built-in ones.
 };
 
 struct Request {

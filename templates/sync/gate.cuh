@@ -6,7 +6,7 @@
 /// until the earlier calls have ended. An event would cost every call time, or else need the old
 /// stream, which the caller may have destroyed.
 JITCCL_KERNEL(64, 1) jitccl_gate(JITCCL_ARGS(jitccl::GateArgs) args) {
-  if (jitccl::thread_index() != 0) return;
+  jitccl::await_previous_kernel();  // The call behind the gate waits for nothing else.
   jitccl::Watch watch(args.team, 0);
   watch.wait(jitccl::Patience::later, args.team.rank,
              [&] { return jitccl::load_acquire(&watch.signals().finished) >= args.blocks; });

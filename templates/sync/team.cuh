@@ -80,6 +80,8 @@ class Team {
     if (!agree()) return false;
     if (thread_index() < World) {
       if (handover == Handover::writes) fence_release();
+      // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
+      if (phase == Phase::exit) watch_.learn();
       trade_flags(phase, block_index(), static_cast<int>(thread_index()), true);
     }
     return agree();

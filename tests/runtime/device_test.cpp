@@ -68,7 +68,7 @@ Error error_of(const std::function<void()>& work) {
     return error;
   }
   FAIL_CHECK("nothing was thrown");
-  return {ErrorCode{}, "nothing was thrown"};
+  return {ErrorCode::system, "nothing was thrown"};
 }
 
 }  // namespace jitccl::test

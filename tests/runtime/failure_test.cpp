@@ -88,6 +88,18 @@ TEST_CASE("a rank that passes another count, dtype, reduction, algorithm or buff
   }
 }
 
+TEST_CASE("a call that one rank had refused does not pair its next call with the others' first") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(3), [](Rank& rank) {
+    Batch batch(rank, {{.count = 4096}});
+    expect_none(batch.run(1));
+    if (rank.index() == 2) {
+      CHECK_THROWS(rank.comm.all_reduce(nullptr, nullptr, 4096, DType::bf16, rank.stream));
+    }
+    CHECK(failure_of_call(rank, batch, 0).code() == ErrorCode::mismatch);
+  });
+}
+
 TEST_CASE("ranks that want different kernels at first use are told which") {
   NEEDS_DEVICE();
   harness::run_ranks(setup(3), [](Rank& rank) {

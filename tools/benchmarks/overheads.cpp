@@ -101,18 +101,19 @@ void time_calls(harness::Rank& rank, const Settings& settings) {
              median(bare), median(ours));
 }
 
-}  // namespace
-}  // namespace jitccl
-
-int main() try {
-  using namespace jitccl;
+void run() {
   harness::allow_many_streams();
   const Settings settings = read_settings();
   time_compiles(settings.jit);
   for (const int world : {1, 2, 8}) {
     harness::run_ranks({world, settings}, [&](harness::Rank& rank) { time_calls(rank, settings); });
   }
-} catch (const std::exception& error) {
+}
+
+}  // namespace
+}  // namespace jitccl
+
+int main() try { jitccl::run(); } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
 }

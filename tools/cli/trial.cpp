@@ -104,8 +104,9 @@ std::vector<Trial> read_trials(const Arguments& arguments, const Settings& setti
   harness::allow_many_streams();
   const Selection selection = read_selection(arguments, &operation(Op::all_reduce));
   harness::Setup setup{.settings = settings};
-  setup.settings.device = arguments.value("--device", [](auto text) { return std::string(text); })
-                              .value_or(settings.device);
+  setup.settings.device =
+      arguments.value("--device", [](std::string_view text) { return std::string(text); })
+          .value_or(settings.device);
   setup.settings.transport =
       arguments.value("--transport", parse_transport).value_or(settings.transport);
 

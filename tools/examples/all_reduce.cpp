@@ -10,7 +10,7 @@
 constexpr int kRanks = 2;
 constexpr std::size_t kCount = 1 << 16;
 
-bool run_rank(const std::string& group, int rank) {
+static bool run_rank(const std::string& group, int rank) {
   auto comm = jitccl::Communicator::join(group, rank, kRanks);
   // Ranks that share a GPU must not share its default stream.
   const auto stream = comm.make_stream();

@@ -58,8 +58,8 @@ class Buffer {
 /// One rank of a group of 1 to 8 on one host. Ranks are threads or processes, and may share a GPU.
 ///
 /// All ranks make the same calls in the same order, constructors included. Operations are enqueued
-/// on a stream and can be captured in a graph. The first use of a kernel compiles or loads it, and
-/// waits on the host for the other ranks.
+/// on a stream, and can be captured in a graph if all ranks do so. The first use of a kernel
+/// compiles or loads it, and waits on the host for the other ranks.
 ///
 /// A rank that is late, gone or in disagreement makes the communicator fail: `check`,
 /// `synchronize` and every later call throw an Error that names it, and the outputs of the calls
