@@ -168,6 +168,26 @@ TEST_CASE("the shapes of real models work with the dispatcher's own choices") {
   for (const int world : {2, 6, 8}) expect_right({world, settings_for({})}, calls);
 }
 
+TEST_CASE("every family's thresholds and launch shapes work on this GPU") {
+  NEEDS_DEVICE();
+  for (const int world : {2, 4, 8}) {
+    harness::run_ranks({world, settings_for({})}, [](Rank& rank) {
+      for (const jit::Family family : jit::kFamilies) {
+        const RuleTable table = operation(Op::all_reduce).rules(family, Placement::separate);
+        rank.engine.topology.own_rules = table;
+        std::vector<Call> calls;
+        for (const Rule& rule : table.rules) {
+          const std::size_t count = std::min(rule.max_bytes, 12 * kMiB) / size_of(DType::bf16);
+          calls.push_back({.count = count});
+          calls.push_back({.count = count, .buffers = Buffers::registered});
+          calls.push_back({.count = count, .buffers = Buffers::registered, .in_place = true});
+        }
+        expect_right(rank, calls);
+      }
+    });
+  }
+}
+
 TEST_CASE("more than 2^31 elements work") {
   NEEDS_DEVICE();
   constexpr std::size_t kCount = (std::size_t{1} << 31) + 13;
