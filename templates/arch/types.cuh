@@ -14,6 +14,9 @@ struct f16 {  // NOLINT(readability-identifier-naming)
 struct bf16 {  // NOLINT(readability-identifier-naming)
   u16 bits;
 };
+struct f8 {  // NOLINT(readability-identifier-naming)
+  u8 bits;
+};
 
 /// The two 16-bit elements of a word, widened.
 struct FloatPair {
