@@ -1,1 +1,5 @@
 # Checks of the machine code that the real compilers make of the templates.
+jitccl_test_program(templates_test
+  SOURCES assembly_test.cpp listing.cpp rules.cpp
+  LIBRARIES jitccl)
+jitccl_test(templates templates_test)

@@ -1,0 +1,271 @@
+// The real compilers' machine code, for every family. Each rule is also shown a kernel that breaks
+// it.
+
+#include <doctest/doctest.h>
+#include <fmt/core.h>
+
+#include <array>
+#include <fstream>
+#include <jitccl/error.hpp>
+
+#include "runtime/environment.hpp"
+#include "runtime/ops/operation.hpp"
+#include "templates/abi.cuh"
+#include "tests/support/skip.hpp"
+#include "tests/support/temp_dir.hpp"
+#include "tests/templates/rules.hpp"
+
+namespace jitccl::test {
+namespace {
+
+struct Compiler {
+  std::string_view family;
+  std::string_view name;
+};
+constexpr std::array kCompilers{Compiler{"sm80", "NVRTC"}, Compiler{"sm90", "NVRTC"},
+                                Compiler{"gfx942", "hipRTC"}, Compiler{"gfx942", "clang"},
+                                Compiler{"gfx1250", "clang"}};
+
+/// One compiler, and a copy of the templates that a test may change.
+struct Bench {
+  [[nodiscard]] bool amd() const { return vendor(target.family) == jit::Vendor::amd; }
+
+  [[nodiscard]] Findings kernel(const Specialization& specialization) const {
+    jit::Jit jit(config);
+    const bool pushes = specialization.algorithm == Algorithm::push ||
+                        specialization.algorithm == Algorithm::push_two_stage;
+    return check_kernel(jit, kernel_spec(target, specialization),
+                        pushes && specialization.world > 1);
+  }
+  /// A kernel that is quick to compile.
+  [[nodiscard]] Findings kernel(Algorithm algorithm = Algorithm::one_stage) const {
+    return kernel({Op::all_reduce, algorithm, DType::f32, ReduceOp::sum, 2});
+  }
+  [[nodiscard]] Findings probes() const {
+    jit::Config with_probes = config;
+    const jit::KernelSpec spec = add_probes(with_probes.templates, target);
+    jit::Jit jit(with_probes);
+    return check_probes(jit, spec);
+  }
+
+  /// A copy in which every `from` in the primitives reads `to`.
+  [[nodiscard]] Bench replacing(std::string_view from, std::string_view to) const {
+    Bench mutant = *this;
+    for (auto& [file, source] : mutant.config.templates) {
+      if (!file.starts_with("arch/")) continue;
+      for (std::size_t at = 0; (at = source.find(from, at)) != std::string::npos; at += to.size()) {
+        source.replace(at, from.size(), to);
+      }
+    }
+    REQUIRE_MESSAGE(mutant.config.templates != config.templates, "no primitive has ", from);
+    return mutant;
+  }
+  /// A copy with `code` between the primitives and the algorithms.
+  [[nodiscard]] Bench adding(std::string_view code) const {
+    Bench mutant = *this;
+    mutant.config.templates.at(fmt::format("arch/{}.cuh", name(target.family))) +=
+        fmt::format("namespace jitccl {{\n{}\n}}\n", code);
+    return mutant;
+  }
+
+  jit::Config config;
+  jit::Target target;
+  jit::CompilerInfo compiler;
+  std::size_t index = 0;  ///< In kCompilers.
+};
+
+void for_each_compiler(const std::function<void(const Bench&)>& check) {
+  static const TempDir folder;
+  for (std::size_t index = 0; index < kCompilers.size(); ++index) {
+    const Compiler& row = kCompilers[index];
+    INFO(fmt::format("{} with {}", row.family, row.name));
+    Bench bench{.target = jit::parse_target(row.family), .index = index};
+    bench.config.cache.directory = folder / "cache";
+    jit::Toolchain& toolchain = bench.config.toolchain = read_settings().jit.toolchain;
+    (row.name == "clang" ? toolchain.hiprtc : toolchain.clang) = folder / "none";
+    try {
+      bench.compiler = jit::Jit(bench.config).compiler_for(bench.target);
+      REQUIRE(bench.compiler.name == row.name);
+      check(bench);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found) throw;
+      skip(error.what());
+    }
+  }
+}
+
+std::string describe(const Findings& findings) {
+  std::string lines;
+  for (const auto& [rule, evidence] : findings) lines += fmt::format("\n{}: {}", rule, evidence);
+  return lines;
+}
+
+void check_clean(const Findings& findings) { CHECK_MESSAGE(findings.empty(), describe(findings)); }
+
+void check_breaks(const Findings& findings, std::initializer_list<std::string> rules) {
+  for (const std::string& rule : rules) {
+    CHECK_MESSAGE(findings.contains(rule), rule, " is not among:", describe(findings));
+  }
+}
+
+/// Every method at the most ranks, which takes the most registers, and every other one at an odd
+/// count. Each compiler starts elsewhere in the round of types, reductions and counts.
+std::vector<Specialization> sample(std::size_t compiler) {
+  constexpr std::array kOddWorlds{7, 5, 7, 3, 7, 1};
+  std::vector<Specialization> chosen;
+  std::size_t methods = compiler;
+  for (const Operation* op : operations()) {
+    for (const Method& method : op->methods) {
+      const auto choose = [&](int world) {
+        const std::size_t turn = compiler + chosen.size();
+        Specialization& it = chosen.emplace_back(op->id, method.algorithm);
+        it.world = world;
+        if (!op->dtypes.empty()) it.dtype = op->dtypes[turn % op->dtypes.size()];
+        if (!op->reductions.empty()) {
+          it.reduce = op->reductions[(chosen.size() + turn / 4) % op->reductions.size()];
+        }
+      };
+      choose(kMaxRanks);
+      if (++methods % 2 == 0) choose(kOddWorlds[(methods / 2 + compiler) % kOddWorlds.size()]);
+    }
+  }
+  return chosen;
+}
+
+TEST_CASE("every algorithm's machine code keeps the rules") {
+  for_each_compiler([](const Bench& bench) {
+    for (const Specialization& specialization : sample(bench.index)) {
+      INFO(kernel_spec(bench.target, specialization).name);
+      check_clean(bench.kernel(specialization));
+    }
+  });
+}
+
+TEST_CASE("every primitive has its width and its scope") {
+  for_each_compiler([](const Bench& bench) { check_clean(bench.probes()); });
+}
+
+TEST_CASE("a weaker scope is found") {
+  for_each_compiler([](const Bench& bench) {
+    const Bench weak = !bench.amd() ? bench.replacing(".sys", ".gpu")
+                                    : bench.replacing("SCOPE_SYSTEM", "SCOPE_DEVICE")
+                                          .replacing(", \"\")", ", \"agent\")")
+                                          .replacing("0, Scope)", "0, Scope & 16)")
+                                          .replacing("<volatile ", "<");
+    const Findings findings = weak.probes();
+    check_breaks(findings, {"mail", "poll_mail", "flag", "poll_flag", "poll_acquire", "release"});
+    if (bench.amd()) check_breaks(findings, {"acquire", "fence_acquire"});
+    check_breaks(weak.kernel(Algorithm::push), {"scope", "mailbox"});
+  });
+}
+
+// The faults are independent, so one kernel shows them all.
+TEST_CASE("an ordinary flag store, a pack in pieces and a spill are found") {
+  for_each_compiler([](const Bench& bench) {
+    const Bench faulty = bench.adding(R"(
+JITCCL_DEVICE Pack load_in_pieces(const Pack* from) {
+  Pack pack;
+  for (int k = 0; k < 4; ++k) {
+    pack.word[k] = load(from->word + k);
+    asm volatile("" ::: "memory");
+  }
+  return pack;
+}
+JITCCL_DEVICE void hoard() {
+  volatile u32* const data = reinterpret_cast<u32*>(clock_ticks()) + thread_index();
+  u32 held[140];
+  _Pragma("unroll") for (int i = 0; i < 140; ++i) held[i] = data[i];
+  _Pragma("unroll") for (int i = 0; i < 140; ++i) data[i] = held[139 - i];
+}
+#define store_relaxed(to, ...) store(to, decltype(load(to)){__VA_ARGS__})
+#define load_once load_in_pieces
+#define admit_next_kernel hoard)");
+    check_breaks(faulty.kernel(Algorithm::two_stage), {"scope", "width", "stack"});
+  });
+}
+
+TEST_CASE("flushed subnormals are found") {
+  for_each_compiler([](const Bench& bench) {
+    if (bench.compiler.name == "NVRTC") {
+      const Bench flushing = bench.adding(R"(
+JITCCL_DEVICE u32 flush_and_narrow(f16 type, FloatPair pair) {
+  asm("add.ftz.f32 %0, %0, %1;" : "+f"(pair.low) : "f"(pair.high));
+  return narrow(type, pair);
+}
+#define narrow flush_and_narrow)");
+      check_breaks(flushing.kernel({Op::all_reduce, Algorithm::push, DType::f16}), {"subnormals"});
+    } else if (bench.compiler.name == "clang") {
+      // On AMD only an option sets the mode.
+      const TempDir folder;
+      Bench flushing = bench;
+      const auto& script = flushing.config.toolchain.clang.emplace(folder / "flushing");
+      std::filesystem::create_symlink(bench.compiler.path, folder / "clang");
+      std::ofstream(script) << "#!/bin/sh\nexec \"${0%/*}/clang\" \"$@\" "
+                               "-fgpu-flush-denormals-to-zero\n";
+      permissions(script, std::filesystem::perms::owner_all);
+      check_breaks(flushing.kernel(), {"subnormals"});
+    }
+  });
+}
+
+TEST_CASE("on AMD, each workaround is needed, and its loss is found") {
+  for_each_compiler([](const Bench& bench) {
+    if (!bench.amd()) return;
+    const Bench unaided =
+        bench.replacing("  drain();\n", "").replacing(R"(asm("" : "+v"(value));)", "").adding(R"(
+JITCCL_DEVICE u64 bare_load(const u64* from) { return load_relaxed(from); }
+JITCCL_DEVICE Pack bare_load(const Pack*) {
+  const auto buffer = __builtin_amdgcn_make_buffer_rsrc((void*)0, 0, -1, 0);
+  return bit_cast<Pack>(
+      __builtin_amdgcn_raw_buffer_load_b128(buffer, thread_index(), 0, kWaveSize == 64 ? 17 : 24));
+}
+#define load_relaxed bare_load)");
+    const Findings findings = unaided.probes();
+    check_breaks(findings, {"poll_mail"});
+    if (!bench.compiler.version.starts_with("6.3.") &&
+        !bench.compiler.version.starts_with("22.1.")) {
+      return skip("the other faults are known only of hipRTC 6.3 and clang 22.1");
+    }
+    check_breaks(findings, {"negative zero"});
+    if (bench.target.family != jit::Family::gfx942) return;
+    check_breaks(findings, {"write-back"});
+    check_breaks(unaided.kernel(), {"barrier"});
+  });
+}
+
+TEST_CASE("on AMD, shuffles, exact roots and fp8 need no device library") {
+  for_each_compiler([](const Bench& bench) {
+    if (!bench.amd()) return;
+    jit::Config config = bench.config;
+    const jit::KernelSpec spec = add_probes(config.templates, bench.target);
+    config.templates.at(spec.header) = R"(using namespace jitccl;
+static_assert(kFp8IsFnuz == (kWaveSize == 64));
+JITCCL_DEVICE void nothing(Window window) {
+  auto* const word = reinterpret_cast<u32*>(window.base[0]) + thread_index();
+  const float value = bit_cast<float>(load(word));
+  store(word, narrow(f8{}, {square_root(value), shuffle_xor(value, kWaveSize / 2)}));
+})";
+    const std::string listing = jit::Jit(config).list(spec, jit::Listing::assembly);
+    // The root's residual is a fused multiply-add; without one the root is not exact.
+    for (const std::string part : {"ds_bpermute_b32", "v_cvt_pk_fp8_f32", "v_sqrt_f32", "v_fma"}) {
+      CHECK_MESSAGE(listing.find(part) != std::string::npos, part);
+    }
+  });
+}
+
+TEST_CASE("on AMD, a row's mailbox accesses are all in flight together") {
+  for_each_compiler([](const Bench& bench) {
+    if (!bench.amd()) return;
+    const jit::KernelSpec spec = kernel_spec(
+        bench.target, {Op::all_reduce, Algorithm::push, DType::f32, ReduceOp::sum, kMaxRanks});
+    jit::Jit jit(bench.config);
+    jit::Jit serial(bench.replacing("base_ = ", "drain(), base_ = ").config);
+    for (const Kind kind : {Kind::load, Kind::store}) {
+      CHECK(packs_in_flight(jit, spec, kind) >= kMaxRanks - 1);
+      CHECK(packs_in_flight(serial, spec, kind) == 1);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace jitccl::test
