@@ -224,7 +224,8 @@ JITCCL_DEVICE Pack bare_load(const Pack*) {
     check_breaks(findings, {"poll_mail"});
     if (!bench.compiler.version.starts_with("6.3.") &&
         !bench.compiler.version.starts_with("22.1.")) {
-      return skip("the other faults are known only of hipRTC 6.3 and clang 22.1");
+      skip("the other faults are known only of hipRTC 6.3 and clang 22.1");
+      return;
     }
     check_breaks(findings, {"negative zero"});
     if (bench.target.family != jit::Family::gfx942) return;
