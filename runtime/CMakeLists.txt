@@ -9,6 +9,8 @@ add_library(jitccl STATIC
   device/gpu_backend.cpp
   device/gpu_memory.cpp
   device/gpu_streams.cpp
+  device/hip.cpp
+  device/hip_api.cpp
   engine.cpp
   environment.cpp
   kernel_table.cpp
@@ -28,3 +30,10 @@ jitccl_expose(jitccl templates)
 target_include_directories(jitccl PUBLIC include)
 target_compile_definitions(jitccl PRIVATE JITCCL_TOOLCHAIN_DIR="${JITCCL_TOOLCHAIN_DIR}")
 target_link_libraries(jitccl PUBLIC jitccl_bootstrap PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+if(PROJECT_IS_TOP_LEVEL)
+  # A process has one libstdc++. Where the ROCm that tools/setup.sh fetched needs a newer one than
+  # the compiler's, the script links it into this folder, for the project's own programs.
+  set(is_program "$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>")
+  target_link_options(jitccl INTERFACE
+    "$<BUILD_INTERFACE:$<${is_program}:LINKER:-rpath,${JITCCL_TOOLCHAIN_DIR}/cxx>>")
+endif()

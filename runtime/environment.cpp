@@ -186,6 +186,7 @@ Settings read_settings() {
   read(settings.transport, "JITCCL_TRANSPORT", parse_transport_variable);
   read(settings.device, "JITCCL_DEVICE", parse_word);
   read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);
+  read(settings.hip_runtime, "JITCCL_HIP_RUNTIME", expand_home);
   return settings;
 }
 

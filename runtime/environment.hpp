@@ -24,6 +24,7 @@ struct Settings {
   Transport transport = Transport::automatic;                    ///< JITCCL_TRANSPORT
   std::string device = "auto";                                   ///< JITCCL_DEVICE
   std::optional<std::filesystem::path> cuda_driver;              ///< JITCCL_CUDA_DRIVER
+  std::optional<std::filesystem::path> hip_runtime;              ///< JITCCL_HIP_RUNTIME
   int max_blocks = std::numeric_limits<int>::max();
 };
 

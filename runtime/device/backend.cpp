@@ -13,7 +13,7 @@ struct Kind {
   std::string_view name;
   std::shared_ptr<Backend> (*open)(const Settings&);
 };
-constexpr std::array kKinds{Kind{"cuda", open_cuda}};
+constexpr std::array kKinds{Kind{"cuda", open_cuda}, Kind{"hip", open_hip}};
 
 std::shared_ptr<Backend> open_with_devices(const Kind& kind, const Settings& settings) {
   auto backend = kind.open(settings);
@@ -61,7 +61,9 @@ std::vector<BackendSummary> survey_devices(const Settings& settings) {
     summary.name = kind.name;
     try {
       kind.open(settings)->describe(summary);
-      if (summary.devices.empty()) summary.problem = "the driver is present, but sees no device";
+      if (summary.devices.empty()) {
+        summary.problem = fmt::format("the {} driver is present, but sees no device", kind.name);
+      }
     } catch (const Error& error) {
       summary.problem = error.what();
     }

@@ -36,9 +36,10 @@ struct BackendChoice {
   std::optional<jit::Family> family;
 };
 
-/// Opens the back end that `text` names: "auto" or "cuda", and after a colon a family if wanted.
+/// Opens the back end that `text` names: "auto", "cuda" or "hip", and after a colon a family.
 BackendChoice choose_backend(std::string_view text, const Settings& settings);
 
 std::shared_ptr<Backend> open_cuda(const Settings& settings);
+std::shared_ptr<Backend> open_hip(const Settings& settings);
 
 }  // namespace jitccl

@@ -16,6 +16,7 @@ using AllocationHandle = std::uint64_t;
 
 inline constexpr int kErrorNoDevice = 100;
 inline constexpr int kErrorPeerAccessAlreadyEnabled = 704;
+inline constexpr int kErrorNotSupported = 801;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr int kCaptureModeThreadLocal = 1;
@@ -106,6 +107,7 @@ struct AccessDescription {
 
 struct Api;
 [[noreturn]] void throw_failure(const Api& api, const char* symbol, int status);
+void forget_failure(const Api& api) noexcept;
 
 /// One function of the driver.
 template <class... Parameters>
@@ -118,9 +120,12 @@ class Call {
   }
   explicit operator bool() const { return function_ != nullptr; }
 
-  /// Returns the status.
+  /// Returns the status. A function that the library lacks is not supported.
   int attempt(Parameters... parameters) const noexcept {  // NOLINT(modernize-use-nodiscard)
-    return function_(parameters...);
+    if (function_ == nullptr) return kErrorNotSupported;
+    const int status = function_(parameters...);
+    if (status != 0) forget_failure(*api_);
+    return status;
   }
   /// Throws Error{device} unless the status is success, or `also_fine`.
   void check(int status, int also_fine = 0) const {
@@ -142,6 +147,8 @@ struct Api {
   ~Api() = default;
 
   jit::SharedLibrary library;
+  /// HIP keeps a thread's last failure until this is called. Ours are not the caller's to find.
+  int (*take_last_error)() = nullptr;
 #define JITCCL_MEMBER(member, cuda, hip, ...) Call<__VA_ARGS__> member;
   JITCCL_GPU_FUNCTIONS(JITCCL_MEMBER)
 #undef JITCCL_MEMBER

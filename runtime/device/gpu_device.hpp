@@ -8,6 +8,21 @@
 
 namespace jitccl::gpu {
 
+/// One reference to a physical allocation of the VMM calls.
+class Allocation {
+ public:
+  Allocation(const Api& api, AllocationHandle handle) : api_(api), handle_(handle) {}
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() { api_.vmm_release.attempt(handle_); }
+
+  [[nodiscard]] AllocationHandle handle() const { return handle_; }
+
+ private:
+  const Api& api_;
+  AllocationHandle handle_;
+};
+
 /// All that CUDA and HIP do alike. A vendor adds how its device is made current, and the few calls
 /// that differ.
 class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> {
@@ -71,11 +86,16 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   virtual void leave(std::intptr_t previous) const noexcept = 0;
   /// Memory for Transport::ipc, which Api::free releases.
   virtual void* allocate_exportable(std::size_t bytes, MemoryUse use);
+  /// Physical memory for Transport::vmm.
+  virtual AllocationHandle create_physical(std::size_t bytes, AllocationProperties properties,
+                                           MemoryUse use);
   virtual AllocationHandle import_descriptor(int fd);
+  /// Maps the whole of an allocation, and keeps it for as long.
+  virtual Memory map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes);
+  /// What is mapped at `base`; null for memory that the VMM calls did not make.
+  virtual std::shared_ptr<Allocation> allocation_at(void* base);
 
  private:
-  Memory map(AllocationHandle handle, std::size_t bytes);
-
   std::shared_ptr<const Api> api_;
   DeviceInfo info_;
 };

@@ -16,25 +16,25 @@ std::size_t round_up(std::size_t bytes, std::size_t step) {
 
 std::byte* as_bytes(void* pointer) { return static_cast<std::byte*>(pointer); }
 
-/// Drops one reference to a physical allocation; a mapping holds its own.
-class HandleReference {
- public:
-  HandleReference(const Api& api, AllocationHandle handle) : api_(api), handle_(handle) {}
-  HandleReference(const HandleReference&) = delete;
-  HandleReference& operator=(const HandleReference&) = delete;
-  ~HandleReference() { api_.vmm_release.attempt(handle_); }
-
- private:
-  const Api& api_;
-  AllocationHandle handle_;
-};
-
 }  // namespace
 
 void* GpuDevice::allocate_exportable(std::size_t bytes, MemoryUse /*use*/) {
   void* data = nullptr;
   api_->allocate(&data, bytes);
   return data;
+}
+
+AllocationHandle GpuDevice::create_physical(std::size_t bytes, AllocationProperties properties,
+                                            MemoryUse /*use*/) {
+  AllocationHandle handle = 0;
+  api_->vmm_create(&handle, bytes, &properties, 0);
+  return handle;
+}
+
+std::shared_ptr<Allocation> GpuDevice::allocation_at(void* base) {
+  AllocationHandle handle = 0;
+  if (api_->vmm_retain.attempt(&handle, base) != 0) return nullptr;
+  return std::make_shared<Allocation>(*api_, handle);
 }
 
 AllocationHandle GpuDevice::import_descriptor(int fd) {
@@ -53,20 +53,18 @@ Memory GpuDevice::allocate(std::size_t bytes, Transport transport, MemoryUse use
   std::size_t granularity = 0;
   api_->vmm_granularity(&granularity, &properties, kGranularityRecommended);
   bytes = round_up(bytes, granularity);
-  AllocationHandle handle = 0;
-  api_->vmm_create(&handle, bytes, &properties, 0);
-  return map(handle, bytes);
+  return map(std::make_shared<Allocation>(*api_, create_physical(bytes, properties, use)), bytes);
 }
 
-Memory GpuDevice::map(AllocationHandle handle, std::size_t bytes) {
-  const auto reference = std::make_shared<HandleReference>(*api_, handle);
+Memory GpuDevice::map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes) {
   void* address = nullptr;
   api_->vmm_reserve(&address, bytes, 0, nullptr, 0);
   const Memory range =
       own(as_bytes(address), [this, bytes](void* start) { api_->vmm_unreserve(start, bytes); });
-  api_->vmm_map(address, bytes, 0, handle, 0);
-  Memory mapping = own(
-      range.get(), [this, bytes, range, reference](void* start) { api_->vmm_unmap(start, bytes); });
+  api_->vmm_map(address, bytes, 0, allocation->handle(), 0);
+  Memory mapping = own(range.get(), [this, bytes, range, allocation](void* start) {
+    api_->vmm_unmap(start, bytes);
+  });
   const AccessDescription access{.location = {.id = info_.index}};
   api_->vmm_set_access(address, bytes, &access, 1);
   return mapping;
@@ -91,11 +89,9 @@ ExportedMemory GpuDevice::export_memory(void* data, std::size_t bytes) {
     throw Error(ErrorCode::unsupported, "the buffer does not lie within one allocation");
   }
 
-  AllocationHandle handle = 0;
-  if (api_->vmm_retain.attempt(&handle, base) == 0) {
-    const HandleReference reference(*api_, handle);
+  if (const auto allocation = allocation_at(base)) {
     int fd = -1;
-    api_->vmm_export(&fd, handle, kHandleTypeFd, 0);
+    api_->vmm_export(&fd, allocation->handle(), kHandleTypeFd, 0);
     exported.fd = UniqueFd(fd);
     ::fcntl(fd, F_SETFD, FD_CLOEXEC);
     exported.handle.transport = Transport::vmm;
@@ -111,7 +107,8 @@ Memory GpuDevice::import_memory(const MemoryHandle& handle, int fd) {
   const Current current(*this);
   Memory whole;
   if (handle.transport == Transport::vmm) {
-    whole = map(import_descriptor(fd), handle.allocation_bytes);
+    whole =
+        map(std::make_shared<Allocation>(*api_, import_descriptor(fd)), handle.allocation_bytes);
   } else {
     void* base = nullptr;
     api_->ipc_open(&base, {handle.ipc}, kIpcLazyEnablePeerAccess);

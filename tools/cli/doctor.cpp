@@ -51,7 +51,12 @@ void examine_devices(const Settings& settings, Report& report) {
   int usable = 0;
   Json backends = Json::array();
   std::vector<Row> rows;
-  for (const BackendSummary& backend : survey_devices(settings)) {
+  const std::vector<BackendSummary> survey = survey_devices(settings);
+  const auto has_devices = [](const BackendSummary& backend) { return !backend.devices.empty(); };
+  for (const BackendSummary& backend : survey) {
+    // A host with one vendor's GPUs does not miss the other's.
+    const bool matters = has_devices(backend) || std::ranges::none_of(survey, has_devices);
+    if (matters) report.add_problem(backend.problem);
     rows.push_back({backend.name, backend.library.empty()
                                       ? "no driver"
                                       : fmt::format("{} {}, {}", backend.library, backend.version,
@@ -71,7 +76,7 @@ void examine_devices(const Settings& settings, Report& report) {
                         {"library", backend.library},
                         {"version", backend.version},
                         {"devices", devices},
-                        {"problem", report.add_problem(backend.problem)}});
+                        {"problem", backend.problem.empty() ? Json() : Json(backend.problem)}});
   }
   report.json["usable_devices"] = usable;
   report.json["backends"] = backends;

@@ -91,7 +91,7 @@ std::vector<Option> trial_options() {
   std::erase_if(options, [](const Option& option) { return option.name == "--arch"; });
   options.insert(
       options.end(),
-      {{"--device", "auto (default) or cuda; add :FAMILY for other templates, as in cuda:sm80"},
+      {{"--device", "auto (default), cuda or hip; :FAMILY picks other templates, as in cuda:sm80"},
        {"--shape", "One rank's input, such as 128x8192", Option::Kind::list},
        {"--bytes", "Size of one rank's input, such as 8K,64M", Option::Kind::list},
        {"--buffers", "plain, registered", Option::Kind::list},

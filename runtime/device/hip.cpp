@@ -1,0 +1,177 @@
+#include <fcntl.h>
+#include <fmt/core.h>
+
+#include <bit>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "cache/key.hpp"
+#include "runtime/device/gpu_device.hpp"
+#include "runtime/device/hip_api.hpp"
+#include "runtime/log.hpp"
+
+namespace jitccl::hip {
+namespace {
+
+using gpu::Allocation;
+using gpu::AllocationHandle;
+
+/// Earlier releases take a descriptor's address, and crash on its value.
+constexpr Release kImportsByValue{7, 1};
+/// For when the runtime cannot ask the driver and answers 0, which would end every wait at once.
+constexpr int kUsualClockKilohertz = 100'000;
+
+class HipDevice final : public gpu::GpuDevice {
+ public:
+  HipDevice(const std::shared_ptr<const Api>& api, DeviceInfo info)
+      : GpuDevice(api, std::move(info)), hip_(*api) {}
+
+  void enable_access_to(Device& peer) override {
+    if (peer.info().index == info().index) return;
+    const Current current(*this);
+    hip_.enable_peer_access.check(hip_.enable_peer_access.attempt(peer.info().index, 0),
+                                  gpu::kErrorPeerAccessAlreadyEnabled);
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    const Current current(*this);
+    hip_.copy(to, from, bytes, kCopyByAddress, stream);
+  }
+
+  std::vector<Function> load(std::string_view image,
+                             std::span<const std::string> entry_points) override {
+    // HIP makes no copy of the image, and goes on pointing to it.
+    struct Loaded {
+      std::string image;
+      std::vector<Function> functions;
+    };
+    const auto loaded = std::make_shared<Loaded>(Loaded{.image = std::string(image)});
+    loaded->functions = GpuDevice::load(loaded->image, entry_points);
+    std::vector<Function> functions;
+    for (const Function& each : loaded->functions) functions.emplace_back(loaded, each.get());
+    return functions;
+  }
+
+ protected:
+  [[nodiscard]] std::intptr_t enter() const override {
+    int previous = 0;
+    hip_.get_device(&previous);
+    if (previous != info().index) hip_.set_device(info().index);
+    return previous;
+  }
+
+  void leave(std::intptr_t previous) const noexcept override {
+    if (previous != info().index) hip_.set_device.attempt(static_cast<int>(previous));
+  }
+
+  void* allocate_exportable(std::size_t bytes, MemoryUse use) override {
+    if (use != MemoryUse::signals) return GpuDevice::allocate_exportable(bytes, use);
+    void* data = nullptr;
+    hip_.allocate_with_flags(&data, bytes, kMallocUncached);
+    return data;
+  }
+
+  AllocationHandle create_physical(std::size_t bytes, gpu::AllocationProperties properties,
+                                   MemoryUse use) override {
+    if (use == MemoryUse::signals) {
+      gpu::AllocationProperties uncached = properties;
+      uncached.type = kAllocationUncached;
+      AllocationHandle handle = 0;
+      const int status = hip_.vmm_create.attempt(&handle, bytes, &uncached, 0);
+      hip_.vmm_create.check(status, kErrorInvalidValue);
+      if (status == 0) return handle;
+      log(LogLevel::warning, "this ROCm has no uncached VMM memory, so signals use the plain kind");
+    }
+    return GpuDevice::create_physical(bytes, properties, use);
+  }
+
+  AllocationHandle import_descriptor(int fd) override {
+    if (hip_.release < kImportsByValue) {
+      AllocationHandle handle = 0;
+      hip_.vmm_import(&handle, &fd, gpu::kHandleTypeFd);
+      return handle;
+    }
+    // Descriptor 0 would be refused as a null pointer.
+    const UniqueFd nonzero(fd == 0 ? ::fcntl(fd, F_DUPFD_CLOEXEC, 1) : -1);
+    return GpuDevice::import_descriptor(fd == 0 ? nonzero.get() : fd);
+  }
+
+  // In ROCm 6 and early releases of 7, hipMemRetainAllocationHandle crashes on ordinary memory and
+  // adds no reference to the other kind. So the device remembers its own mappings, and the VMM
+  // memory of a caller is not shared.
+  Memory map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes) override {
+    Memory memory = GpuDevice::map(allocation, bytes);
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(mapped_, [](const auto& entry) { return entry.second.expired(); });
+    mapped_[memory.get()] = allocation;
+    return memory;
+  }
+
+  std::shared_ptr<Allocation> allocation_at(void* base) override {
+    const std::scoped_lock lock(mutex_);
+    const auto found = mapped_.find(base);
+    return found == mapped_.end() ? nullptr : found->second.lock();
+  }
+
+ private:
+  const Api& hip_;
+  std::mutex mutex_;
+  std::map<void*, std::weak_ptr<Allocation>> mapped_;
+};
+
+class HipBackend final : public gpu::GpuBackend {
+ public:
+  explicit HipBackend(const Runtime& runtime)
+      : GpuBackend(runtime.api), api_(runtime.api), used_by_program_(runtime.used_by_program) {}
+
+  std::shared_ptr<Device> open(const DeviceRequest& request) override {
+    DeviceInfo info = select(request, callers_device());
+    info.backend = "hip";
+    info.uuid = identity(info);
+    const int kilohertz = attribute(info.index, kAttributeWallClockKilohertz);
+    info.clock_ticks_per_ms = kilohertz > 0 ? kilohertz : kUsualClockKilohertz;
+    return std::make_shared<HipDevice>(api_, std::move(info));
+  }
+
+ protected:
+  [[nodiscard]] std::string version() const override {
+    return fmt::format("{}.{}", api_->release.major, api_->release.minor);
+  }
+  [[nodiscard]] std::string processor(int index) const override {
+    Properties properties{};
+    api_->device_properties(&properties, index);
+    const auto& name = properties.gcn_arch_name;
+    return {name.data(), ::strnlen(name.data(), name.size())};
+  }
+  [[nodiscard]] int multiprocessors(int index) const override {
+    return attribute(index, kAttributeMultiprocessors);
+  }
+
+ private:
+  /// Every thread starts on device 0. That is a choice only in a program that uses HIP itself.
+  [[nodiscard]] std::optional<int> callers_device() const {
+    int current = 0;
+    api_->get_device(&current);
+    return current != 0 || used_by_program_ ? std::optional(current) : std::nullopt;
+  }
+
+  /// Devices without a serial number all have one UUID, and so may the partitions of a GPU. Their
+  /// PCI addresses differ, the partitions' in the function number.
+  [[nodiscard]] std::array<char, 16> identity(const DeviceInfo& info) const {
+    std::array<char, 32> address{};
+    api_->device_address(address.data(), address.size() - 1, info.index);
+    return std::bit_cast<std::array<char, 16>>(
+        cache::digest({std::string_view(info.uuid.data(), info.uuid.size()), address.data()}));
+  }
+
+  std::shared_ptr<const Api> api_;
+  bool used_by_program_;
+};
+
+}  // namespace
+}  // namespace jitccl::hip
+
+std::shared_ptr<jitccl::Backend> jitccl::open_hip(const Settings& settings) {
+  return std::make_shared<hip::HipBackend>(hip::open_runtime(settings));
+}
