@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tools/setup.sh [--tests]
-# Installs whatever is missing to build and run jitccl; with --tests, the linters too.
+# Installs whatever is missing to build and run jitccl; with --tests, also the linters
+# and the ROCm headers that the tests compare with.
 # System packages come through apt, and everything else goes into .toolchain/.
 
 # shellcheck source=tools/common.sh
@@ -117,6 +118,55 @@ pip_install() {
 
 fetch_hiprtc() { conda_create "$stage/part" hip-runtime-amd=6.3.3; }
 
+# conda-forge's ROCm has no headers, and Debian's stable releases have only those of ROCm 5. So apt
+# reads the unstable suite of the host's own mirror, with lists of its own, and installs nothing.
+fetch_hip_headers() {
+  local codename mirror
+  # shellcheck source=/dev/null
+  codename=$(source /etc/os-release && [[ ${ID-} == debian ]] && echo "${VERSION_CODENAME-}") || {
+    warn "HIP's headers are fetched on Debian only; elsewhere, install ROCm or set ROCM_PATH"
+    return 1
+  }
+  # shellcheck disable=SC2016 # These are apt's variables.
+  mirror=$(apt-get indextargets --no-release-info --format '$(RELEASE) $(COMPONENT) $(REPO_URI)' |
+    awk -v release="$codename" '$1 == release && $2 == "main" && !found++ { print $3 }')
+  [[ -n $mirror ]] && mkdir -p "$stage/lists/partial" || return
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror unstable main" \
+    >"$stage/sources.list"
+  local apt=(apt-get -qq -o Acquire::Retries=1 -o Acquire::http::Timeout=15
+    -o Acquire::Languages=none -o "APT::Sandbox::User=$(id -un)" -o "Dir::Cache=$stage"
+    -o "Dir::Etc::SourceList=$stage/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$stage/lists" -o Dir::State::Status=/dev/null)
+  # The host's hooks would act on its own lists and caches.
+  printf '#clear APT::Update::%s;\n' Pre-Invoke Post-Invoke Post-Invoke-Success >"$stage/apt.conf"
+  apt+=(-c "$stage/apt.conf")
+  "${apt[@]}" update && (cd "$stage" && "${apt[@]}" download libamdhip64-dev) &&
+    dpkg-deb -x "$stage"/libamdhip64-dev_*.deb "$stage/deb" && mkdir "$stage/part" &&
+    mv "$stage/deb/usr/include" "$stage/part"
+}
+
+needs_hip_headers() {
+  local root
+  for root in "${ROCM_PATH:-/opt/rocm}" /opt/rocm "$toolchain/hip"; do
+    [[ ! -e $root/include/hip/hip_runtime_api.h ]] || return
+  done
+  $for_tests
+}
+
+# conda's HIP runtime needs conda's libstdc++, and a process can hold only one. The project's
+# programs look in .toolchain/cxx first, so conda's goes there while it is newer than the compiler's.
+link_cxx_runtime() {
+  local ours theirs
+  ours=$(realpath -m "$("${CXX:-c++}" -print-file-name=libstdc++.so.6)")
+  theirs=$(realpath -m "$toolchain/rocm/lib/libstdc++.so.6")
+  if [[ -e $theirs ]] && ! printf '%s\n' "${theirs##*/}" "${ours##*/}" | sort -C -V; then
+    mkdir -p "$toolchain/cxx"
+    ln -sf ../rocm/lib/{libstdc++.so.6,libgcc_s.so.1} "$toolchain/cxx"
+  else
+    rm -rf "$toolchain/cxx"
+  fi
+}
+
 fetch_disassemblers() {
   conda_create "$stage/env" cuda-nvdisasm cuda-cuobjdump && mkdir "$stage/part" &&
     cp "$stage"/env/bin/{nvdisasm,cuobjdump} "$stage/part"
@@ -156,6 +206,8 @@ flock 9 || warn "could not lock $toolchain"
 install_packages
 has_nvrtc || install_part cuda/lib "NVRTC (compiles for NVIDIA GPUs)" fetch_nvrtc
 has_hiprtc || install_part rocm "hipRTC (compiles for gfx942, as clang 22 also does)" fetch_hiprtc
+link_cxx_runtime
+if needs_hip_headers; then install_part hip "ROCm's HIP headers" fetch_hip_headers; fi
 has_disassemblers || install_part cuda/bin "nvdisasm and cuobjdump (show SASS)" fetch_disassemblers
 if needs_python_linters; then install_part lint "ruff and mypy" fetch_python_linters; fi
 say "set-up is done"
