@@ -5,6 +5,19 @@ namespace jitccl::jit {
 // Results are the same bits on every family only under IEEE rules: subnormals kept, exact
 // division, and no multiply and add fused unless the template asks.
 std::vector<std::string> compile_options(const Target& target) {
+  if (target.is_simulated) {
+    // Hidden symbols let a module be unloaded. Higher optimisation costs more than it saves.
+    return {"-std=c++20",
+            "-O1",
+            "-ffp-contract=off",
+            "-fno-math-errno",
+            "-fno-strict-aliasing",
+            "-fno-exceptions",
+            "-fvisibility=hidden",
+            "-fPIC",
+            "-shared",
+            "-nostdlib"};
+  }
   if (vendor(target.family) == Vendor::nvidia) {
     return {"--gpu-architecture=" + target.arch,
             "--std=c++20",

@@ -33,6 +33,7 @@ using Compilers = std::vector<std::unique_ptr<Compiler>>;
 
 std::unique_ptr<Compiler> make_nvrtc(const Toolchain& toolchain);
 std::unique_ptr<Compiler> make_hiprtc(const Toolchain& toolchain);
+std::unique_ptr<Compiler> make_host_cxx(const Toolchain& toolchain);
 /// Every clang that is installed, best first. Throws Error{not_found} if there is none.
 Compilers find_clangs(const Toolchain& toolchain);
 

@@ -18,6 +18,8 @@ struct Tool {
 };
 
 Tool tool_for(const Target& target) {
+  if (target.is_simulated)
+    return {{"objdump"}, {"--disassemble", "--demangle"}, "binutils", "Disassembly of"};
   if (vendor(target.family) == Vendor::nvidia) {
     return {{"nvdisasm"},
             {"--print-code"},

@@ -42,7 +42,7 @@ std::string instantiate(const KernelSpec& spec) {
       "JITCCL_KERNEL({}, {}) {}(JITCCL_ARGS({}) args) {{\n"
       "  {}{}(args);\n"
       "}}\n",
-      spec.title, spec.target.name(), name(spec.target.family), spec.header, spec.max_threads,
+      spec.title, spec.target.code_name(), spec.target.primitives(), spec.header, spec.max_threads,
       spec.min_blocks, spec.name, spec.args_type, spec.function, arguments);
 }
 

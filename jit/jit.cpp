@@ -25,7 +25,7 @@ std::string option_line(const Target& target) {
 }
 
 cache::Digest content_of(const Source& source, const Target& target) {
-  return cache::digest({kKeyVersion, target.name(), option_line(target), source.expanded});
+  return cache::digest({kKeyVersion, target.code_name(), option_line(target), source.expanded});
 }
 
 cache::Key key_of(const cache::Digest& content, const Compiler& compiler) {
@@ -68,6 +68,10 @@ struct Jit::State {
     const auto offer = [&](const Compiler& compiler) {
       if (!done) refusals.attempt([&] { done = use(compiler); });
     };
+    if (target.is_simulated) {
+      offer(*host_cxx);
+      return;
+    }
     const bool nvidia = vendor(target.family) == Vendor::nvidia;
     offer(nvidia ? *nvrtc : *hiprtc);
     if (done || nvidia) return;
@@ -114,7 +118,7 @@ struct Jit::State {
   cache::Entry make_entry(const Compiler& compiler, const Source& source, const KernelSpec& spec) {
     const CompilerInfo info = compiler.probe(spec.target);
     return {{{"op", spec.op},
-             {"arch", spec.target.name()},
+             {"arch", spec.target.code_name()},
              {"kernel", spec.name},
              {"compiler", info.name + ' ' + info.version}},
             compile(compiler, source, spec).image};
@@ -139,7 +143,7 @@ struct Jit::State {
     }
     add("content", content.hex());
     add("format", kKeyVersion);
-    add("target", target.name());
+    add("target", target.code_name());
     add("options", option_line(target));
     add("source", cache::digest({source.text}).hex() + ' ' + source.file);
     for (const std::string& file : source.includes) {
@@ -153,6 +157,7 @@ struct Jit::State {
   std::atomic<std::uint64_t> compiles = 0;
   std::unique_ptr<Compiler> nvrtc = make_nvrtc(config.toolchain);
   std::unique_ptr<Compiler> hiprtc = make_hiprtc(config.toolchain);
+  std::unique_ptr<Compiler> host_cxx = make_host_cxx(config.toolchain);
   Lazy<Compilers> clangs{[this] { return find_clangs(config.toolchain); }};
 };
 
@@ -211,7 +216,7 @@ std::string Jit::list(const KernelSpec& spec, Listing listing) {
     case Listing::ptx:
       break;
   }
-  if (vendor(spec.target.family) != Vendor::nvidia) {
+  if (vendor(spec.target.family) != Vendor::nvidia || spec.target.is_simulated) {
     throw Error(ErrorCode::invalid_argument,
                 fmt::format("{} has no PTX, which is NVIDIA's. List its assembly instead.",
                             spec.target.name()));
@@ -220,6 +225,11 @@ std::string Jit::list(const KernelSpec& spec, Listing listing) {
 }
 
 Resources Jit::resources(const KernelSpec& spec) {
+  if (spec.target.is_simulated) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("{} takes no resources of a GPU. Ask about {} instead.",
+                            spec.target.name(), name(spec.target.family)));
+  }
   return vendor(spec.target.family) == Vendor::nvidia
              ? resources_from_ptxas_log(state_->compile_afresh(spec).log, spec.name)
              : resources_from_code_object(get(spec).image, spec.name);

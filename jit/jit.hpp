@@ -18,6 +18,7 @@ struct Toolchain {
   std::optional<std::filesystem::path> nvrtc;          ///< JITCCL_NVRTC
   std::optional<std::filesystem::path> hiprtc;         ///< JITCCL_HIPRTC
   std::optional<std::filesystem::path> clang;          ///< JITCCL_CLANG
+  std::optional<std::filesystem::path> cxx;            ///< JITCCL_CXX
   std::vector<std::filesystem::path> library_folders;  ///< After the dynamic loader's own places.
   std::vector<std::filesystem::path> program_folders;  ///< PATH, then other likely places.
 };
@@ -30,13 +31,13 @@ struct Config {
 };
 
 struct Binary {
-  std::string image;      ///< Machine code: a cubin or an AMD code object.
+  std::string image;      ///< Machine code: a cubin, an AMD code object or a shared object.
   bool compiled = false;  ///< False if it came from a cache.
 };
 
 /// A compiler that was found.
 struct CompilerInfo {
-  std::string name;     ///< "NVRTC", "hipRTC" or "clang".
+  std::string name;     ///< "NVRTC", "hipRTC", "clang" or "c++".
   std::string version;  ///< For people.
   std::filesystem::path path;
   std::string build;  ///< Identifies the exact build, wherever it is installed.

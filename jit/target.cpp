@@ -1,6 +1,7 @@
 #include "jit/target.hpp"
 
 #include <fmt/core.h>
+#include <sys/utsname.h>
 
 #include <jitccl/error.hpp>
 #include <optional>
@@ -29,11 +30,12 @@ const Traits& traits(Family family) { return kTraits.at(static_cast<std::size_t>
 
 Target or_refuse(const std::optional<Target>& target, std::string_view what) {
   if (target) return *target;
-  throw Error(ErrorCode::unsupported,
-              fmt::format("{} is not supported. Supported: sm80 (compute capability 8.x, such as "
-                          "sm86, and 10.x and later, such as sm100), sm90 (9.0), sm80@sm90 (the "
-                          "sm80 family on 9.0), gfx942 and gfx1250.",
-                          what));
+  throw Error(
+      ErrorCode::unsupported,
+      fmt::format("{} is not supported. Supported: sm80 (compute capability 8.x, such as "
+                  "sm86, and 10.x and later, such as sm100), sm90 (9.0), sm80@sm90 (the "
+                  "sm80 family on 9.0), gfx942 and gfx1250; and sim:FAMILY, for the simulator.",
+                  what));
 }
 
 std::optional<Target> nvidia_target(int major, int minor) {
@@ -81,8 +83,24 @@ Vendor vendor(Family family) { return traits(family).vendor; }
 int wave_size(Family family) { return traits(family).wave_size; }
 
 std::string Target::name() const {
+  if (is_simulated) return fmt::format("sim:{}", jit::name(family));
   if (family != Family::sm80) return std::string(jit::name(family));
   return arch == "sm_90" ? "sm80@sm90" : text::fold(arch);
+}
+
+std::string Target::primitives() const {
+  return is_simulated ? fmt::format("sim_wave{}", wave_size(family))
+                      : std::string(jit::name(family));
+}
+
+std::string Target::code_name() const {
+  return is_simulated ? fmt::format("{}@{}", primitives(), arch) : name();
+}
+
+Target simulated(Family family) {
+  utsname host{};
+  ::uname(&host);
+  return {family, host.machine, /*is_simulated=*/true};
 }
 
 Family parse_family(std::string_view text) {
@@ -95,6 +113,10 @@ Family parse_family(std::string_view text) {
 }
 
 Target parse_target(std::string_view text) {
+  const std::size_t colon = text.substr(0, kMaxText).find(':');
+  if (colon != std::string_view::npos && text::fold(text.substr(0, colon)) == "sim") {
+    return simulated(parse_family(text.substr(colon + 1)));
+  }
   const std::size_t at = text.substr(0, kMaxText).find('@');
   const bool has_family = at != std::string_view::npos;
   const Target target = or_refuse(processor_target(has_family ? text.substr(at + 1) : text),

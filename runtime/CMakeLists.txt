@@ -26,6 +26,7 @@ add_library(jitccl STATIC
   ops/warm_list.cpp
   sequencer.cpp)
 add_library(jitccl::jitccl ALIAS jitccl)
+add_subdirectory(sim)
 jitccl_expose(jitccl templates)
 target_include_directories(jitccl PUBLIC include)
 target_compile_definitions(jitccl PRIVATE JITCCL_TOOLCHAIN_DIR="${JITCCL_TOOLCHAIN_DIR}")

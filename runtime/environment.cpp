@@ -101,6 +101,10 @@ std::string parse_word(std::string_view text, std::string_view /*variable*/) {
   return text::fold(text);
 }
 
+std::uint64_t parse_seed(std::string_view text, std::string_view variable) {
+  return text::parse_integer(text, variable, 0, std::numeric_limits<std::int64_t>::max());
+}
+
 /// Leaves `setting` alone if the variable is unset or blank.
 template <class Setting, class Parser>
 void read(Setting& setting, const char* variable, Parser parse) {
@@ -155,6 +159,7 @@ jit::Toolchain read_toolchain() {
   read(toolchain.nvrtc, "JITCCL_NVRTC", expand_home);
   read(toolchain.hiprtc, "JITCCL_HIPRTC", expand_home);
   read(toolchain.clang, "JITCCL_CLANG", expand_home);
+  read(toolchain.cxx, "JITCCL_CXX", expand_home);
   for (const auto& folder : split_at_colons(environment_variable("PATH").value_or(""))) {
     add_folder(toolchain.program_folders, folder);
   }
@@ -185,6 +190,7 @@ Settings read_settings() {
   read(settings.workspace_bytes, "JITCCL_WORKSPACE_SIZE", text::parse_size);
   read(settings.transport, "JITCCL_TRANSPORT", parse_transport_variable);
   read(settings.device, "JITCCL_DEVICE", parse_word);
+  read(settings.sim_seed, "JITCCL_SIM_SEED", parse_seed);
   read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);
   read(settings.hip_runtime, "JITCCL_HIP_RUNTIME", expand_home);
   return settings;

@@ -15,7 +15,7 @@
 namespace jitccl {
 
 struct Settings {
-  /// JITCCL_CACHE_*, JITCCL_NO_COMPILE, JITCCL_NVRTC, JITCCL_HIPRTC, JITCCL_CLANG
+  /// JITCCL_CACHE_*, JITCCL_NO_COMPILE, JITCCL_NVRTC, JITCCL_HIPRTC, JITCCL_CLANG, JITCCL_CXX
   jit::Config jit;
   std::optional<std::filesystem::path> record;                   ///< JITCCL_RECORD
   std::chrono::milliseconds timeout = std::chrono::seconds(60);  ///< JITCCL_TIMEOUT
@@ -25,6 +25,7 @@ struct Settings {
   std::string device = "auto";                                   ///< JITCCL_DEVICE
   std::optional<std::filesystem::path> cuda_driver;              ///< JITCCL_CUDA_DRIVER
   std::optional<std::filesystem::path> hip_runtime;              ///< JITCCL_HIP_RUNTIME
+  std::uint64_t sim_seed = 1;                                    ///< JITCCL_SIM_SEED
   int max_blocks = std::numeric_limits<int>::max();
 };
 

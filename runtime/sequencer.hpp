@@ -31,10 +31,11 @@ class Sequencer {
 
   /// Fills in `args.team` and launches. `call` is a fingerprint of the call's arguments.
   template <class Args>
-  void launch(const Kernel& kernel, const Plan& plan, u64 call, Args& args, Stream stream) {
+  void launch(const Kernel& kernel, const Plan& plan, u64 call, Args& args, Stream stream,
+              std::span<const Extent> buffers = {}) {
     args.team = enter(kernel, plan, call, stream);
     device_.launch({kernel.entry.get(), plan.blocks, plan.threads,
-                    std::as_bytes(std::span(&args, 1)), stream});
+                    std::as_bytes(std::span(&args, 1)), stream, buffers});
     if (args.team.counted) counted_blocks_ += plan.blocks;
   }
 

@@ -32,7 +32,9 @@ std::shared_ptr<Backend> open_any(const Settings& settings) {
       reasons += fmt::format("\n  {}: {}", kind.name, error.what());
     }
   }
-  throw Error(ErrorCode::not_found, "no GPU was found." + reasons);
+  throw Error(ErrorCode::not_found, "no GPU was found." + reasons +
+                                        "\nTo run on the CPU instead, choose the simulator by "
+                                        "name, as in JITCCL_DEVICE=sim:sm90.");
 }
 
 }  // namespace
@@ -44,14 +46,21 @@ BackendChoice choose_backend(std::string_view text, const Settings& settings) {
   if (colon != std::string_view::npos) family = jit::parse_family(text.substr(colon + 1));
 
   if (name == "auto") return {open_any(settings), family};
+  if (name == "sim") {
+    if (family) return {open_simulator(*family, settings), family};
+    throw Error(ErrorCode::invalid_argument,
+                "the simulator needs a family: sim:sm80, sim:sm90, sim:gfx942 or sim:gfx1250");
+  }
   std::string valid = "auto";
   for (const Kind& kind : kKinds) {
     if (name == kind.name) return {open_with_devices(kind, settings), family};
     valid += fmt::format(", {}", kind.name);
   }
-  throw Error(ErrorCode::invalid_argument,
-              fmt::format("unknown device '{}'. Valid values: {}, each with an optional :FAMILY",
-                          text, valid));
+  throw Error(
+      ErrorCode::invalid_argument,
+      fmt::format(
+          "unknown device '{}'. Valid values: {}, each with an optional :FAMILY; or sim:FAMILY",
+          text, valid));
 }
 
 std::vector<BackendSummary> survey_devices(const Settings& settings) {

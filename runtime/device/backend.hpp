@@ -37,9 +37,11 @@ struct BackendChoice {
 };
 
 /// Opens the back end that `text` names: "auto", "cuda" or "hip", and after a colon a family.
+/// The simulator is "sim:FAMILY", and is never picked unasked.
 BackendChoice choose_backend(std::string_view text, const Settings& settings);
 
 std::shared_ptr<Backend> open_cuda(const Settings& settings);
 std::shared_ptr<Backend> open_hip(const Settings& settings);
+std::shared_ptr<Backend> open_simulator(jit::Family family, const Settings& settings);
 
 }  // namespace jitccl

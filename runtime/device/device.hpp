@@ -54,12 +54,20 @@ struct ExportedMemory {
 /// An entry point of a loaded module, which it keeps loaded.
 using Function = std::shared_ptr<void>;
 
+/// A buffer of the caller's.
+struct Extent {
+  const void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
 struct Launch {
   void* function = nullptr;
   int blocks = 1;
   int threads = 1;
   std::span<const std::byte> args;
   Stream stream = nullptr;
+  /// All of the caller's memory that the kernel may access. Only the simulator looks at it.
+  std::span<const Extent> buffers{};
 };
 
 /// A stream that jitccl's own tools and tests make, with graphs and timing.

@@ -143,7 +143,8 @@ void enqueue_all_reduce(Engine& engine, const void* input, void* output, std::si
         .sources = source ? source.region->window(source.offset + done) : staging,
         .sinks = sink ? sink.region->window(sink.offset + done) : workspace.sinks,
     };
-    engine.sequencer.launch(kernel, chosen, mark, args, stream);
+    const std::array buffers{Extent{args.input, piece}, Extent{args.output, piece}};
+    engine.sequencer.launch(kernel, chosen, mark, args, stream, buffers);
     done += piece;
   } while (done < bytes);
 }
