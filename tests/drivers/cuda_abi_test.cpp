@@ -1,0 +1,94 @@
+// The CUDA declarations against a toolkit's header and its stub of the driver.
+
+#include "runtime/device/cuda_api.hpp"
+#include "tests/drivers/abi.hpp"
+#include "tests/support/skip.hpp"
+
+#ifdef CUDA_STUB
+#include <cuda.h>
+
+COUNTERPART(jitccl::gpu::Uuid, CUuuid);
+COUNTERPART(jitccl::gpu::IpcHandle, CUipcMemHandle);
+COUNTERPART(jitccl::gpu::Location, CUmemLocation);
+COUNTERPART(jitccl::gpu::AllocationProperties, CUmemAllocationProp);
+COUNTERPART(jitccl::gpu::AccessDescription, CUmemAccessDesc);
+COUNTERPART(jitccl::cuda::LaunchAttribute, CUlaunchAttribute);
+COUNTERPART(jitccl::cuda::LaunchConfig, CUlaunchConfig);
+COUNTERPART(jitccl::cuda::Resource, CUdevResource);
+#endif
+
+namespace jitccl::test {
+
+TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("cuda headers")) {
+#ifndef CUDA_STUB
+  skip("no CUDA toolkit of version 12.5 or later was found");
+#else
+  Settings settings;
+  settings.cuda_driver = CUDA_STUB;
+  const cuda::Api api(settings);
+#define OWN(member, symbol, ...) \
+  CHECK(bool{api.member});       \
+  SAME_CALL(cuda::Api, member, symbol)
+  JITCCL_GPU_FUNCTIONS(OWN)
+  JITCCL_CUDA_FUNCTIONS(OWN)
+  JITCCL_CUDA_OPTIONAL_FUNCTIONS(OWN)
+
+  abi::Compared compared;
+  SAME_VALUE(gpu::kErrorNoDevice, CUDA_ERROR_NO_DEVICE);
+  SAME_VALUE(gpu::kErrorPeerAccessAlreadyEnabled, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+  SAME_VALUE(gpu::kErrorNotSupported, CUDA_ERROR_NOT_SUPPORTED);
+  SAME_VALUE(gpu::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
+  SAME_VALUE(gpu::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
+  SAME_VALUE(gpu::kCaptureModeThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  SAME_VALUE(gpu::kCaptureStatusNone, CU_STREAM_CAPTURE_STATUS_NONE);
+  SAME_VALUE(gpu::kHostAllocPortable, CU_MEMHOSTALLOC_PORTABLE);
+  SAME_VALUE(gpu::kHostAllocMapped, CU_MEMHOSTALLOC_DEVICEMAP);
+  SAME_VALUE(gpu::kIpcLazyEnablePeerAccess, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  SAME_VALUE(gpu::kAllocationPinned, CU_MEM_ALLOCATION_TYPE_PINNED);
+  SAME_VALUE(gpu::kHandleTypeFd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  SAME_VALUE(gpu::kLocationDevice, CU_MEM_LOCATION_TYPE_DEVICE);
+  SAME_VALUE(gpu::kAccessReadWrite, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  SAME_VALUE(gpu::kGranularityRecommended, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+  SAME_VALUE(cuda::kAttributeMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  SAME_VALUE(cuda::kAttributeCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  SAME_VALUE(cuda::kAttributeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  SAME_VALUE(cuda::kLaunchProgrammaticSerialization,
+             CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  SAME_VALUE(cuda::kResourceMultiprocessors, CU_DEV_RESOURCE_TYPE_SM);
+  SAME_VALUE(cuda::kSplitIgnoringClusters, CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING);
+  SAME_VALUE(cuda::kGreenContextDefaultStream, CU_GREEN_CTX_DEFAULT_STREAM);
+
+  SAME_SIZE(gpu::Uuid);
+  SAME_SIZE(gpu::IpcHandle);
+  SAME_SIZE(gpu::Location);
+  SAME_FIELD(gpu::Location, type, type);
+  SAME_FIELD(gpu::Location, id, id);
+  SAME_SIZE(gpu::AllocationProperties);
+  SAME_FIELD(gpu::AllocationProperties, type, type);
+  SAME_FIELD(gpu::AllocationProperties, handle_types, requestedHandleTypes);
+  SAME_FIELD(gpu::AllocationProperties, location, location);
+  SAME_FIELD(gpu::AllocationProperties, win32_metadata, win32HandleMetaData);
+  SAME_FIELD(gpu::AllocationProperties, flags, allocFlags);
+  SAME_SIZE(gpu::AccessDescription);
+  SAME_FIELD(gpu::AccessDescription, location, location);
+  SAME_FIELD(gpu::AccessDescription, flags, flags);
+  SAME_SIZE(cuda::LaunchAttribute);
+  SAME_FIELD(cuda::LaunchAttribute, id, id);
+  SAME_FIELD(cuda::LaunchAttribute, value, value);
+  SAME_SIZE(cuda::LaunchConfig);
+  CHECK(offsetof(cuda::LaunchConfig, grid) == offsetof(CUlaunchConfig, gridDimX));
+  CHECK(offsetof(cuda::LaunchConfig, block) == offsetof(CUlaunchConfig, blockDimX));
+  SAME_FIELD(cuda::LaunchConfig, shared_bytes, sharedMemBytes);
+  SAME_FIELD(cuda::LaunchConfig, stream, hStream);
+  SAME_FIELD(cuda::LaunchConfig, attributes, attrs);
+  SAME_FIELD(cuda::LaunchConfig, attribute_count, numAttrs);
+  SAME_SIZE(cuda::Resource);
+  SAME_FIELD(cuda::Resource, type, type);
+  SAME_FIELD(cuda::Resource, multiprocessors, sm.smCount);
+
+  compared.expect_all_of("gpu_api.hpp", {"Api"});
+  compared.expect_all_of("cuda_api.hpp", {"Api"});
+#endif
+}
+
+}  // namespace jitccl::test
