@@ -43,11 +43,14 @@ bool Block::run(u32 turns) {
   work.entry->module->swap_in(shared_);
   hooks().position = {.threads = work.threads, .block = index_, .blocks = work.blocks};
   running_block = this;
-  for (; turns != 0 && !ready_.empty(); --turns) {
-    std::swap(ready_[random.below(ready_.size())], ready_.back());
+  // Neighbouring threads touch neighbouring memory, so taking them in order is much the faster.
+  const u32 jump_odds = random.one_in(8) ? 1 : 64;
+  for (bool jumps = true; turns != 0 && !ready_.empty(); --turns) {
+    if (jumps) std::swap(ready_[random.below(ready_.size())], ready_.back());
     Thread& thread = threads_[ready_.back()];
     ready_.pop_back();
     take_turn(thread);
+    jumps = (!ready_.empty() && ready_.back() == thread.history.index) || random.one_in(jump_odds);
   }
   if (live_ != 0 && ready_.empty() && parked_.empty() && awaiting_.empty()) {
     report_deadlock(describe_waits());
@@ -60,12 +63,12 @@ void Block::take_turn(Thread& thread) {
   hooks().position.thread = thread.history.index;
   accesses_left_ = hardware_.random.one_in(4) ? hardware_.random.spread(6) : 512;
   hardware_.memory.tick();
-  thread.fiber.resume(hardware_.stacks, thread_main);
+  const bool returned = thread.fiber.resume(hardware_.stack, thread_main);
   if (!fault_.empty()) {
     throw Error(ErrorCode::device,
                 fmt::format("{}, thread {}: {}", name(), thread.history.index, fault_));
   }
-  if (thread.fiber.has_returned()) end(thread);
+  if (returned) end(thread);
 }
 
 void Block::end(Thread& thread) {

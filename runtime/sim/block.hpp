@@ -13,7 +13,7 @@ namespace jitccl::sim {
 struct Hardware {
   Random random;
   WeakMemory memory{random};
-  Stacks stacks;
+  Stack stack;
   std::chrono::nanoseconds clock{1};
   u64 threads_ended = 0;
   u32 blocks_made = 0;

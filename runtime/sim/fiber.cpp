@@ -1,61 +1,64 @@
 #include "runtime/sim/fiber.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <boost/context/detail/fcontext.hpp>
 #include <cerrno>
-#include <utility>
+#include <cstring>
 
 #include "jit/files.hpp"
 
-namespace jitccl::sim {
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
-// boost::context::fiber unwinds a stack that it drops, so this uses the switch beneath it.
+namespace jitccl::sim {
+namespace {
+
+// boost::context::fiber unwinds a stack that it drops, so this uses the switch beneath it. A
+// context there is the stack pointer of the side that is not running, with its registers above.
 namespace context = boost::context::detail;
 
-std::byte* Stacks::take() {
-  if (free_.empty()) {
-    constexpr std::size_t kPerSlab = 512;
-    // The odd stride spreads the stacks' tops over the sets of the CPU's cache.
-    constexpr std::size_t kStride = kBytes + 17 * 64;
-    constexpr std::size_t kSlabBytes = (kPerSlab + 16) * kStride;
-    void* const slab = ::mmap(nullptr, kSlabBytes, PROT_READ | PROT_WRITE,
-                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (slab == MAP_FAILED) jit::throw_system_error("map the simulator's stacks", errno);
-    slabs_.emplace_back(slab, [](void* start) { ::munmap(start, kSlabBytes); });
-    ::madvise(slab, kSlabBytes, MADV_NOHUGEPAGE);  // Only a page or two of each stack is used.
-    // The slab starts with spare room, so that an overflow stays in it until it is reported.
-    for (std::size_t i = 1; i <= kPerSlab; ++i) {
-      free_.push_back(static_cast<std::byte*>(slab) + kSlabBytes - i * kStride);
-    }
-  }
-  std::byte* const stack = free_.back();
-  free_.pop_back();
-  return stack;
+context::fcontext_t scheduler = nullptr;
+
+void start(context::transfer_t caller) {
+  scheduler = caller.fctx;
+  (*static_cast<Fiber::Body*>(caller.data))();
+  context::jump_fcontext(scheduler, nullptr);
 }
 
-void Fiber::resume(Stacks& stacks, Body body) {
-  if (body_ == nullptr) {
-    stack_ = stacks.take();
-    stacks_ = &stacks;
-    body_ = body;
-    other_side_ = context::make_fcontext(stack_ + Stacks::kBytes, Stacks::kBytes,
-                                         [](context::transfer_t caller) {
-                                           Fiber& self = *static_cast<Fiber*>(caller.data);
-                                           self.other_side_ = caller.fctx;
-                                           self.body_();
-                                           context::jump_fcontext(self.other_side_, nullptr);
-                                         });
+}  // namespace
+
+Stack::Stack() {
+  void* const mapped =
+      ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) jit::throw_system_error("map the simulator's stack", errno);
+  memory_ = {static_cast<std::byte*>(mapped), [](void* bottom) { ::munmap(bottom, kBytes); }};
+  if (::mprotect(mapped, ::sysconf(_SC_PAGESIZE), PROT_NONE) != 0) {
+    jit::throw_system_error("guard the simulator's stack", errno);
   }
-  const context::transfer_t fiber = context::jump_fcontext(other_side_, this);
-  other_side_ = fiber.fctx;
-  if (fiber.data == nullptr) release();
 }
 
-void Fiber::suspend() { other_side_ = context::jump_fcontext(other_side_, this).fctx; }
+bool Fiber::resume(Stack& stack, Body body) {
+  context::fcontext_t self = nullptr;
+  if (frames_.empty()) {
+    self = context::make_fcontext(stack.top(), Stack::kBytes, start);
+  } else {
+    self = std::memcpy(stack.top() - frames_.size(), frames_.data(), frames_.size());
+  }
+  const context::transfer_t stopped = context::jump_fcontext(self, static_cast<void*>(&body));
+  auto* const lowest = static_cast<std::byte*>(stopped.fctx);
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_UNPOISON_MEMORY_REGION(lowest, stack.top() - lowest);
+#endif
+  if (stopped.data == nullptr) return true;
+  frames_.assign(lowest, stack.top());
+  return false;
+}
 
-void Fiber::release() {
-  if (stack_ != nullptr) stacks_->give_back(std::exchange(stack_, nullptr));
+void Fiber::suspend() {
+  scheduler = context::jump_fcontext(scheduler, static_cast<void*>(&scheduler)).fctx;
 }
 
 }  // namespace jitccl::sim

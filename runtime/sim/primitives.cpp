@@ -23,11 +23,11 @@ struct Primitives {
   /// The scheduler throws, and the thread is never resumed.
   [[gnu::cold]] static void fault(std::string what) {
     block().fault_ = std::move(what);
-    thread().fiber.suspend();
+    Fiber::suspend();
   }
 
   static void check_depth() {
-    if (thread().fiber.is_too_deep()) fault("its stack overflows");
+    if (block().hardware_.stack.is_too_deep()) fault("its stack overflows");
   }
 
   /// Ends the turn. The thread goes on once it has been moved from `list` to the ready ones.
@@ -37,7 +37,7 @@ struct Primitives {
     self.state = state;
     list.push_back(self.history.index);
     if (state == State::at_barrier) block().open_barrier_if_full();
-    self.fiber.suspend();
+    Fiber::suspend();
   }
 
   [[gnu::cold]] static void refuse(const char* access, const void* address, u32 bytes, Site site) {
