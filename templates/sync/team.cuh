@@ -28,9 +28,10 @@ class Team {
 
   JITCCL_DEVICE ~Team() {
     Signals& mine = watch_.signals();
-    if (marked_running_) store_relaxed(&mine.running, 0);
     watch_.report(World);
     block_sync();  // Every thread has read the call count, and made its last store.
+    // No sooner: the thread that made the mark waits for nobody, so it may be done long before.
+    if (marked_running_) store_relaxed(&mine.running, 0);
     // The last block also counts for those that this launch does not have.
     const u32 end = block_index() + 1 < block_count() ? block_index() + 1 : args_.max_blocks;
 #pragma unroll 1
@@ -91,7 +92,7 @@ class Team {
   /// compares their calls. It falls to the wave that `each` serves last, and holds up no other.
   JITCCL_DEVICE void greet() {
     const u32 peer = thread_index() - (thread_count() - kWaveSize);
-    if (block_index() == block_count() - 1 && peer < World && watch_.healthy()) {
+    if (block_index() == block_count() - 1 && peer < World && watch_.may_greet()) {
       trade_flags(Phase::entry, 0, static_cast<int>(peer), false);
     }
   }

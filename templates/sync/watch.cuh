@@ -16,6 +16,11 @@ class Watch {
   [[nodiscard]] JITCCL_DEVICE Signals& signals() const { return *args_.signals[args_.rank]; }
   [[nodiscard]] JITCCL_DEVICE u32 call() const { return call_; }
   [[nodiscard]] JITCCL_DEVICE bool healthy() const { return failed_ == 0; }
+  /// Peers learn of a mismatch only from this rank's flags, so those of that call must all go out.
+  [[nodiscard]] JITCCL_DEVICE bool may_greet() const {
+    const auto failure = bit_cast<Failure>(failed_);
+    return healthy() || (failure.kind == Failure::mismatch && failure.call == call_);
+  }
 
   /// Spins until `arrived()`, or until failure. A timeout is blamed on `peer`.
   template <class Arrived>
