@@ -15,3 +15,11 @@ endfunction()
 
 jitccl_device_test(cuda device,hardware,cuda LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(cuda:sm80 device,hardware LABELS gpu RESOURCE_LOCK gpu)
+
+# Each family gets a seed of its own, since three of them run the same binaries.
+set(seed 0)
+foreach(family sm80 sm90 gfx942 gfx1250)
+  math(EXPR seed "${seed} + 1")
+  jitccl_device_test(sim:${family} device LABELS sim
+                     ENVIRONMENT_MODIFICATION JITCCL_SIM_SEED=set:${seed})
+endforeach()

@@ -1,0 +1,201 @@
+// Takes each barrier, release and acquire out of the templates in turn. The simulator must notice.
+
+#include <doctest/doctest.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "tests/sim/sites.hpp"
+#include "tools/harness/batch.hpp"
+
+namespace {
+
+constexpr int kNoSite = -1;
+int omitted_site = kNoSite;
+std::set<int> reached_sites;
+
+}  // namespace
+
+/// Kernels call this, one thread at a time.
+extern "C" bool jitccl_keeps_site(int site) {
+  reached_sites.insert(site);
+  return site != omitted_site;
+}
+
+namespace jitccl::test {
+namespace {
+
+using harness::Batch;
+using harness::Buffers;
+using harness::Call;
+using harness::Rank;
+using enum Algorithm;
+
+/// How a rank enqueues its calls.
+using Script = void (*)(Rank& rank, Batch& batch, Stream side);
+
+void reusing_inputs(Rank& rank, Batch& batch, Stream /*side*/) {
+  for (std::size_t call = 0; call < batch.size(); ++call) {
+    batch.enqueue(call, rank.stream);
+    batch.scribble(call, rank.stream);
+  }
+}
+
+/// With nothing between them, kernels may overlap.
+void back_to_back(Rank& /*rank*/, Batch& batch, Stream /*side*/) { batch.enqueue(); }
+
+void changing_streams(Rank& rank, Batch& batch, Stream side) {
+  for (std::size_t call = 0; call < batch.size(); ++call) {
+    batch.enqueue(call, (batch.size() - call) % 2 == 0 ? side : rank.stream);
+  }
+}
+
+/// Puts a gate behind a kernel that it does not count. It takes three calls.
+void gate_after_replay(Rank& rank, Batch& batch, Stream side) {
+  batch.enqueue(0, side);
+  rank.comm.synchronize(side);
+  rank.queue->capture([&] { batch.enqueue(1, rank.stream); })();
+  batch.enqueue(2, rank.stream);
+}
+
+/// Calls that need the sites of one template. A file may have several.
+struct Drill {
+  std::string_view file;
+  std::vector<Call> calls;
+  Script script = reusing_inputs;
+};
+
+std::vector<Call> thrice(Call call) {
+  if (call.count == 0) call.count = 2000;
+  return {call, call, call};
+}
+
+/// Only its greeting keeps a rank from running through the empty call and into a bank in use.
+std::vector<Call> around_an_empty_call(Call call) {
+  std::vector<Call> calls(3, call);
+  calls[0].count = 500;
+  calls[2].count = 2000;
+  return calls;
+}
+
+std::vector<Drill> drills() {
+  return {
+      {"collectives/all_reduce_one_stage.cuh", thrice({.algorithm = one_stage})},
+      {"collectives/all_reduce_one_stage.cuh",
+       thrice({.algorithm = one_stage, .buffers = Buffers::registered})},
+      {"collectives/all_reduce_push.cuh", around_an_empty_call({.algorithm = push})},
+      {"collectives/all_reduce_push_two_stage.cuh",
+       around_an_empty_call({.algorithm = push_two_stage})},
+      {"collectives/all_reduce_two_stage.cuh", thrice({.algorithm = two_stage})},
+      {"collectives/all_reduce_write.cuh", thrice({.algorithm = Algorithm::write})},
+      {"collectives/pieces.cuh", thrice({.algorithm = two_stage})},
+      {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
+      {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
+      {"sync/mailbox.cuh",
+       thrice(
+           {.count = 500, .dtype = DType::i32, .algorithm = push, .data = harness::Data::awkward})},
+      {"sync/team.cuh", thrice({.algorithm = two_stage}), back_to_back},
+      {"sync/team.cuh", around_an_empty_call({.algorithm = push}), changing_streams},
+  };
+}
+
+/// A round is one schedule. A mutant gets many more than it should need.
+constexpr int kIntactRounds = 30;
+constexpr int kMutantRounds = 600;
+
+/// Small blocks, since a thread costs the same whether it has data or not.
+void shrink_grids(Rank& rank) {
+  static constexpr std::array kRules{Rule{kMaxRanks, kAnySize, automatic, 64, 2}};
+  rank.engine.topology.own_rules = {kRules, "the teeth test"};
+}
+
+/// The first thing that goes wrong, if anything does.
+std::optional<std::string> symptom(const harness::Setup& setup, const Drill& drill, int rounds) {
+  std::vector<std::string> mistakes(setup.world);
+  const auto body = [&](Rank& rank) {
+    shrink_grids(rank);
+    Batch batch(rank, drill.calls);
+    const auto side = rank.comm.make_stream();
+    for (int round = 1; round <= rounds; ++round) {
+      batch.load(round);
+      drill.script(rank, batch, side.get());
+      const auto found = batch.verify();
+      if (!found.empty())
+        mistakes[rank.index()] = fmt::format("round {}: {}", round, found[0].text);
+      if (std::ranges::max(rank.gather(static_cast<double>(found.size()))) != 0) return;
+    }
+  };
+  try {
+    harness::run_ranks(setup, body);
+  } catch (const Error& error) {
+    constexpr std::array kSymptoms{ErrorCode::timeout, ErrorCode::mismatch, ErrorCode::device};
+    if (std::ranges::count(kSymptoms, error.code()) == 0) throw;
+    return error.what();
+  }
+  const std::string mistake = std::ranges::max(mistakes);
+  return mistake.empty() ? std::nullopt : std::optional(mistake);
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("teeth");
+
+TEST_CASE("the scan finds uses, nested ones too, and leaves declarations and comments alone") {
+  const Instrumented result = instrument({{"abi.cuh", ""},
+                                          {"arch/any.cuh", "block_sync();\n"},
+                                          {"op.cuh",
+                                           "bool meet(Phase phase);  // then block_sync()\n"
+                                           "return team.meet(at(1), Handover::writes);\n"
+                                           "meeting = x::load_acquire(&flag);\n"}});
+  REQUIRE(result.sites.size() == 3);
+  CHECK(result.sites[1].line == 3);
+  CHECK(result.templates.at("op.cuh") ==
+        "bool meet(Phase phase);  // then block_sync()\n"
+        "return (jitccl_keeps_site(0) ? team.meet(at(1), "
+        "(jitccl_keeps_site(2) ? Handover::writes : Handover::nothing)) : true);\n"
+        "meeting = (jitccl_keeps_site(1) ? x::load_acquire(&flag) : "
+        "jitccl::load_relaxed(&flag));\n");
+}
+
+TEST_CASE("the simulator catches the loss of every barrier, release and acquire") {
+  const Instrumented instrumented = instrument(jit::embedded_templates());
+  REQUIRE_FALSE(instrumented.sites.empty());
+  harness::Setup setup{
+      3, settings_for({.workspace_bytes = 4 * kMiB, .timeout = std::chrono::seconds(20)})};
+  setup.settings.device = "sim:sm90";  // The one family whose kernels overlap.
+  setup.settings.jit.templates = instrumented.templates;
+  INFO("JITCCL_SIM_SEED=", setup.settings.sim_seed);
+
+  std::multimap<int, Drill> drills_by_site;
+  for (const Drill& drill : drills()) {
+    omitted_site = kNoSite;
+    reached_sites.clear();
+    const auto seen = symptom(setup, drill, kIntactRounds);
+    REQUIRE_MESSAGE(!seen, "with nothing taken away from ", drill.file, ": ", *seen);
+    for (const int site : reached_sites) {
+      if (instrumented.sites[site].file == drill.file) drills_by_site.emplace(site, drill);
+    }
+  }
+
+  // A hang is no deadlock while some rank's host is free, so it lasts until the deadline.
+  setup.settings.timeout = std::chrono::seconds(1);
+  for (omitted_site = 0; omitted_site < std::ssize(instrumented.sites); ++omitted_site) {
+    const Site& site = instrumented.sites[omitted_site];
+    INFO(fmt::format("without {} at {}:{}", site.text, site.file, site.line));
+    const auto [first, last] = drills_by_site.equal_range(omitted_site);
+    CHECK_MESSAGE((first != last), "no drill of this file reaches it; add a row to drills()");
+    std::optional<std::string> seen;
+    // Every drill gets a short try first, as most sites are needed by only one of them.
+    for (const int rounds : {kIntactRounds, kMutantRounds}) {
+      for (auto drill = first; drill != last && !seen; ++drill) {
+        seen = symptom(setup, drill->second, rounds);
+      }
+    }
+    CHECK_MESSAGE(seen.has_value(), seen.value_or("nothing went wrong"));
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace jitccl::test
