@@ -19,10 +19,17 @@ add_library(jitccl STATIC
   memory/region.cpp
   memory/workspace.cpp
   ops/all_reduce.cpp
+  ops/all_reduce_rmsnorm.cpp
   ops/arguments.cpp
+  ops/barrier.cpp
+  ops/broadcast.cpp
+  ops/exchange.cpp
   ops/names.cpp
   ops/operation.cpp
   ops/plan.cpp
+  ops/reduce_scatter.cpp
+  ops/send_recv.cpp
+  ops/transfer.cpp
   ops/warm_list.cpp
   sequencer.cpp)
 add_library(jitccl::jitccl ALIAS jitccl)

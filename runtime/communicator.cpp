@@ -4,7 +4,7 @@
 
 #include "runtime/device/backend.hpp"
 #include "runtime/engine.hpp"
-#include "runtime/ops/all_reduce.hpp"
+#include "runtime/ops/collectives.hpp"
 
 namespace jitccl {
 namespace {
@@ -76,6 +76,10 @@ void Communicator::reclaim() {
 
 void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
   const auto call = engine().begin();
+  if (op == Op::send_recv) {
+    engine_->kernels.prepare_links();
+    return;
+  }
   const auto algorithms = options.algorithm == Algorithm::automatic
                               ? reachable_algorithms(operation(op), engine_->topology)
                               : std::vector{options.algorithm};
@@ -88,6 +92,59 @@ void Communicator::all_reduce(const void* input, void* output, std::size_t count
                               Stream stream, const ReduceOptions& options) {
   const auto call = engine().begin_collective();
   enqueue_all_reduce(*engine_, input, output, count, dtype, options, stream);
+}
+
+void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
+                                      std::size_t hidden, DType dtype, const RmsNorm& norm,
+                                      Stream stream) {
+  const auto call = engine().begin_collective();
+  enqueue_all_reduce_rmsnorm(*engine_, input, output, tokens, hidden, dtype, norm, stream);
+}
+
+void Communicator::all_gather(const void* input, void* output, const Shape& shape, DType dtype,
+                              Stream stream, const MoveOptions& options) {
+  const auto call = engine().begin_collective();
+  enqueue_exchange(*engine_, kAllGather, input, output, shape, dtype, options, stream);
+}
+
+void Communicator::reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
+                                  Stream stream, const ReduceOptions& options) {
+  const auto call = engine().begin_collective();
+  enqueue_reduce_scatter(*engine_, input, output, shape, dtype, options, stream);
+}
+
+void Communicator::all_to_all(const void* input, void* output, const Shape& shape, DType dtype,
+                              Stream stream, const MoveOptions& options) {
+  const auto call = engine().begin_collective();
+  enqueue_exchange(*engine_, kAllToAll, input, output, shape, dtype, options, stream);
+}
+
+void Communicator::broadcast(const void* input, void* output, std::size_t count, DType dtype,
+                             int root, Stream stream, const MoveOptions& options) {
+  const auto call = engine().begin_collective();
+  enqueue_broadcast(*engine_, input, output, count, dtype, root, options, stream);
+}
+
+void Communicator::barrier(Stream stream) {
+  const auto call = engine().begin_collective();
+  enqueue_barrier(*engine_, stream);
+}
+
+void Communicator::send(const void* input, std::size_t count, DType dtype, int to, Stream stream,
+                        const MoveOptions& options) {
+  // The output is never written without a rank to receive from; it only names the place.
+  send_recv(input, to, const_cast<void*>(input), kNoRank, count, dtype, stream, options);
+}
+
+void Communicator::recv(void* output, std::size_t count, DType dtype, int from, Stream stream,
+                        const MoveOptions& options) {
+  send_recv(nullptr, kNoRank, output, from, count, dtype, stream, options);
+}
+
+void Communicator::send_recv(const void* input, int to, void* output, int from, std::size_t count,
+                             DType dtype, Stream stream, const MoveOptions& options) {
+  const auto call = engine().begin();
+  enqueue_send_recv(*engine_, input, to, output, from, count, dtype, options, stream);
 }
 
 std::shared_ptr<void> Communicator::make_stream() {

@@ -123,7 +123,7 @@ Engine::Engine(const bootstrap::Membership& membership, const Settings& settings
     : group(membership, settings.timeout),
       device(made_together(group, "open the device", open)),
       topology(agree_on_topology(group, device->info(), settings)),
-      workspace(make_workspace(group, device, settings.workspace_bytes,
+      workspace(make_workspace(group, device, settings.workspace_bytes, topology.max_blocks,
                                transports_to_try(settings, topology, device->info()))),
       buffers(group, device, workspace.transport),
       kernels(group, *device, settings),

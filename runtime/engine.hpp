@@ -30,7 +30,9 @@ class Engine {
   }
   [[nodiscard]] std::unique_lock<std::mutex> begin_collective() {
     auto lock = begin();
-    sequencer.count_call();
+    // Even a call that will be refused counts. Otherwise this rank's next call could pass for the
+    // one that its peers did make.
+    ++workspace.all.position;
     return lock;
   }
   [[nodiscard]] Counters counters();

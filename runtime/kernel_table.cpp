@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "runtime/log.hpp"
 #include "runtime/ops/warm_list.hpp"
 
@@ -13,21 +15,80 @@ constexpr std::chrono::minutes kCompileAllowance{15};
 
 }  // namespace
 
-const Kernel& KernelTable::load(const Specialization& specialization) {
+const Kernel* KernelTable::find(const Specialization& specialization) const {
+  const auto found = std::ranges::find(kernels_, specialization, &Kernel::specialization);
+  return found == kernels_.end() ? nullptr : &*found;
+}
+
+const Kernel& KernelTable::get(const Specialization& specialization) {
+  const Specialization wanted = canonical(specialization);
+  if (const Kernel* kernel = find(wanted)) return *kernel;
   validate(specialization);
-  const jit::KernelSpec spec = kernel_spec(device_.info().target, specialization);
+  const jit::KernelSpec spec = kernel_spec(device_.info().target, wanted);
   // Loading waits for running kernels. Once all ranks are here, those can all end; and none starts
   // another before the step below is over.
   agree_on(spec);
-  Kernel kernel{.specialization = specialization, .id = cache::digest({spec.name}).low};
-  const auto compile_and_load = [&] {
-    const std::array<std::string, 2> entry_points{spec.name, "jitccl_gate"};
-    const auto functions = device_.load(fetch(spec, specialization).image, entry_points);
-    kernel.entry = functions[0];
-    kernel.gate = functions[1];
-  };
-  group_.together("load " + spec.name, compile_and_load, group_.timeout() + kCompileAllowance);
+  Kernel kernel;
+  group_.together(
+      "load " + spec.name, [&] { kernel = load(wanted); }, group_.timeout() + kCompileAllowance);
   return kernels_.emplace_back(std::move(kernel));
+}
+
+Kernel KernelTable::load(const Specialization& specialization) {
+  const jit::KernelSpec spec = kernel_spec(device_.info().target, specialization);
+  const std::array<std::string, 2> entry_points{spec.name, "jitccl_gate"};
+  const auto functions = device_.load(fetch(spec, specialization).image, entry_points);
+  return {specialization, cache::digest({spec.name}).low, functions[0], functions[1]};
+}
+
+void KernelTable::load_link_kernels() {
+  if (!link_kernels_.empty()) return;
+  std::vector<Kernel> loaded;
+  for (const Method& method : operation(Op::send_recv).methods) {
+    loaded.push_back(load(canonical({Op::send_recv, method.algorithm})));
+  }
+  link_kernels_ = std::move(loaded);
+}
+
+void KernelTable::prepare_links() {
+  group_.together("prepare send_recv", [] {});
+  group_.together(
+      "load send_recv", [&] { load_link_kernels(); }, group_.timeout() + kCompileAllowance);
+  receivers_ready_ = senders_ready_ = bootstrap::kEveryRank;
+}
+
+const Kernel& KernelTable::get_for_links(Algorithm algorithm, int to, int from) {
+  if (to >= 0 && (receivers_ready_ & bootstrap::mask_of(to)) != 0) to = -1;
+  if (from >= 0 && (senders_ready_ & bootstrap::mask_of(from)) != 0) from = -1;
+  if (to >= 0 || from >= 0) meet_for_links(to, from);
+  return *std::ranges::find(link_kernels_, algorithm,
+                            [](const Kernel& kernel) { return kernel.specialization.algorithm; });
+}
+
+void KernelTable::meet_for_links(int to, int from) {
+  // Every rank takes its links in the same order, so that no ring of ranks waits on itself.
+  const int rank = group_.rank();
+  std::vector<std::pair<int, int>> links;
+  if (to >= 0) links.emplace_back(rank, to);
+  if (from >= 0) links.emplace_back(from, rank);
+  std::ranges::sort(links);
+  const auto on_each_link = [&](std::string_view step, const std::function<void()>& work,
+                                auto timeout) {
+    for (const auto& [sender, receiver] : links) {
+      try {
+        group_.together(fmt::format("{} from rank {} to rank {}", step, sender, receiver), work,
+                        timeout, bootstrap::mask_of(sender) | bootstrap::mask_of(receiver));
+      } catch (const Error& error) {
+        group_.fail(error);  // The rank at the far end of the other link cannot be kept in step.
+      }
+    }
+  };
+  on_each_link("first send", [] {}, group_.timeout());
+  on_each_link(
+      "load the kernels that send", [&] { load_link_kernels(); },
+      group_.timeout() + kCompileAllowance);
+  if (to >= 0) receivers_ready_ |= bootstrap::mask_of(to);
+  if (from >= 0) senders_ready_ |= bootstrap::mask_of(from);
 }
 
 void KernelTable::agree_on(const jit::KernelSpec& spec) {

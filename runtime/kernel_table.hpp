@@ -24,19 +24,26 @@ class KernelTable {
   KernelTable(bootstrap::Group& group, Device& device, const Settings& settings)
       : group_(group), device_(device), jit_(settings.jit), record_(settings.record) {}
 
-  /// Collective at the first use of a specialisation, and a short search after that.
-  const Kernel& get(const Specialization& specialization) {
-    for (const Kernel& kernel : kernels_) {
-      if (kernel.specialization == specialization) return kernel;
-    }
-    return load(specialization);
-  }
+  /// Collective at the first use of a kernel, and a short search after that.
+  const Kernel& get(const Specialization& specialization);
+  /// The same for send and receive, in which only the ranks `to` and `from` need take part. Each
+  /// may be negative for none.
+  const Kernel& get_for_links(Algorithm algorithm, int to, int from);
+  [[nodiscard]] bool has_link_kernels() const { return !link_kernels_.empty(); }
+  /// Collective: loads the kernels of send and receive for all pairs of ranks.
+  void prepare_links();
 
   [[nodiscard]] Counters counters();
-  void clear() { kernels_.clear(); }
+  void clear() {
+    kernels_.clear();
+    link_kernels_.clear();
+  }
 
  private:
-  const Kernel& load(const Specialization& specialization);
+  [[nodiscard]] const Kernel* find(const Specialization& specialization) const;
+  Kernel load(const Specialization& specialization);
+  void load_link_kernels();
+  void meet_for_links(int to, int from);
   void agree_on(const jit::KernelSpec& spec);
   jit::Binary fetch(const jit::KernelSpec& spec, const Specialization& specialization);
 
@@ -45,6 +52,10 @@ class KernelTable {
   jit::Jit jit_;
   std::optional<std::filesystem::path> record_;
   std::deque<Kernel> kernels_;
+  std::vector<Kernel> link_kernels_;
+  // The peers known to have loaded theirs, for each direction.
+  bootstrap::RankMask receivers_ready_ = 0;
+  bootstrap::RankMask senders_ready_ = 0;
 };
 
 }  // namespace jitccl

@@ -24,20 +24,23 @@ bool can_let_ahead(const Topology& topology, const Plan& plan) {
 
 Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
                      Memory host_failure, const Topology& topology)
-    : group_(group), device_(device), host_failure_(std::move(host_failure)), topology_(topology) {
-  for (int rank = 0; rank < group.world(); ++rank) team_.signals[rank] = workspace.signals(rank);
+    : group_(group),
+      device_(device),
+      host_failure_(std::move(host_failure)),
+      topology_(topology),
+      team_(workspace.all.team) {
   team_.host_failure = new (host_failure_.get()) u64{0};
+  team_.finished = &workspace.signals(group.rank())->finished;
   team_.timeout = group.timeout().count() * device.info().clock_ticks_per_ms;
-  team_.max_blocks = static_cast<u16>(topology.max_blocks);
-  team_.rank = static_cast<u8>(group.rank());
   ++ranks_alive;
 }
 
 Sequencer::~Sequencer() { --ranks_alive; }
 
-TeamArgs Sequencer::enter(const Kernel& kernel, const Plan& plan, u64 call, Stream stream) {
+void Sequencer::follow(const Kernel& kernel, Stream stream) {
   const std::uint64_t capture = device_.capture_id(stream);
-  if (capture != 0) {
+  capturing_ = capture != 0;
+  if (capturing_) {
     if (capture == capture_id_ && stream != captured_stream_) {
       device_.order(captured_stream_, stream);
     }
@@ -50,11 +53,19 @@ TeamArgs Sequencer::enter(const Kernel& kernel, const Plan& plan, u64 call, Stre
     }
     eager_stream_ = stream;
   }
-  team_.fingerprint = fingerprint({kernel.id, ++position_, call, static_cast<u64>(plan.blocks),
-                                   static_cast<u64>(plan.threads)});
-  team_.lets_ahead = can_let_ahead(topology_, plan);
-  team_.counted = capture == 0;
-  return team_;
+}
+
+void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan,
+                       u64 call, Stream stream) {
+  follow(kernel, stream);
+  team = channel.team;
+  team.host_failure = team_.host_failure;
+  team.finished = capturing_ ? nullptr : team_.finished;
+  team.fingerprint = fingerprint({kernel.id, ++channel.position, call,
+                                  static_cast<u64>(plan.blocks), static_cast<u64>(plan.threads)});
+  team.timeout = team_.timeout;
+  team.blocks = static_cast<u16>(plan.blocks);
+  team.lets_ahead = can_let_ahead(topology_, plan);
 }
 
 void Sequencer::check() {

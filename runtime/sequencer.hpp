@@ -25,18 +25,17 @@ class Sequencer {
   Sequencer& operator=(const Sequencer&) = delete;
   ~Sequencer();
 
-  /// Notes that the caller has made a call, even one that will be refused. Otherwise this rank's
-  /// next call could pass for the one that its peers did make.
-  void count_call() { ++position_; }
+  /// Completes a team's arguments for one launch. `call` is a fingerprint of the call's own.
+  void enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan, u64 call,
+              Stream stream);
 
-  /// Fills in `args.team` and launches. `call` is a fingerprint of the call's arguments.
+  /// Launches a kernel whose teams have been enlisted.
   template <class Args>
-  void launch(const Kernel& kernel, const Plan& plan, u64 call, Args& args, Stream stream,
-              std::span<const Extent> buffers = {}) {
-    args.team = enter(kernel, plan, call, stream);
-    device_.launch({kernel.entry.get(), plan.blocks, plan.threads,
-                    std::as_bytes(std::span(&args, 1)), stream, buffers});
-    if (args.team.counted) counted_blocks_ += plan.blocks;
+  void launch(const Kernel& kernel, int blocks, int threads, const Args& args, Stream stream,
+              std::span<const Extent> buffers) {
+    device_.launch(
+        {kernel.entry.get(), blocks, threads, std::as_bytes(std::span(&args, 1)), stream, buffers});
+    if (!capturing_) counted_blocks_ += blocks;
   }
 
   /// Throws if a kernel or a step on the host has failed.
@@ -44,15 +43,16 @@ class Sequencer {
   void release() { host_failure_.reset(); }
 
  private:
-  TeamArgs enter(const Kernel& kernel, const Plan& plan, u64 call, Stream stream);
+  /// Makes what comes next on `stream` run after this communicator's earlier launches.
+  void follow(const Kernel& kernel, Stream stream);
   [[nodiscard]] Error describe(const Failure& failure) const;
 
   bootstrap::Group& group_;
   Device& device_;
   Memory host_failure_;
   const Topology& topology_;
-  TeamArgs team_{};
-  u64 position_ = 0;
+  TeamArgs team_;  ///< Of all ranks, with what every launch has in common.
+  bool capturing_ = false;
   u64 counted_blocks_ = 0;
   Stream eager_stream_ = nullptr;
   Stream captured_stream_ = nullptr;

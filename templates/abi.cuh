@@ -38,29 +38,35 @@ struct Failure {
   u32 call;
 };
 
-/// Heads each rank's workspace, and starts as zeros. Peers only ever store to it.
+/// A team is all ranks, or the two ends of a link. Each member has one of these for it, which
+/// starts as zeros. Peers only ever store to it.
 ///
 /// Calls alternate between two banks of flags, mailbox and staging memory. That is enough because
 /// every call hears from every peer: once call n + 1 has ended here, all have finished call n.
 struct Signals {
-  /// [bank][phase][block][sender]: the sender's fingerprint, until the receiver clears it.
-  u64 flags[2][2][kMaxBlocks][kMaxRanks];
-  /// Calls so far. Each block has a copy, so that none advances a count that another has to read.
-  u32 calls[kMaxBlocks];
+  /// Low half: calls so far. High half: calls that used the row statistics. Each block has a copy,
+  /// so that none advances a count that another has to read.
+  u64 calls[kMaxBlocks];
   alignas(128) u64 failure;
   alignas(128) u64 running;           ///< Calls under way; more than one is an error.
   alignas(128) u64 finished;          ///< Blocks that have ended, of launches outside graphs.
   alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
+  /// [block][bank][phase][sender]: the sender's fingerprint, until the receiver clears it. Only the
+  /// rows of TeamArgs::max_blocks exist.
+  alignas(128) u64 flags[kMaxBlocks][2][2][kMaxRanks];
 };
 
 struct TeamArgs {
   Signals* signals[kMaxRanks];
-  u64* host_failure;  ///< Host memory, where a failure is reported.
-  u64 fingerprint;    ///< Stands for the kernel, the size and the shared buffers. Never zero.
-  u64 timeout;        ///< In ticks of the device's clock.
+  u64* host_failure;      ///< Host memory, where a failure is reported.
+  u64* finished;          ///< Counts this launch's blocks as they end; null in a graph.
+  u64 fingerprint;        ///< Stands for the kernel, the size and the shared buffers. Never zero.
+  u64 timeout;            ///< In ticks of the device's clock.
+  u8 members[kMaxRanks];  ///< Their ranks in the communicator.
+  u16 first_block;        ///< The team has `blocks` of the grid, from here on.
+  u16 blocks;
   u16 max_blocks;
-  u8 rank;
-  bool counted;     ///< Add to Signals::finished.
+  u8 rank;          ///< In the team.
   bool lets_ahead;  ///< The stream's next kernel may take its seats while this one waits.
 };
 
@@ -75,11 +81,40 @@ struct CollectiveArgs {
   TeamArgs team;
   const void* input;
   void* output;
-  u32 bytes;
+  u32 bytes;  ///< Of the buffer or, if it has a part for each rank, of one part.
+  // A part is rows of `row_bytes`, `pitch` apart, and starts `step` after the part before it.
+  u32 row_bytes;
+  u64 pitch;
+  u64 step;
+  int root;
   Window sources;  ///< Where the ranks' inputs meet: the inputs themselves, or workspace.
   Window sinks;    ///< Where results go: the outputs themselves, or workspace.
 };
 inline constexpr u32 kMaxLaunchBytes = 1U << 30;
+
+/// A send and a receive, each by a team of two in which rank 0 sends. Either may have no blocks.
+struct LinkArgs {
+  CollectiveArgs send;
+  CollectiveArgs receive;
+};
+
+/// All-reduce, residual and RMSNorm over `tokens` rows. `sum.output` takes the result, if not null.
+struct NormArgs {
+  CollectiveArgs sum;
+  const void* residual;  ///< May be null.
+  void* residual_out;
+  const void* weight;
+  void* fp8_output;           ///< May be null; otherwise one of the next two is not.
+  const float* static_scale;  ///< One for all rows.
+  float* token_scales;        ///< Written, one a row.
+  u64* statistics;            ///< Two arrays of `statistic_slots`, of this rank alone.
+  u32 statistic_slots;
+  u32 tokens;
+  u32 row_packs;
+  float inverse_hidden;
+  float epsilon;
+  bool one_plus_weight;
+};
 
 /// Holds a stream back until Signals::finished reaches `blocks`.
 struct GateArgs {

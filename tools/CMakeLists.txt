@@ -1,9 +1,12 @@
 add_library(jitccl_harness STATIC
   harness/batch.cpp
+  harness/content.cpp
   harness/elements.cpp
+  harness/norm_workload.cpp
   harness/ranks.cpp
   harness/timing.cpp
   harness/workload.cpp)
+target_compile_options(jitccl_harness PRIVATE -ffp-contract=off)  # References round as kernels do.
 jitccl_expose(jitccl_harness tools)
 target_link_libraries(jitccl_harness PUBLIC jitccl PRIVATE fmt::fmt)
 
@@ -12,5 +15,7 @@ add_subdirectory(cli)
 add_executable(example_all_reduce examples/all_reduce.cpp)
 target_link_libraries(example_all_reduce PRIVATE jitccl::jitccl)
 
-add_executable(benchmark_overheads benchmarks/overheads.cpp)
-target_link_libraries(benchmark_overheads PRIVATE jitccl_harness fmt::fmt)
+foreach(name fused_norm overheads)
+  add_executable(benchmark_${name} benchmarks/${name}.cpp)
+  target_link_libraries(benchmark_${name} PRIVATE jitccl_harness fmt::fmt)
+endforeach()

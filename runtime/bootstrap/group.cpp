@@ -15,7 +15,7 @@ constexpr std::size_t kMaxReasonBytes = 4096;
 }  // namespace
 
 std::vector<Message> Group::gather(std::string_view step, const std::function<Message()>& work,
-                                   std::optional<Timeout> timeout) {
+                                   std::optional<Timeout> timeout, RankMask ranks) {
   check();
   Message mine;
   std::exception_ptr own_error;
@@ -29,12 +29,13 @@ std::vector<Message> Group::gather(std::string_view step, const std::function<Me
 
   std::vector<Message> all;
   try {
-    all = mesh_.exchange(step, mine.bytes, timeout.value_or(timeout_), mine.fd.get());
+    all = mesh_.exchange(step, mine.bytes, timeout.value_or(timeout_), mine.fd.get(), ranks);
   } catch (const Error& error) {
     fail(error);
   }
   if (own_error) std::rethrow_exception(own_error);
   for (int peer = 0; peer < world(); ++peer) {
+    if ((ranks & mask_of(peer)) == 0) continue;
     const bool done = all[peer].bytes.starts_with(kDone);
     all[peer].bytes.erase(0, 1);
     if (!done) {
@@ -46,12 +47,12 @@ std::vector<Message> Group::gather(std::string_view step, const std::function<Me
 }
 
 void Group::together(std::string_view step, const std::function<void()>& work,
-                     std::optional<Timeout> timeout) {
+                     std::optional<Timeout> timeout, RankMask ranks) {
   const auto with_no_result = [&] {
     work();
     return Message{};
   };
-  gather(step, with_no_result, timeout);
+  gather(step, with_no_result, timeout, ranks);
 }
 
 void Group::fail(const Error& error) {

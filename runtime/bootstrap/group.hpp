@@ -27,10 +27,10 @@ class Group {
   /// Runs `work` on every rank, and returns what each made. If it throws on one rank, this throws
   /// on all, and they stay in step. If a rank is late or gone, the group fails.
   std::vector<Message> gather(std::string_view step, const std::function<Message()>& work,
-                              std::optional<Timeout> timeout = {});
+                              std::optional<Timeout> timeout = {}, RankMask ranks = kEveryRank);
   /// The same for work with no result.
   void together(std::string_view step, const std::function<void()>& work,
-                std::optional<Timeout> timeout = {});
+                std::optional<Timeout> timeout = {}, RankMask ranks = kEveryRank);
 
   [[nodiscard]] bool failed() const { return failure_.has_value(); }
   /// Throws the failure, if there has been one.

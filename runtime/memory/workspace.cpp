@@ -2,28 +2,112 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <bit>
+
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
 
 namespace jitccl {
 namespace {
 
-constexpr std::size_t kPage = 4096;
+constexpr std::size_t kPage = 1024;
+constexpr int kMaxLinkBlocks = 64;
 
+std::size_t pages(std::size_t bytes) { return bytes / kPage * kPage; }
+
+/// Offsets in a workspace, the same on every rank. Links take a fifth of what signals leave.
 struct Layout {
-  explicit Layout(std::size_t bytes)
-      : mailbox_bank(bytes / 8 / kPage * kPage),
-        sources((kMailbox + 2 * (mailbox_bank + mailbox_bank / kPackBytes)) / kPage * kPage +
-                kPage),
-        staging_bank((bytes - sources) / 4 / kPage * kPage),
-        sinks(sources + 2 * staging_bank) {}
+  Layout(std::size_t bytes, int world, int blocks)
+      : link_blocks(std::min(blocks, kMaxLinkBlocks)), links(world - 1) {
+    const auto signal_bytes = [](int rows) {
+      return pages(offsetof(Signals, flags) + rows * sizeof(Signals::flags[0])) + kPage;
+    };
+    take(signal_bytes(blocks));
+    link_signals = take(signal_bytes(link_blocks), 2 * links);
+    statistics = take(std::bit_floor(bytes / 64));
+    zeroed_bytes = used_;
 
-  static constexpr std::size_t kMailbox = sizeof(Signals) / kPage * kPage + kPage;
-  std::size_t mailbox_bank;
-  std::size_t sources;
-  std::size_t staging_bank;
-  std::size_t sinks;
+    const std::size_t room = bytes - used_;
+    const std::size_t link_room = links == 0 ? 0 : room / 5 / links;
+    mailbox = take(pages(room / 4));
+    link_mailboxes = take(pages(link_room / 3), links);
+    emptied_bytes = used_ - zeroed_bytes;
+    link_staging = take(pages(link_room * 2 / 3), links);
+    staging = take(pages((bytes - used_) / 2), 2);
+  }
+
+  /// Equal areas, side by side.
+  struct Areas {
+    std::size_t start;
+    std::size_t bytes;
+    [[nodiscard]] std::size_t at(int index) const { return start + index * bytes; }
+  };
+
+  int link_blocks;
+  int links;
+  Areas link_signals{};  ///< A sender's and a receiver's for each peer.
+  Areas statistics{};
+  Areas mailbox{};
+  Areas link_mailboxes{};
+  Areas link_staging{};
+  Areas staging{};
+  std::size_t zeroed_bytes;   ///< From the start.
+  std::size_t emptied_bytes;  ///< After those.
+
+ private:
+  Areas take(std::size_t bytes, int count = 1) {
+    return {std::exchange(used_, used_ + count * bytes), bytes};
+  }
+  std::size_t used_ = 0;
 };
+
+Window staging_window(const Region& region, Layout::Areas areas, int index) {
+  return region.window(areas.at(index), pages(areas.bytes / 2));
+}
+
+/// Each slot of a mailbox also has a byte for its note.
+Window mailbox_window(const Region& region, Layout::Areas areas, int index) {
+  return region.window(areas.at(index), pages(areas.bytes / 2 / (kPackBytes + 1) * kPackBytes));
+}
+
+/// A link's data waits at the receiver, which is rank 1 of its team.
+Channel link(const Region& region, const Layout& layout, int sender, int receiver, int own_rank) {
+  const auto place = [](int peer, int at) { return peer > at ? peer - 1 : peer; };
+  const auto signals = [&](int rank, int index) {
+    return reinterpret_cast<Signals*>(region.on[rank].get() + layout.link_signals.at(index));
+  };
+  const auto at_receiver = [&](const Window& window) {
+    return Window{{nullptr, window.base[receiver]}, window.bank_packs};
+  };
+  const int index = place(sender, receiver);
+  return {.team = {.signals = {signals(sender, 2 * place(receiver, sender)),
+                               signals(receiver, 2 * index + 1)},
+                   .members = {static_cast<u8>(sender), static_cast<u8>(receiver)},
+                   .max_blocks = static_cast<u16>(layout.link_blocks),
+                   .rank = static_cast<u8>(own_rank == receiver)},
+          .world = 2,
+          .mailbox = at_receiver(mailbox_window(region, layout.link_mailboxes, index)),
+          .sinks = at_receiver(staging_window(region, layout.link_staging, index))};
+}
+
+void open_channels(Workspace& workspace, const Layout& layout, int rank, int world, int blocks) {
+  const Region& region = workspace.region;
+  workspace.all = {.team = {.max_blocks = static_cast<u16>(blocks), .rank = static_cast<u8>(rank)},
+                   .world = world,
+                   .mailbox = mailbox_window(region, layout.mailbox, 0),
+                   .sources = staging_window(region, layout.staging, 0),
+                   .sinks = staging_window(region, layout.staging, 1)};
+  for (int peer = 0; peer < world; ++peer) {
+    workspace.all.team.signals[peer] = reinterpret_cast<Signals*>(region.on[peer].get());
+    workspace.all.team.members[peer] = static_cast<u8>(peer);
+    if (peer == rank) continue;
+    workspace.to[peer] = link(region, layout, rank, peer, rank);
+    workspace.from[peer] = link(region, layout, peer, rank, rank);
+  }
+  workspace.statistics = {reinterpret_cast<u64*>(region.on[rank].get() + layout.statistics.start),
+                          layout.statistics.bytes / sizeof(u64)};
+}
 
 /// Drivers have been known to report peer access and then drop the writes.
 void probe(bootstrap::Group& group, Device& device, const Workspace& workspace, Stream stream) {
@@ -58,36 +142,34 @@ void probe(bootstrap::Group& group, Device& device, const Workspace& workspace, 
 }
 
 Workspace make_over(Transport transport, bootstrap::Group& group,
-                    const std::shared_ptr<Device>& device, std::size_t bytes) {
-  const Layout layout(bytes);
+                    const std::shared_ptr<Device>& device, std::size_t bytes, int max_blocks) {
+  const Layout layout(bytes, group.world(), max_blocks);
   std::unique_ptr<Queue> queue;
   Workspace workspace{.transport = transport};
   workspace.region = share(group, device, "share the workspace", bytes, [&] {
     queue = device->make_queue();
     Memory memory = device->allocate(bytes, transport, MemoryUse::signals);
     // Peers learn of the memory only after this, so no signal of theirs can be wiped.
-    device->fill(memory.get(), 0, Layout::kMailbox / 4, queue->stream());
-    device->fill(memory.get() + Layout::kMailbox, kEmptyWord, 2 * layout.mailbox_bank / 4,
+    device->fill(memory.get(), 0, layout.zeroed_bytes / 4, queue->stream());
+    device->fill(memory.get() + layout.zeroed_bytes, kEmptyWord, layout.emptied_bytes / 4,
                  queue->stream());
     device->synchronize(queue->stream());
     return memory;
   });
+  open_channels(workspace, layout, group.rank(), group.world(), max_blocks);
   probe(group, *device, workspace, queue->stream());
-  workspace.mailbox = workspace.region.window(Layout::kMailbox, layout.mailbox_bank);
-  workspace.sources = workspace.region.window(layout.sources, layout.staging_bank);
-  workspace.sinks = workspace.region.window(layout.sinks, layout.staging_bank);
   return workspace;
 }
 
 }  // namespace
 
 Workspace make_workspace(bootstrap::Group& group, const std::shared_ptr<Device>& device,
-                         std::size_t bytes, std::span<const Transport> transports) {
+                         std::size_t bytes, int max_blocks, std::span<const Transport> transports) {
   std::string reasons;
   int culprit = -1;
   for (const Transport transport : transports) {
     try {
-      return make_over(transport, group, device, bytes);
+      return make_over(transport, group, device, bytes, max_blocks);
     } catch (const Error& error) {
       group.check();  // Otherwise every rank has thrown at the same step, and all move on.
       const std::string reason = fmt::format("{}: {}", name(transport), error.what());

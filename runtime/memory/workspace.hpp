@@ -4,26 +4,38 @@
 
 namespace jitccl {
 
-/// The memory through which ranks signal and stage, mapped by all:
-///
-///     Signals | mailbox x 2 banks | its notes | sources x 2 banks | sinks x 2 banks
+/// The part of the workspaces that one team uses: all ranks, or a sender and a receiver.
+struct Channel {
+  TeamArgs team{};  ///< With its signals, members, rank and max_blocks.
+  int world = 0;
+  Window mailbox{};  ///< Two banks, then the notes.
+  Window sources{};
+  Window sinks{};
+  u64 position = 0;  ///< Calls and launches so far.
+
+  /// Rows that a call can use in the mailbox, in whole groups.
+  [[nodiscard]] std::size_t mailbox_rows() const {
+    return mailbox.bank_packs / kRowGroup / (world > 1 ? world - 1 : 1) * kRowGroup;
+  }
+};
+
+/// The memory through which ranks signal and stage, mapped by all.
 struct Workspace {
-  static constexpr std::size_t kMinBytes = std::size_t{1} << 20;
+  static constexpr std::size_t kMinBytes = std::size_t{2} << 20;
   static constexpr std::size_t kMaxBytes = std::size_t{4} << 30;
 
   Region region;
   Transport transport = Transport::automatic;
-  Window mailbox{};
-  Window sources{};
-  Window sinks{};
+  Channel all;
+  std::array<Channel, kMaxRanks> to;    ///< For sending to each peer.
+  std::array<Channel, kMaxRanks> from;  ///< For receiving from each peer.
+  std::span<u64> statistics;            ///< For NormArgs.
 
-  [[nodiscard]] Signals* signals(int rank) const {
-    return reinterpret_cast<Signals*>(region.on[rank].get());
-  }
+  [[nodiscard]] Signals* signals(int rank) const { return all.team.signals[rank]; }
 };
 
 /// Collective: sets up a workspace over the first transport that is proven to work for all ranks.
 Workspace make_workspace(bootstrap::Group& group, const std::shared_ptr<Device>& device,
-                         std::size_t bytes, std::span<const Transport> transports);
+                         std::size_t bytes, int max_blocks, std::span<const Transport> transports);
 
 }  // namespace jitccl

@@ -1,17 +1,11 @@
-#include "runtime/ops/all_reduce.hpp"
-
-#include <algorithm>
-
-#include "runtime/engine.hpp"
-#include "runtime/ops/arguments.hpp"
+#include "runtime/ops/collectives.hpp"
+#include "runtime/ops/transfer.hpp"
 
 namespace jitccl {
 namespace {
 
 using enum Algorithm;
 
-constexpr std::array kDTypes{DType::f32, DType::f16, DType::bf16, DType::i32};
-constexpr std::array kReductions{ReduceOp::sum, ReduceOp::avg, ReduceOp::max, ReduceOp::min};
 constexpr std::array kMethods{
     Method{one_stage, 1, "all_reduce_one_stage", Work::message},
     Method{two_stage, 2, "all_reduce_two_stage", Work::slice},
@@ -83,70 +77,31 @@ RuleTable rules(jit::Family family, Placement placement) {
   return {kNvidiaRules, "vLLM's, FlashInfer's and MSCCL++'s published thresholds"};
 }
 
-bool uses_mailbox(Algorithm algorithm) { return algorithm == push || algorithm == push_two_stage; }
-
-/// The most that one launch can take through the workspace.
-std::size_t staged_capacity(Algorithm algorithm, const Workspace& workspace, std::size_t world) {
-  std::size_t packs = workspace.sources.bank_packs / world * world;
-  const std::size_t groups =
-      workspace.mailbox.bank_packs / kRowGroup / std::max<std::size_t>(world - 1, 1);
-  if (algorithm == push) packs = groups * kRowGroup;
-  if (algorithm == push_two_stage) packs = groups / 2 * kRowGroup * world;
-  return std::min<std::size_t>(packs * kPackBytes, kMaxLaunchBytes);
+/// The most that one launch can take through the workspace, in packs.
+std::size_t capacity_of(Algorithm algorithm, const Channel& channel) {
+  if (algorithm == push) return channel.mailbox_rows();
+  if (algorithm == push_two_stage)
+    return channel.mailbox_rows() / kRowGroup / 2 * kRowGroup * channel.world;
+  return std::size_t{channel.sources.bank_packs} / channel.world * channel.world;
 }
 
 }  // namespace
 
-const Operation kAllReduce{Op::all_reduce, "all_reduce", kDTypes, kReductions, kMethods, rules};
+const Operation kAllReduce{Op::all_reduce, "all_reduce", kReducibleDTypes, kReductions,
+                           kMethods,       rules,        kReducing};
 
 void enqueue_all_reduce(Engine& engine, const void* input, void* output, std::size_t count,
                         DType dtype, const ReduceOptions& options, Stream stream) {
-  const std::size_t bytes = byte_count(kAllReduce, count, dtype);
-  check_buffer(kAllReduce, "input", input, bytes, dtype);
-  check_buffer(kAllReduce, "output", output, bytes, dtype);
-  if (input != output) check_disjoint(kAllReduce, input, bytes, output, bytes);
-
-  Place source = engine.buffers.find(input, bytes);
-  Place sink = engine.buffers.find(output, bytes);
-  const int world = engine.topology.world;
-  Reach reach = input == output ? Reach::registered_in_place : Reach::registered;
-  if (!source || !sink) reach = Reach::plain;
-  const Plan chosen = plan(kAllReduce, engine.topology, {bytes, reach, options.algorithm});
-  const Algorithm algorithm = chosen.method->algorithm;
-  const Kernel& kernel =
-      engine.kernels.get({Op::all_reduce, algorithm, dtype, options.reduce, world});
-
+  Transfer transfer(engine, kAllReduce, input, output, dtype,
+                    {1, byte_count(kAllReduce, count, dtype)});
+  const Algorithm algorithm = transfer.choose(options.algorithm, options.reduce);
   // In place, one stage would overwrite an input that peers are still reading.
   const bool reads_inputs = algorithm == two_stage || (algorithm == one_stage && input != output);
   const bool writes_outputs = algorithm == two_stage || algorithm == Algorithm::write;
-  if (!reads_inputs) source = {};
-  if (!writes_outputs) sink = {};
-  const bool needs_workspace = !source || (writes_outputs && !sink);
-  const Workspace& workspace = engine.workspace;
-  const std::size_t capacity =
-      needs_workspace ? staged_capacity(algorithm, workspace, world) : kMaxLaunchBytes;
-  const u64 mark =
-      fingerprint({bytes, source.buffer_id, source.offset, sink.buffer_id, sink.offset});
-
-  // An empty message is launched too, so that a rank that passes another count is noticed.
-  std::size_t done = 0;
-  do {
-    std::size_t piece = std::min(bytes - done, capacity);
-    // Peers are reached in whole packs, so a ragged end goes through the workspace on its own.
-    if (piece < kPackBytes) source = sink = {};
-    if (source || sink) piece -= piece % kPackBytes;
-    const Window& staging = uses_mailbox(algorithm) ? workspace.mailbox : workspace.sources;
-    CollectiveArgs args{
-        .input = static_cast<const std::byte*>(input) + done,
-        .output = static_cast<std::byte*>(output) + done,
-        .bytes = static_cast<u32>(piece),
-        .sources = source ? source.region->window(source.offset + done) : staging,
-        .sinks = sink ? sink.region->window(sink.offset + done) : workspace.sinks,
-    };
-    const std::array buffers{Extent{args.input, piece}, Extent{args.output, piece}};
-    engine.sequencer.launch(kernel, chosen, mark, args, stream, buffers);
-    done += piece;
-  } while (done < bytes);
+  if (reads_inputs) transfer.share_input();
+  if (writes_outputs) transfer.share_output();
+  const bool staged = !transfer.shares_input() || (writes_outputs && !transfer.shares_output());
+  transfer.launch(staged ? capacity_of(algorithm, engine.workspace.all) : kUnlimited, stream);
 }
 
 }  // namespace jitccl

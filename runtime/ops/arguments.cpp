@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <jitccl/error.hpp>
 
 #include "runtime/ops/names.hpp"
@@ -11,13 +12,49 @@ namespace {
 
 constexpr std::size_t kMaxCount = std::size_t{1} << 40;
 
-[[noreturn]] void refuse(const Operation& op, std::string_view problem) {
-  throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", op.name, problem));
-}
-
 std::uintptr_t address(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
 }  // namespace
+
+Shape::Shape(std::span<const std::size_t> extents) : dims_(extents.size()) {
+  if (dims_ < 1 || dims_ > kMaxDims) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("a shape has 1 to {} dimensions, not {}", kMaxDims, dims_));
+  }
+  std::ranges::copy(extents, extents_.begin());
+}
+
+void refuse(const Operation& op, std::string_view problem) {
+  throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", op.name, problem));
+}
+
+Rows part_of(const Operation& op, const Shape& shape, int dim, int parts, DType dtype) {
+  const auto extents = shape.extents();
+  const auto dims = static_cast<int>(extents.size());
+  if (dim < -dims || dim >= dims) {
+    refuse(op,
+           fmt::format("there is no dimension {}. Valid values: {} to {}", dim, -dims, dims - 1));
+  }
+  const int cut = dim < 0 ? dim + dims : dim;
+  if (extents[cut] % parts != 0) {
+    refuse(op, fmt::format("dimension {} has {} elements, which {} ranks cannot share evenly", dim,
+                           extents[cut], parts));
+  }
+  if (std::ranges::count(extents, 0U) != 0) return {1, byte_count(op, 0, dtype)};
+  std::size_t outer = 1;
+  std::size_t all = 1;
+  for (int k = 0; k < dims; ++k) {
+    if (extents[k] > kMaxCount / all) refuse(op, "the shape is above the limit of 2^40 elements");
+    all *= extents[k];
+    if (k < cut) outer = all;
+  }
+  return {outer, byte_count(op, all / outer / parts, dtype)};
+}
+
+void check_rank(const Operation& op, std::string_view role, int rank, int world) {
+  if (rank >= 0 && rank < world) return;
+  refuse(op, fmt::format("the {} is rank {}. Valid values: 0 to {}", role, rank, world - 1));
+}
 
 std::size_t byte_count(const Operation& op, std::size_t count, DType dtype) {
   if (count > kMaxCount) refuse(op, fmt::format("a count of {} is above the limit of 2^40", count));
@@ -34,10 +71,13 @@ void check_buffer(const Operation& op, std::string_view role, const void* data, 
   }
 }
 
+bool overlap(const void* one, std::size_t one_bytes, const void* other, std::size_t other_bytes) {
+  return address(one) < address(other) + other_bytes && address(other) < address(one) + one_bytes;
+}
+
 void check_disjoint(const Operation& op, const void* input, std::size_t input_bytes,
                     const void* output, std::size_t output_bytes) {
-  if (address(input) < address(output) + output_bytes &&
-      address(output) < address(input) + input_bytes) {
+  if (overlap(input, input_bytes, output, output_bytes)) {
     refuse(op, "the input and the output overlap, but not as an in-place call would have them");
   }
 }

@@ -6,9 +6,22 @@
 
 namespace jitccl {
 
+[[noreturn]] void refuse(const Operation& op, std::string_view problem);
+
+/// One rank's part of a tensor: `count` runs of `bytes`, between which lie the other ranks'.
+struct Rows {
+  std::size_t count;
+  std::size_t bytes;
+  [[nodiscard]] std::size_t total() const { return count * bytes; }
+};
+/// The part that results from cutting dimension `dim` of `shape` into `parts`.
+Rows part_of(const Operation& op, const Shape& shape, int dim, int parts, DType dtype);
+
+void check_rank(const Operation& op, std::string_view role, int rank, int world);
 std::size_t byte_count(const Operation& op, std::size_t count, DType dtype);
 void check_buffer(const Operation& op, std::string_view role, const void* data, std::size_t bytes,
                   DType dtype);
+bool overlap(const void* one, std::size_t one_bytes, const void* other, std::size_t other_bytes);
 void check_disjoint(const Operation& op, const void* input, std::size_t input_bytes,
                     const void* output, std::size_t output_bytes);
 

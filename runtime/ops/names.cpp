@@ -12,15 +12,22 @@ namespace jitccl {
 namespace {
 
 /// An enumerator's name, then its other spellings. A table has a row for each, in their order.
-using Spellings = std::array<std::string_view, 5>;
+using Spellings = std::array<std::string_view, 6>;
 
 constexpr std::array kDTypes{
     Spellings{"f32", "fp32", "float32", "float"},
     Spellings{"f16", "fp16", "float16", "half"},
     Spellings{"bf16", "bfloat16"},
     Spellings{"i32", "int32", "int", "s32"},
+    Spellings{"f8_e4m3", "fp8", "e4m3", "fp8e4m3", "float8e4m3fn", "f8"},
+    Spellings{"f8_e5m2", "e5m2", "fp8e5m2", "float8e5m2"},
+    Spellings{"i8", "int8"},
+    Spellings{"u8", "uint8", "byte", "bool"},
+    Spellings{"i16", "int16"},
+    Spellings{"i64", "int64"},
+    Spellings{"f64", "fp64", "float64", "double"},
 };
-constexpr std::array<std::size_t, kDTypes.size()> kSizes{4, 2, 2, 4};
+constexpr std::array<std::size_t, kDTypes.size()> kSizes{4, 2, 2, 4, 1, 1, 1, 1, 2, 8, 8};
 constexpr std::array kReductions{
     Spellings{"sum", "add"},
     Spellings{"avg", "average", "mean"},

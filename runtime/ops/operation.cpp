@@ -7,14 +7,15 @@
 #include <jitccl/error.hpp>
 
 #include "jit/text.hpp"
-#include "runtime/ops/all_reduce.hpp"
+#include "runtime/ops/collectives.hpp"
 #include "runtime/ops/names.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
 namespace {
 
-constexpr std::array kOperations{&kAllReduce};
+constexpr std::array kOperations{&kAllReduce, &kAllGather, &kReduceScatter, &kAllToAll,
+                                 &kBroadcast, &kSendRecv,  &kBarrier,       &kAllReduceRmsNorm};
 
 template <class Range, class Name>
 [[noreturn]] void refuse(const std::string& problem, const Range& valid, Name name_of) {
@@ -27,7 +28,7 @@ template <class Range, class Name>
 
 template <class Enum>
 void require_among(const Operation& op, Enum value, std::span<const Enum> valid) {
-  if (std::ranges::find(valid, value) != valid.end()) return;
+  if (valid.empty() || std::ranges::find(valid, value) != valid.end()) return;
   refuse(fmt::format("{} does not take {}", op.name, name(value)), valid,
          [](Enum other) { return name(other); });
 }
@@ -62,6 +63,15 @@ const Operation& parse_operation(std::string_view text) {
          std::mem_fn(&Operation::name));
 }
 
+Specialization canonical(Specialization specialization) {
+  constexpr Specialization kUsual;
+  const Operation& op = operation(specialization.op);
+  if (!op.signature.has_dtype) specialization.dtype = kUsual.dtype;
+  if (op.reductions.empty()) specialization.reduce = kUsual.reduce;
+  if (!op.signature.has_world) specialization.world = 2;
+  return specialization;
+}
+
 void validate(const Specialization& specialization) {
   const Operation& op = operation(specialization.op);
   static_cast<void>(op.method(specialization.algorithm));
@@ -78,29 +88,50 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
   const auto& [id, algorithm, dtype, reduce, world] = specialization;
   const Operation& op = operation(id);
   const Method& method = op.method(algorithm);
-  return {
+  const Signature& signature = op.signature;
+  jit::KernelSpec spec{
       .target = target,
       .op = std::string(op.name),
-      .title = fmt::format("{}, {} ({}-stage): {} {}, {} rank{}", op.name, name(algorithm),
-                           method.stages, name(dtype), name(reduce), world, world == 1 ? "" : "s"),
-      .name = fmt::format("{}_{}_{}_w{}", method.function, name(dtype), name(reduce), world),
+      .title = fmt::format("{}, {} ({}-stage)", op.name, name(algorithm), method.stages),
+      .name = fmt::format("{}_{}", op.name, name(algorithm)),
       .header = fmt::format("collectives/{}.cuh", method.function),
       .function = fmt::format("jitccl::{}", method.function),
-      .template_arguments = {fmt::format("jitccl::{}", name(dtype)),
-                             "jitccl::" + capitalized(name(reduce)),
-                             fmt::format("/*World=*/{}", world)},
-      .args_type = "jitccl::CollectiveArgs",
+      .args_type = fmt::format("jitccl::{}", signature.args_type),
       .max_threads = kMaxThreads,
       // Half a multiprocessor a block leaves room for a second communicator, or the next call.
       .min_blocks = 2,
   };
+  const auto add = [&](std::string_view title, std::string_view suffix,
+                       const std::string& argument) {
+    spec.title += title;
+    spec.name += suffix;
+    spec.template_arguments.push_back(argument);
+  };
+  if (!signature.pattern.empty()) add("", "", fmt::format("jitccl::{}", signature.pattern));
+  if (signature.has_dtype) {
+    add(fmt::format(": {}", name(dtype)), fmt::format("_{}", name(dtype)),
+        fmt::format("jitccl::{}", name(dtype)));
+  }
+  if (signature.has_reduction) {
+    add(fmt::format(" {}", name(reduce)), fmt::format("_{}", name(reduce)),
+        "jitccl::" + capitalized(name(reduce)));
+  }
+  if (signature.has_world) {
+    add(fmt::format(", {} rank{}", world, world == 1 ? "" : "s"), fmt::format("_w{}", world),
+        fmt::format("/*World=*/{}", world));
+  }
+  return spec;
 }
 
 std::string warm_command(const jit::Target& target, const Specialization& specialization) {
   const auto& [id, algorithm, dtype, reduce, world] = specialization;
-  return fmt::format("jitccl warm --arch {} --op {} --algo {} --dtype {} --reduce {} --world {}",
-                     target.name(), operation(id).name, name(algorithm), name(dtype), name(reduce),
-                     world);
+  const Operation& op = operation(id);
+  std::string line = fmt::format("jitccl warm --arch {} --op {} --algo {}", target.name(), op.name,
+                                 name(algorithm));
+  if (op.signature.has_dtype) line += fmt::format(" --dtype {}", name(dtype));
+  if (op.signature.has_reduction) line += fmt::format(" --reduce {}", name(reduce));
+  if (op.signature.has_world) line += fmt::format(" --world {}", world);
+  return line;
 }
 
 }  // namespace jitccl

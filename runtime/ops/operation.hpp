@@ -13,7 +13,7 @@
 namespace jitccl {
 
 /// What a kernel spreads over its threads, which decides how many blocks it can use.
-enum class Work { message, slice };
+enum class Work { message, slice, copy_per_rank };
 
 /// One algorithm of an operation, and the template that implements it.
 struct Method {
@@ -52,6 +52,17 @@ struct RuleTable {
   std::string_view origin;  ///< Where the thresholds come from.
 };
 
+/// How an operation's templates are instantiated. Parameters that it leaves out do not matter to
+/// the kernel, so one kernel serves all their values.
+struct Signature {
+  std::string_view args_type = "CollectiveArgs";
+  std::string_view pattern;  ///< A first template argument, if any.
+  bool has_dtype = false;
+  bool has_reduction = false;
+  bool has_world = true;
+};
+inline constexpr Signature kReducing{.has_dtype = true, .has_reduction = true};
+
 /// All that the tools and the runtime know about an operation.
 struct Operation {
   Op id;
@@ -61,6 +72,7 @@ struct Operation {
   /// For each stage count, the first method is the one that the stage count alone stands for.
   std::span<const Method> methods;
   RuleTable (*rules)(jit::Family family, Placement placement);
+  Signature signature;
 
   /// Throws, with the valid values, if the operation has no such algorithm.
   [[nodiscard]] const Method& method(Algorithm algorithm) const;
@@ -82,6 +94,8 @@ struct Specialization {
   bool operator==(const Specialization&) const = default;
 };
 
+/// The one specialisation that stands for all that share its kernel.
+Specialization canonical(Specialization specialization);
 /// Throws Error{invalid_argument}, with the valid values, unless the operation has this kernel.
 void validate(const Specialization& specialization);
 jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization);

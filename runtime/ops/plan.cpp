@@ -40,6 +40,7 @@ Plan plan(const Operation& op, const Topology& topology, const Request& request)
       op.method(request.algorithm == Algorithm::automatic ? rule.algorithm : request.algorithm);
   std::size_t packs = request.bytes / kPackBytes;
   if (method.work == Work::slice) packs /= topology.world;
+  if (method.work == Work::copy_per_rank) packs *= topology.world;
   // A thread a pack, and a spare one: a last wave with no data greets the peers at no cost.
   const std::size_t wanted = packs / rule.threads + 1;
   const int allowed = std::min(rule.max_blocks, topology.max_blocks);

@@ -14,6 +14,7 @@
 namespace jitccl {
 
 inline constexpr u32 kWaveSize = 32;
+inline constexpr bool kFp8IsFnuz = false;
 
 JITCCL_DEVICE u32 thread_index() { return threadIdx.x; }
 JITCCL_DEVICE u32 thread_count() { return blockDim.x; }
@@ -22,6 +23,15 @@ JITCCL_DEVICE u32 block_count() { return gridDim.x; }
 
 JITCCL_DEVICE void block_sync() { __syncthreads(); }
 JITCCL_DEVICE bool block_all(bool mine) { return __syncthreads_and(mine) != 0; }
+
+JITCCL_DEVICE float shuffle_xor(float value, int lane_mask) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xFFFFFFFF;" : "+f"(value) : "r"(lane_mask));
+  return value;
+}
+JITCCL_DEVICE float square_root(float value) {
+  asm("sqrt.rn.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 JITCCL_DEVICE u64 clock_ticks() {
   u64 nanoseconds;

@@ -8,16 +8,9 @@ namespace jitccl {
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_two_stage(const CollectiveArgs& args) {
   Team<World> team(args.team);
-  const SpanOf<T> input(args.input, args.bytes);
-  const Slices slices(input.packs(), World);
+  const Slices slices(ceil_div(args.bytes, kPackBytes), World);
 
-  if (is_staged(args.sources)) {
-    copy_slices(
-        team, slices, [&](int owner, u32 i) { return input.get(slices.start(owner) + i); },
-        [&](int owner, u32 i, Pack pack) {
-          store(team.at(args.sources, team.rank(), slices.start(owner) + i), pack);
-        });
-  }
+  if (is_staged(args.sources)) stage_input<T>(team, args, slices);
   // Peers may still be producing their inputs, or reading their outputs.
   if (!team.meet(Phase::entry, handover_of(args.sources))) return;
   reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {

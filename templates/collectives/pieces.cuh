@@ -42,14 +42,14 @@ JITCCL_DEVICE Packs<World> from_each_rank(Get get) {
 
 /// Calls `put(owner, i, get(owner, i))` for pack i of every rank's slice, padding included, in the
 /// block that handles pack i of a slice in the other steps too.
-template <int World, class Get, class Put>
+template <int InFlight = 4, int World, class Get, class Put>
 JITCCL_DEVICE void copy_slices(Team<World>& team, Slices slices, Get get, Put put) {
-  constexpr int kAtOnce = World <= 4 ? World : (World + 1) / 2;
+  constexpr int kAtOnce = World <= InFlight ? World : (World + 1) / 2;
 #pragma unroll 1
   for (int first = 0; first < World; first += kAtOnce) {
     // Ranks start at different peers. With 5 or 7 the last slice is the first again, harmlessly.
     const auto owner = [&](int k) { return (team.rank() + first + k) % World; };
-    team.template each<4 / kAtOnce>(
+    team.template each<InFlight / kAtOnce>(
         slices.size,
         [&](u32 i) { return from_each_rank<kAtOnce>([&](int k) { return get(owner(k), i); }); },
         [&](u32 i, const Packs<kAtOnce>& packs) {
@@ -59,21 +59,18 @@ JITCCL_DEVICE void copy_slices(Team<World>& team, Slices slices, Get get, Put pu
   }
 }
 
-/// The second half of a two-stage all-reduce: reduces this rank's slice, of which `get(rank, i)`
-/// is one rank's pack, gives it to all ranks, and ends with every slice in the output.
-template <class T, class Op, int World, class Get>
-JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& args, Slices slices,
-                                    Get get) {
+/// The second half of a two-stage algorithm: gives this rank's slice of the result, of which pack i
+/// is `finish(i, get(i))`, to all ranks, and ends with every slice in the output.
+template <class T, int Batch, int World, class Get, class Finish>
+JITCCL_DEVICE void share_slice(Team<World>& team, const CollectiveArgs& args, Slices slices,
+                               Get get, Finish finish) {
   const u32 start = slices.start(team.rank());
-  team.template each<kRowsInFlight<World>>(
-      slices.count(team.rank()),
-      [&](u32 i) { return from_each_rank<World>([&](int rank) { return get(rank, i); }); },
-      [&](u32 i, const Packs<World>& packs) {
-        const Pack result = reduce_in_rank_order<T, Op>(packs);
+  using Loaded = decltype(get(0));  // NVRTC takes a generic lambda for host code.
+  team.template each<Batch>(slices.count(team.rank()), get, [&](u32 i, const Loaded& loaded) {
+    const Pack result = finish(i, loaded);
 #pragma unroll
-        for (int rank = 0; rank < World; ++rank)
-          store(team.at(args.sinks, rank, start + i), result);
-      });
+    for (int rank = 0; rank < World; ++rank) store(team.at(args.sinks, rank, start + i), result);
+  });
   // No rank may read its results, or reuse its input, until all have finished.
   if (!team.meet(Phase::exit, Handover::writes) || !is_staged(args.sinks)) return;
   const SpanOf<T> output(args.output, args.bytes);
@@ -83,6 +80,27 @@ JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& arg
         return load(team.at(args.sinks, team.rank(), slices.start(owner) + i));
       },
       [&](int owner, u32 i, Pack pack) { output.put(slices.start(owner) + i, pack); });
+}
+
+/// Shares the reduction of this rank's slice, of which `get(rank, i)` is one rank's pack.
+template <class T, class Op, int World, class Get>
+JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& args, Slices slices,
+                                    Get get) {
+  share_slice<T, kRowsInFlight<World>>(
+      team, args, slices,
+      [&](u32 i) { return from_each_rank<World>([&](int rank) { return get(rank, i); }); },
+      [&](u32 /*i*/, const Packs<World>& packs) { return reduce_in_rank_order<T, Op>(packs); });
+}
+
+/// Copies the input to this rank's staging memory, slice by slice.
+template <class T, int World>
+JITCCL_DEVICE void stage_input(Team<World>& team, const CollectiveArgs& args, Slices slices) {
+  const SpanOf<T> input(args.input, args.bytes);
+  copy_slices(
+      team, slices, [&](int owner, u32 i) { return input.get(slices.start(owner) + i); },
+      [&](int owner, u32 i, Pack pack) {
+        store(team.at(args.sources, team.rank(), slices.start(owner) + i), pack);
+      });
 }
 
 }  // namespace jitccl

@@ -6,47 +6,28 @@ namespace jitccl {
 
 JITCCL_DEVICE u32 ceil_div(u32 count, u32 step) { return (count + step - 1) / step; }
 
-/// A buffer of the caller's, seen as packs. It need only be aligned to `Unit`, and its last pack
-/// may be partial: such packs move a unit at a time.
+/// Moves a pack a unit at a time, for buffers that are unaligned or end within it. `place(at)` is
+/// the address of the buffer's byte `at`.
 template <class Unit>
-class Span {
- public:
-  JITCCL_DEVICE Span(const void* data, u32 bytes)
-      : data_(static_cast<u8*>(const_cast<void*>(data))),
-        bytes_(bytes),
-        whole_(reinterpret_cast<u64>(data) % kPackBytes == 0 ? bytes / kPackBytes : 0) {}
-
-  [[nodiscard]] JITCCL_DEVICE u32 packs() const { return ceil_div(bytes_, kPackBytes); }
-
+struct Units {
   /// Bytes past the end read as zero.
-  [[nodiscard]] JITCCL_DEVICE Pack get(u32 index) const {
-    const u32 at = index * kPackBytes;
-    return index < whole_ ? load(reinterpret_cast<const Pack*>(data_ + at))
-                          : get_by_unit(data_, bytes_, at);
-  }
-
-  /// Bytes past the end are dropped.
-  JITCCL_DEVICE void put(u32 index, Pack pack) const {
-    const u32 at = index * kPackBytes;
-    index < whole_ ? store(reinterpret_cast<Pack*>(data_ + at), pack)
-                   : put_by_unit(data_, bytes_, at, pack);
-  }
-
- private:
-  static JITCCL_COLD Pack get_by_unit(const u8* data, u32 bytes, u32 start) {
+  template <class Place>
+  static JITCCL_DEVICE Pack get(u32 start, u32 bytes, Place place) {
     Pack pack = {};
     if (start >= bytes) return pack;
 #pragma unroll 1
     for (u32 at = start; at != start + kPackBytes; at += sizeof(Unit)) {
-      shift_in(pack, at < bytes ? load(reinterpret_cast<const Unit*>(data + at)) : Unit{});
+      shift_in(pack, at < bytes ? load(reinterpret_cast<const Unit*>(place(at))) : Unit{});
     }
     return pack;
   }
 
-  static JITCCL_COLD void put_by_unit(u8* data, u32 bytes, u32 start, Pack pack) {
+  /// Bytes past the end are dropped.
+  template <class Place>
+  static JITCCL_DEVICE void put(u32 start, u32 bytes, Pack pack, Place place) {
 #pragma unroll 1
     for (u32 at = start; at != start + kPackBytes && at < bytes; at += sizeof(Unit)) {
-      store(reinterpret_cast<Unit*>(data + at), static_cast<Unit>(pack.word[0]));
+      store(reinterpret_cast<Unit*>(place(at)), static_cast<Unit>(pack.word[0]));
       shift_in(pack, 0);
     }
   }
@@ -59,6 +40,39 @@ class Span {
       pack.word[k] = static_cast<u32>((next << 32 | pack.word[k]) >> (8 * sizeof(Unit)));
     }
   }
+};
+
+/// A buffer of the caller's, seen as packs. It need only be aligned to `Unit`. Past its end it
+/// reads as zeros and ignores writes.
+template <class Unit>
+class Span {
+ public:
+  JITCCL_DEVICE Span(const void* data, u32 bytes)
+      : data_(static_cast<u8*>(const_cast<void*>(data))),
+        bytes_(bytes),
+        whole_(reinterpret_cast<u64>(data) % kPackBytes == 0 ? bytes / kPackBytes : 0) {}
+
+  [[nodiscard]] JITCCL_DEVICE u32 packs() const { return ceil_div(bytes_, kPackBytes); }
+
+  [[nodiscard]] JITCCL_DEVICE Pack get(u32 index) const {
+    const u32 at = index * kPackBytes;
+    return index < whole_ ? load(reinterpret_cast<const Pack*>(data_ + at))
+                          : get_by_unit(data_, bytes_, at);
+  }
+
+  JITCCL_DEVICE void put(u32 index, Pack pack) const {
+    const u32 at = index * kPackBytes;
+    index < whole_ ? store(reinterpret_cast<Pack*>(data_ + at), pack)
+                   : put_by_unit(data_, bytes_, at, pack);
+  }
+
+ private:
+  static JITCCL_COLD Pack get_by_unit(const u8* data, u32 bytes, u32 start) {
+    return Units<Unit>::get(start, bytes, [=](u32 at) { return data + at; });
+  }
+  static JITCCL_COLD void put_by_unit(u8* data, u32 bytes, u32 start, Pack pack) {
+    Units<Unit>::put(start, bytes, pack, [=](u32 at) { return data + at; });
+  }
 
   u8* data_;
   u32 bytes_;
@@ -68,6 +82,10 @@ class Span {
 template <int Bytes>
 struct UnitOf {
   using Type = u32;
+};
+template <>
+struct UnitOf<1> {
+  using Type = u8;
 };
 template <>
 struct UnitOf<2> {

@@ -22,7 +22,8 @@ enum class Handover {
 template <int World>
 class Team {
  public:
-  JITCCL_DEVICE explicit Team(const TeamArgs& args) : args_(args), watch_(args, enter(args)) {}
+  JITCCL_DEVICE explicit Team(const TeamArgs& args)
+      : args_(args), counts_(enter(args)), watch_(args, static_cast<u32>(counts_)) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
@@ -33,21 +34,30 @@ class Team {
     // No sooner: the thread that made the mark waits for nobody, so it may be done long before.
     if (marked_running_) store_relaxed(&mine.running, 0);
     // The last block also counts for those that this launch does not have.
-    const u32 end = block_index() + 1 < block_count() ? block_index() + 1 : args_.max_blocks;
+    const u32 end = block() + 1 < blocks() ? block() + 1 : args_.max_blocks;
 #pragma unroll 1
-    for (u32 block = block_index() + thread_index(); block < end; block += thread_count()) {
-      store(&mine.calls[block], watch_.call() + 1);
+    for (u32 copy = block() + thread_index(); copy < end; copy += thread_count()) {
+      store_relaxed(&mine.calls[copy], counts_ + 1);
     }
-    if (!args_.counted) return;
+    if (args_.finished == nullptr) return;
     block_sync();
     if (thread_index() != 0) return;
     local_fence();  // A call on another stream starts as soon as the count is complete.
-    local_fetch_add(&mine.finished, 1);
+    local_fetch_add(args_.finished, 1);
   }
 
+  [[nodiscard]] JITCCL_DEVICE u32 block() const { return block_index() - args_.first_block; }
+  [[nodiscard]] JITCCL_DEVICE u32 blocks() const { return args_.blocks; }
+  [[nodiscard]] JITCCL_DEVICE u32 threads() const { return blocks() * thread_count(); }
   [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
   [[nodiscard]] JITCCL_DEVICE Watch& watch() { return watch_; }
   [[nodiscard]] JITCCL_DEVICE u32 bank() const { return watch_.call() % 2; }
+
+  /// Counts this call among those that use the row statistics, and returns its number there.
+  JITCCL_DEVICE u32 count_statistics_call() {
+    counts_ += u64{1} << 32;
+    return static_cast<u32>(counts_ >> 32);
+  }
 
   /// Pack `index` of this call's part of `window`, on rank `peer`.
   [[nodiscard]] JITCCL_DEVICE Pack* at(const Window& window, int peer, u32 index) const {
@@ -58,21 +68,14 @@ class Team {
   /// gets in flight. Waves are dealt to the blocks in turn, so a short range uses all blocks.
   template <int Batch = 1, class Get, class Put>
   JITCCL_DEVICE void each(u32 count, Get get, Put put) {
-    const u32 wave = thread_index() / kWaveSize * block_count() + block_index();
-    const u32 stride = block_count() * thread_count();
-#pragma unroll 1
-    for (u32 i = wave * kWaveSize + thread_index() % kWaveSize; i < count; i += Batch * stride) {
-      decltype(get(i)) values[Batch];
-#pragma unroll
-      for (u32 k = 0; k < Batch; ++k) {
-        if (k == 0 || i + k * stride < count) values[k] = get(i + k * stride);
-      }
-      if (!watch_.healthy()) return;
-#pragma unroll
-      for (u32 k = 0; k < Batch; ++k) {
-        if (k == 0 || i + k * stride < count) put(i + k * stride, values[k]);
-      }
-    }
+    sweep<Batch, true>(count, get, put);
+  }
+
+  /// The same, but it carries on after a failure, so that a wave's lanes stay together for their
+  /// shuffles. `put` must then send nothing to peers.
+  template <int Batch = 1, class Get, class Put>
+  JITCCL_DEVICE void each_in_step(u32 count, Get get, Put put) {
+    sweep<Batch, false>(count, get, put);
   }
 
   /// A barrier with the same block of every peer. Returns false, to all threads, after a failure.
@@ -83,7 +86,7 @@ class Team {
       if (handover == Handover::writes) fence_release();
       // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
       if (phase == Phase::exit) watch_.learn();
-      trade_flags(phase, block_index(), static_cast<int>(thread_index()), true);
+      trade_flags(phase, block(), static_cast<int>(thread_index()), true);
     }
     return agree();
   }
@@ -92,17 +95,35 @@ class Team {
   /// compares their calls. It falls to the wave that `each` serves last, and holds up no other.
   JITCCL_DEVICE void greet() {
     const u32 peer = thread_index() - (thread_count() - kWaveSize);
-    if (block_index() == block_count() - 1 && peer < World && watch_.may_greet()) {
+    if (block() == blocks() - 1 && peer < World && watch_.may_greet()) {
       trade_flags(Phase::entry, 0, static_cast<int>(peer), false);
     }
   }
 
  private:
-  /// Returns the number of this call.
-  static JITCCL_DEVICE u32 enter(const TeamArgs& args) {
+  static JITCCL_DEVICE u64 enter(const TeamArgs& args) {
     await_previous_kernel();
     if (args.lets_ahead) admit_next_kernel();
-    return load(&args.signals[args.rank]->calls[block_index()]);
+    return load(&args.signals[args.rank]->calls[block_index() - args.first_block]);
+  }
+
+  template <int Batch, bool StopsOnFailure, class Get, class Put>
+  JITCCL_DEVICE void sweep(u32 count, Get get, Put put) {
+    const u32 wave = thread_index() / kWaveSize * blocks() + block();
+    const u32 stride = threads();
+#pragma unroll 1
+    for (u32 i = wave * kWaveSize + thread_index() % kWaveSize; i < count; i += Batch * stride) {
+      decltype(get(i)) values[Batch];
+#pragma unroll
+      for (u32 k = 0; k < Batch; ++k) {
+        if (k == 0 || i + k * stride < count) values[k] = get(i + k * stride);
+      }
+      if (StopsOnFailure && !watch_.healthy()) return;
+#pragma unroll
+      for (u32 k = 0; k < Batch; ++k) {
+        if (k == 0 || i + k * stride < count) put(i + k * stride, values[k]);
+      }
+    }
   }
 
   JITCCL_DEVICE bool agree() {
@@ -117,16 +138,16 @@ class Team {
     if (local_fetch_add(&watch_.signals().running, 1) != 0) watch_.fail(Failure::overlap, rank());
   }
 
-  JITCCL_DEVICE void trade_flags(Phase phase, u32 block, int peer, bool reads_after) {
+  JITCCL_DEVICE void trade_flags(Phase phase, u32 row, int peer, bool reads_after) {
     const int meeting = static_cast<int>(phase);
     if (peer != rank()) {
-      store_relaxed(&args_.signals[peer]->flags[bank()][meeting][block][rank()], args_.fingerprint);
+      store_relaxed(&args_.signals[peer]->flags[row][bank()][meeting][rank()], args_.fingerprint);
     }
     if (peer == rank()) {
-      if (phase == Phase::entry && block == 0) mark_running();
+      if (phase == Phase::entry && row == 0) mark_running();
       return;
     }
-    u64* const flag = &watch_.signals().flags[bank()][meeting][block][peer];
+    u64* const flag = &watch_.signals().flags[row][bank()][meeting][peer];
     u64 theirs = 0;
     watch_.wait(phase == Phase::entry ? Patience::first : Patience::later, peer, [&] {
       // What the peer wrote before its flag must not be read stale.
@@ -140,6 +161,7 @@ class Team {
   }
 
   const TeamArgs& args_;
+  u64 counts_;
   Watch watch_;
   bool marked_running_ = false;
 };

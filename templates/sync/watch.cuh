@@ -55,7 +55,8 @@ class Watch {
 
   static JITCCL_DEVICE void record(const TeamArgs& args, Failure::Kind kind, int culprit,
                                    u32 call) {
-    const u64 failure = u64{call} << 32 | static_cast<u32>(culprit << 16 | args.rank << 8 | kind);
+    const u32 blamed = culprit == Failure::kSomePeer ? culprit : args.members[culprit];
+    const u64 failure = u64{call} << 32 | blamed << 16 | u32{args.members[args.rank]} << 8 | kind;
     store_relaxed(&args.signals[args.rank]->failure, failure);
   }
 
@@ -75,7 +76,7 @@ class Watch {
     const u64 word = load_relaxed(&args.signals[args.rank]->failure);
     store_relaxed(args.host_failure, word);
     const auto failure = bit_cast<Failure>(word);
-    if (failure.kind == Failure::mismatch || failure.reporter != args.rank) return;
+    if (failure.kind == Failure::mismatch || failure.reporter != args.members[args.rank]) return;
 #pragma unroll 1
     for (int peer = 0; peer < world; ++peer) store_relaxed(&args.signals[peer]->failure, word);
   }

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "runtime/ops/all_reduce.hpp"
+#include "runtime/ops/collectives.hpp"
 #include "runtime/ops/plan.hpp"
 #include "templates/abi.cuh"
 #include "tests/drivers/fixture.hpp"
@@ -238,7 +238,7 @@ TEST_CASE("a kernel's first use can be captured, and runs only when the graph do
     hip.api.graph_destroy(graph);
   });
   CHECK(hip.state.launches.size() == 6);
-  for (const auto& launch : hip.state.launches) CHECK_FALSE(args_of(launch).team.counted);
+  for (const auto& launch : hip.state.launches) CHECK(args_of(launch).team.finished == nullptr);
 }
 
 TEST_CASE("a change of stream launches the gate first") {

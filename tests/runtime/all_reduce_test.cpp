@@ -6,13 +6,6 @@
 #include "tests/runtime/device_test.hpp"
 
 namespace jitccl::test {
-namespace {
-
-void append(std::vector<Call>& calls, const std::vector<Call>& more) {
-  calls.insert(calls.end(), more.begin(), more.end());
-}
-
-}  // namespace
 
 TEST_SUITE_BEGIN("device");
 

@@ -49,6 +49,15 @@ std::vector<Call> every_way(const Call& call) {
   return calls;
 }
 
+std::vector<Call> one_of_each(int world) {
+  std::vector<Call> calls;
+  for (const Operation* op : operations()) {
+    if (op->id == Op::all_reduce) continue;
+    append(calls, every_way({.op = op->id, .count = std::size_t{3} * 328 * world, .rows = 3}));
+  }
+  return calls;
+}
+
 void expect_none(const std::vector<harness::Mistake>& mistakes) {
   CHECK_MESSAGE(mistakes.empty(), mistakes.front().text);
 }

@@ -31,6 +31,12 @@ std::vector<Algorithm> algorithms(Op op = Op::all_reduce);
 /// The call under each algorithm of its operation, with plain and with registered buffers.
 std::vector<Call> every_way(const Call& call);
 
+/// `every_way` of a small call of each operation other than all-reduce.
+std::vector<Call> one_of_each(int world);
+inline void append(std::vector<Call>& calls, const std::vector<Call>& more) {
+  calls.insert(calls.end(), more.begin(), more.end());
+}
+
 void expect_none(const std::vector<harness::Mistake>& mistakes);
 /// Runs the calls back to back, and checks every result.
 void expect_right(Rank& rank, const std::vector<Call>& calls, bool in_graph = false);

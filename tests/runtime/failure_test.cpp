@@ -145,7 +145,7 @@ TEST_CASE("ranks with different workspaces, or no device, fail together") {
   const std::string group = Communicator::unique_group();
   harness::run_threads(2, [&](int rank) {
     const Error sizes = error_of(
-        [&] { Communicator::join(group, rank, 2, {.workspace_bytes = (rank + 1) * kMiB}); });
+        [&] { Communicator::join(group, rank, 2, {.workspace_bytes = (rank + 2) * kMiB}); });
     CHECK(mentions(sizes, "same workspace size"));
     const Error device =
         error_of([&] { Communicator::join(group, rank, 2, {.device_index = rank * 999}); });

@@ -24,8 +24,8 @@ void run_with_stragglers(Rank& rank, Batch& batch) {
 }
 
 void set_call_count(Rank& rank, u32 calls) {
-  rank.engine.device->fill(&rank.engine.workspace.signals(rank.index())->calls, calls, kMaxBlocks,
-                           rank.stream);
+  rank.engine.device->fill(&rank.engine.workspace.signals(rank.index())->calls, calls,
+                           2 * kMaxBlocks, rank.stream);
   rank.comm.synchronize(rank.stream);
   rank.barrier();
 }

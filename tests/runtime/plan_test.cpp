@@ -50,7 +50,7 @@ TEST_CASE("gfx942 follows the published thresholds") {
 TEST_CASE("options out of range are refused") {
   CHECK(settings_for({}).workspace_bytes <= 128 * kMiB);
   CHECK_THROWS_WITH_AS(settings_for({.workspace_bytes = 4096}),
-                       "the workspace must be from 1 MiB to 4 GiB, not 4 KiB", Error);
+                       "the workspace must be from 2 MiB to 4 GiB, not 4 KiB", Error);
   CHECK_THROWS_AS(settings_for({.timeout = std::chrono::seconds(0)}), Error);
   CHECK_THROWS_AS(settings_for({.max_blocks = 0}), Error);
   CHECK_THROWS_AS(Communicator::join("group", 0, 9), Error);

@@ -75,7 +75,10 @@ TEST_SUITE("worker" * doctest::skip()) {
         Setup ranks = setup(world);
         ranks.settings.transport = transport;
         Rank rank = join(job.group + "/some", job.rank, ranks);
-        Batch batch(rank, every_way({.count = 4104}));
+        std::vector<Call> calls = every_way({.count = 4104});
+        // Processes that share a GPU take turns on it, so the rest is tried at two sizes only.
+        if (world == 2 || world == 3) append(calls, one_of_each(world));
+        Batch batch(rank, calls);
         expect_none(batch.run(1));
         expect_none(batch.run(2, /*in_graph=*/true));
       }

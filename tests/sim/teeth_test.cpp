@@ -42,6 +42,15 @@ void reusing_inputs(Rank& rank, Batch& batch, Stream /*side*/) {
   }
 }
 
+/// Until a call starts on its stream, the output is still the caller's.
+void using_outputs_first(Rank& rank, Batch& batch, Stream /*side*/) {
+  for (std::size_t call = 0; call < batch.size(); ++call) {
+    rank.comm.barrier(rank.stream);  // Ranks leave it at different times.
+    rank.engine.device->fill(batch.outputs(call)[0], 0, 64, rank.stream);
+    batch.enqueue(call, rank.stream);
+  }
+}
+
 /// With nothing between them, kernels may overlap.
 void back_to_back(Rank& /*rank*/, Batch& batch, Stream /*side*/) { batch.enqueue(); }
 
@@ -67,29 +76,58 @@ struct Drill {
 };
 
 std::vector<Call> thrice(Call call) {
-  if (call.count == 0) call.count = 2000;
+  if (call.count == 0) call.count = 2016;
   return {call, call, call};
 }
 
 /// Only its greeting keeps a rank from running through the empty call and into a bank in use.
 std::vector<Call> around_an_empty_call(Call call) {
   std::vector<Call> calls(3, call);
-  calls[0].count = 500;
-  calls[2].count = 2000;
+  calls[0].count = 504;
+  if (call.op == Op::all_reduce_rmsnorm) calls[1].rows = 0;
+  calls[2].count = 2016;
   return calls;
 }
 
 std::vector<Drill> drills() {
+  using enum Op;
+  constexpr auto kRegistered = Buffers::registered;
+  constexpr auto kWrite = Algorithm::write;
   return {
       {"collectives/all_reduce_one_stage.cuh", thrice({.algorithm = one_stage})},
       {"collectives/all_reduce_one_stage.cuh",
-       thrice({.algorithm = one_stage, .buffers = Buffers::registered})},
+       thrice({.algorithm = one_stage, .buffers = kRegistered})},
       {"collectives/all_reduce_push.cuh", around_an_empty_call({.algorithm = push})},
       {"collectives/all_reduce_push_two_stage.cuh",
        around_an_empty_call({.algorithm = push_two_stage})},
+      {"collectives/all_reduce_rmsnorm_push.cuh",
+       around_an_empty_call({.op = all_reduce_rmsnorm, .algorithm = push})},
+      {"collectives/all_reduce_rmsnorm_push_two_stage.cuh",
+       around_an_empty_call({.op = all_reduce_rmsnorm, .algorithm = push_two_stage})},
+      {"collectives/all_reduce_rmsnorm_two_stage.cuh",
+       thrice({.op = all_reduce_rmsnorm, .algorithm = two_stage, .rows = 3})},
       {"collectives/all_reduce_two_stage.cuh", thrice({.algorithm = two_stage})},
-      {"collectives/all_reduce_write.cuh", thrice({.algorithm = Algorithm::write})},
+      {"collectives/all_reduce_write.cuh", thrice({.algorithm = kWrite})},
+      {"collectives/barrier.cuh",
+       {{.count = 500, .algorithm = push}, {.op = barrier}, {.count = 2000, .algorithm = push}}},
+      {"collectives/broadcast_push.cuh", thrice({.op = broadcast, .algorithm = push})},
+      {"collectives/broadcast_two_stage.cuh", thrice({.op = broadcast, .algorithm = two_stage})},
+      {"collectives/exchange_push.cuh",
+       around_an_empty_call({.op = all_gather, .algorithm = push})},
+      {"collectives/exchange_write.cuh", thrice({.op = all_gather, .algorithm = kWrite})},
+      {"collectives/exchange_write.cuh",
+       thrice({.op = all_gather, .algorithm = kWrite, .buffers = kRegistered}),
+       using_outputs_first},
       {"collectives/pieces.cuh", thrice({.algorithm = two_stage})},
+      {"collectives/reduce_scatter_one_stage.cuh",
+       thrice({.op = reduce_scatter, .algorithm = one_stage})},
+      {"collectives/reduce_scatter_one_stage.cuh",
+       thrice({.op = reduce_scatter, .algorithm = one_stage, .buffers = kRegistered})},
+      {"collectives/reduce_scatter_push.cuh",
+       around_an_empty_call({.op = reduce_scatter, .algorithm = push})},
+      {"collectives/send_recv_write.cuh", thrice({.op = send_recv, .algorithm = kWrite})},
+      {"collectives/send_recv_write.cuh",
+       thrice({.op = send_recv, .algorithm = kWrite, .buffers = kRegistered}), using_outputs_first},
       {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
       {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
       {"sync/mailbox.cuh",
@@ -106,7 +144,7 @@ constexpr int kMutantRounds = 600;
 
 /// Small blocks, since a thread costs the same whether it has data or not.
 void shrink_grids(Rank& rank) {
-  static constexpr std::array kRules{Rule{kMaxRanks, kAnySize, automatic, 64, 2}};
+  static constexpr std::array kRules{Rule{kMaxRanks, kAnySize, push, 64, 2}};
   rank.engine.topology.own_rules = {kRules, "the teeth test"};
 }
 

@@ -66,16 +66,17 @@ void check_amd_code(Findings& findings, const Code& code) {
   });
 }
 
-void check_scopes(Findings& findings, const Code& code, bool mails) {
+void check_scopes(Findings& findings, const Code& code, Traits traits) {
   const auto has = [&](Kind kind, int bytes) {
     return std::ranges::any_of(code, is(kind, bytes, Scope::system));
   };
   forbid(findings, "scope", code, is(load, 0, Scope::device_or_less));
   forbid(findings, "scope", code, is(store, 0, Scope::device_or_less));
-  forbid(findings, "scope", code, is(store, kFlag, Scope::none));  // Data never has this size.
+  // No other data has a flag's size.
+  if (!traits.stores_fp8) forbid(findings, "scope", code, is(store, kFlag, Scope::none));
   if (!has(load, kFlag) || !has(store, kFlag)) findings.emplace("scope", "no flag is traded");
-  if (mails && !has(store, kPack)) findings.emplace("mailbox", "no pack is sent");
-  if (mails && !has(load, kPack)) findings.emplace("mailbox", "no pack is polled");
+  if (traits.mails && !has(store, kPack)) findings.emplace("mailbox", "no pack is sent");
+  if (traits.mails && !has(load, kPack)) findings.emplace("mailbox", "no pack is polled");
 }
 
 /// Ragged ends and counters move a unit at a time, but never a pack's worth in one go.
@@ -166,10 +167,10 @@ constexpr std::array kProbes{
 
 }  // namespace
 
-Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, bool mails) {
+Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits) {
   Findings findings;
   const auto kernels = kernels_of(jit, spec);
-  check_scopes(findings, kernels.at(spec.name), mails);
+  check_scopes(findings, kernels.at(spec.name), traits);
   check_widths(findings, kernels.at(spec.name));
   for (const auto& [name, code] : kernels) {
     forbid(findings, "stack", code, [](const Instruction& it) { return it.kind == stack; });

@@ -15,8 +15,13 @@ namespace jitccl::test {
 /// The rules that were broken, by name, each with its evidence.
 using Findings = std::map<std::string, std::string>;
 
-/// The rules of every collective's kernel. One that `mails` must send and poll at system scope.
-Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, bool mails);
+struct Traits {
+  bool mails = false;       ///< It must send and poll packs, at system scope.
+  bool stores_fp8 = false;  ///< A pack of 16-bit elements then gives 8 bytes.
+};
+
+/// The rules of every collective's kernel.
+Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits);
 
 /// Adds a small kernel for each primitive to the templates, and returns the module that has them.
 jit::KernelSpec add_probes(jit::Templates& templates, const jit::Target& target);

@@ -12,14 +12,13 @@ namespace jitccl::cli {
 namespace {
 
 constexpr std::size_t kLargestPlain = 64 * kKiB;
-constexpr std::size_t kLargestSmall = 1 * kMiB;
 
 Json time_call(harness::Rank& rank, harness::Call call, bool buffers_named, double bandwidth) {
   const std::size_t bytes = call.count * size_of(call.dtype);
   if (!buffers_named && bytes > kLargestPlain) call.buffers = harness::Buffers::registered;
   const bool registered = call.buffers == harness::Buffers::registered;
   harness::Batch batch(rank, {call});
-  const harness::Measurement measured = measure(rank, batch, bytes > kLargestSmall);
+  const harness::Measurement measured = measure(rank, batch, harness::repeats_for(bytes));
 
   const Operation& op = operation(call.op);
   const Topology& topology = rank.engine.topology;
@@ -33,7 +32,7 @@ Json time_call(harness::Rank& rank, harness::Call call, bool buffers_named, doub
           {"buffers", registered ? "registered" : "plain"},
           {"algorithm", name(chosen.method->algorithm)},
           {"us", measured.us},
-          {"floor_us", 2.0 * ranks_on_device * static_cast<double>(bytes) / bandwidth},
+          {"floor_us", ranks_on_device * batch.traffic(0) / bandwidth},
           {"wrong", measured.wrong},
           {"device", describe_place(rank)}};
 }

@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "jit/text.hpp"
+#include "runtime/ops/arguments.hpp"
 #include "runtime/ops/names.hpp"
 
 namespace jitccl::cli {
@@ -12,10 +14,14 @@ namespace {
 
 constexpr std::int64_t kMaxElements = std::int64_t{1} << 36;
 
-using Shape = std::vector<std::size_t>;
+constexpr std::size_t kUsualHidden = 8192;
 
-Shape parse_shape(std::string_view text) {
-  Shape shape;
+bool splits_input(Op op) { return op == Op::reduce_scatter || op == Op::all_to_all; }
+
+using Extents = std::vector<std::size_t>;
+
+Extents parse_shape(std::string_view text) {
+  Extents shape;
   std::int64_t room = kMaxElements;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t end = std::min(text.find_first_of("xX*", start), text.size());
@@ -53,35 +59,82 @@ void vary(std::vector<harness::Call>& calls, T harness::Call::* field,
 }
 
 std::vector<Algorithm> algorithms_of(const Selection& selection, const Operation& op) {
-  if (selection.stages.empty()) return selection.algorithms;
   std::vector<Algorithm> algorithms;
+  const auto& named = selection.algorithms;
+  const bool left_open = named.empty() || std::ranges::count(named, Algorithm::automatic) != 0;
+  if (left_open && selection.stages.empty()) algorithms.push_back(Algorithm::automatic);
   for (const Method& method : op.methods) {
-    if (std::ranges::count(selection.stages, method.stages) != 0 &&
-        std::ranges::count(or_else(selection.algorithms, method.algorithm), method.algorithm) !=
-            0) {
+    const bool wanted = std::ranges::count(named, method.algorithm) != 0 ||
+                        (left_open && !selection.stages.empty());
+    if (wanted &&
+        std::ranges::count(or_else(selection.stages, method.stages), method.stages) != 0) {
       algorithms.push_back(method.algorithm);
     }
   }
-  if (algorithms.empty()) usage_error("no algorithm of --algo has a stage count of --stages");
   return algorithms;
 }
 
-std::vector<std::size_t> counts_of(const Arguments& arguments, DType dtype,
-                                   const std::vector<std::uint64_t>& usual_sizes) {
-  std::vector<std::size_t> counts;
-  for (const Shape& shape : arguments.list("--shape", parse_shape)) {
-    counts.push_back(1);
-    for (const std::size_t extent : shape) counts.back() *= extent;
-  }
+std::vector<Extents> shapes_of(const Arguments& arguments, const harness::Call& call, int world,
+                               const std::vector<std::uint64_t>& usual_sizes) {
+  if (call.op == Op::barrier) return {{0}};
+  std::vector<Extents> shapes = arguments.list("--shape", parse_shape);
   const bool named = arguments.has("--bytes") || arguments.has("--shape");
   for (const std::uint64_t bytes : named ? arguments.sizes("--bytes") : usual_sizes) {
-    if (bytes % size_of(dtype) != 0 || bytes / size_of(dtype) > kMaxElements) {
+    std::size_t count = bytes / size_of(call.dtype);
+    if (bytes % size_of(call.dtype) != 0 || count > kMaxElements) {
       usage_error(fmt::format("--bytes {} is not a whole number of {} elements, up to 2^36", bytes,
-                              name(dtype)));
+                              name(call.dtype)));
     }
-    counts.push_back(bytes / size_of(dtype));
+    if (!named && splits_input(call.op)) count -= count % world;
+    const std::size_t hidden = std::gcd(count, kUsualHidden);
+    shapes.push_back(call.op == Op::all_reduce_rmsnorm ? Extents{count / hidden, hidden}
+                                                       : Extents{count});
   }
-  return counts;
+  return shapes;
+}
+
+harness::Call with_shape(harness::Call call, const Extents& extents, int dim, int world) {
+  const Operation& op = operation(call.op);
+  const Shape shape{std::span(extents)};
+  if (call.op == Op::all_reduce_rmsnorm) dim = -1;
+  call.count = part_of(op, shape, 0, 1, call.dtype).total() / size_of(call.dtype);
+  call.rows = part_of(op, shape, dim, splits_input(call.op) ? world : 1, call.dtype).count;
+  return call;
+}
+
+template <class T>
+std::vector<T> offered(const std::vector<T>& chosen, std::span<const T> valid) {
+  std::vector<T> values;
+  std::ranges::copy_if(chosen, std::back_inserter(values),
+                       [&](T value) { return std::ranges::count(valid, value) != 0; });
+  return values;
+}
+
+std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection& selection,
+                                    const Operation& op, int world,
+                                    const std::vector<std::uint64_t>& usual_sizes) {
+  const int most = Shape::kMaxDims;
+  const int dim = arguments.integer("--dim", -most, most - 1).value_or(0);
+  std::vector<harness::Call> calls;
+  const auto dtypes = op.dtypes.empty() || selection.dtypes.empty()
+                          ? std::vector{DType::bf16}
+                          : offered(selection.dtypes, op.dtypes);
+  for (const DType dtype : dtypes) {
+    const harness::Call call{.op = op.id, .dtype = dtype};
+    for (const Extents& shape : shapes_of(arguments, call, world, usual_sizes)) {
+      calls.push_back(with_shape(call, shape, op.id == Op::barrier ? 0 : dim, world));
+    }
+  }
+  vary(calls, &harness::Call::reduce, offered(selection.reductions, op.reductions));
+  vary(calls, &harness::Call::buffers, arguments.list("--buffers", parse_buffers));
+  if (op.id == Op::all_reduce_rmsnorm) {
+    const auto fp8 = arguments.choice("--fp8", {"none", "static", "token"});
+    vary(calls, &harness::Call::fp8, {static_cast<harness::Fp8>(fp8.value_or(0))});
+  }
+  const std::vector<Algorithm> algorithms = algorithms_of(selection, op);
+  if (algorithms.empty()) return {};
+  vary(calls, &harness::Call::algorithm, algorithms);
+  return calls;
 }
 
 }  // namespace
@@ -91,9 +144,11 @@ std::vector<Option> trial_options() {
   std::erase_if(options, [](const Option& option) { return option.name == "--arch"; });
   options.insert(
       options.end(),
-      {{"--device", "auto (default), cuda or hip; :FAMILY picks other templates, as in cuda:sm80"},
+      {{"--device", "auto (default), cuda, hip, or sim:FAMILY; cuda:sm80 picks other templates"},
        {"--shape", "One rank's input, such as 128x8192", Option::Kind::list},
        {"--bytes", "Size of one rank's input, such as 8K,64M", Option::Kind::list},
+       {"--dim", "The dimension of --shape to join or split; -1 is the last (default 0)"},
+       {"--fp8", "For all_reduce_rmsnorm: none (default), static or token"},
        {"--buffers", "plain, registered", Option::Kind::list},
        {"--transport", "auto (default), ipc or vmm"}});
   return options;
@@ -110,21 +165,16 @@ std::vector<Trial> read_trials(const Arguments& arguments, const Settings& setti
   setup.settings.transport =
       arguments.value("--transport", parse_transport).value_or(settings.transport);
 
-  std::vector<harness::Call> calls;
-  for (const Operation* op : selection.ops) {
-    for (const DType dtype : or_else(selection.dtypes, DType::bf16)) {
-      std::vector<harness::Call> some{{.op = op->id, .dtype = dtype}};
-      vary(some, &harness::Call::reduce, selection.reductions);
-      vary(some, &harness::Call::count, counts_of(arguments, dtype, usual_sizes));
-      vary(some, &harness::Call::algorithm, algorithms_of(selection, *op));
-      vary(some, &harness::Call::buffers, arguments.list("--buffers", parse_buffers));
-      calls.insert(calls.end(), some.begin(), some.end());
-    }
-  }
   std::vector<Trial> trials;
   for (const int world : or_else(selection.worlds, 2)) {
     setup.world = world;
-    trials.push_back({setup, calls});
+    Trial& trial = trials.emplace_back(setup);
+    for (const Operation* op : selection.ops) {
+      std::ranges::copy(calls_of(arguments, selection, *op, world, usual_sizes),
+                        std::back_inserter(trial.calls));
+    }
+    if (trial.calls.empty())
+      usage_error("no call matches all of --op, --dtype, --algo and --stages");
   }
   return trials;
 }

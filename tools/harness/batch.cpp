@@ -20,7 +20,12 @@ std::uint64_t seed_of(std::uint64_t batch_seed, std::size_t call, std::size_t ca
 
 Batch::Batch(Rank& rank, const std::vector<Call>& calls) : rank_(rank) {
   for (const Call& call : calls) {
-    lay_out(jobs_.emplace_back(call, workload(call, rank.index(), rank.world())), arena_bytes_);
+    lay_out(jobs_.emplace_back(call, workload(call, rank.index(), rank.engine.topology)),
+            arena_bytes_);
+  }
+  if (std::ranges::count(calls, Op::send_recv, &Call::op) != 0 &&
+      !rank.engine.kernels.has_link_kernels()) {
+    rank.comm.prepare(Op::send_recv, DType::u8);
   }
   // Every rank takes the same steps, even if it alone needs no room in an arena.
   const auto registered_bytes = rank.gather(static_cast<double>(arena_bytes_[registered]));
@@ -56,7 +61,8 @@ void Batch::lay_out(Job& job, std::array<std::size_t, 3>& used) {
     Arena arena = buffers == Buffers::plain_vmm ? plain_vmm : plain;
     if (shared) arena = registered;
     const std::size_t skew = job.call.offset * (shared ? 1 : rank_.index() + 1);
-    const std::size_t start = used[arena] + kGuardBytes + skew * size_of(operand.dtype);
+    const std::size_t start =
+        used[arena] + kGuardBytes + skew * std::max(size_of(operand.dtype), operand.alignment);
     used[arena] = (start + bytes + 2 * kGuardBytes) / kGuardBytes * kGuardBytes;
     return address(job.plots.emplace_back(arena, start, bytes));
   };
@@ -103,6 +109,7 @@ void Batch::load(std::uint64_t seed) {
   for (std::size_t call = 0; call < size(); ++call) {
     for (std::size_t i = 0; i < jobs_[call].inputs.size(); ++i) {
       const Operand& input = jobs_[call].work.inputs[i];
+      if (input.bytes == 0) continue;
       const Content content = input.content(seed_of(seed, call, size()));
       for (std::size_t at = 0; at < input.bytes; at += kPieceBytes) {
         piece.resize(std::min(kPieceBytes, input.bytes - at));
@@ -180,6 +187,7 @@ std::vector<Mistake> Batch::verify() {
     for (const Plot& plot : job.plots) wrong += count_touched_guards(plot);
     for (std::size_t i = 0; i < job.outputs.size(); ++i) {
       const Operand& output = job.work.outputs[i];
+      if (output.bytes == 0) continue;
       wrong +=
           count_wrong(output, output.content(seed_of(seed_, call, size())), job.outputs[i], first);
     }

@@ -25,6 +25,11 @@ class Batch {
   ~Batch();
 
   [[nodiscard]] std::size_t size() const { return jobs_.size(); }
+  [[nodiscard]] double traffic(std::size_t call) const { return jobs_[call].work.traffic; }
+  [[nodiscard]] std::span<void* const> inputs(std::size_t call) const { return jobs_[call].inputs; }
+  [[nodiscard]] std::span<void* const> outputs(std::size_t call) const {
+    return jobs_[call].outputs;
+  }
   /// Collective: poisons the outputs and the guard bytes around them, and writes fresh inputs.
   void load(std::uint64_t seed);
   void enqueue(std::size_t call, Stream stream);

@@ -101,6 +101,16 @@ Bits from_double(double value, DType dtype) {
   return sign | static_cast<Bits>(std::min<double>(magnitude, format.infinity()));
 }
 
+Bits to_e4m3(double value, bool fnuz) {
+  if (std::isnan(value)) return fnuz ? 0x80 : 0x7F;
+  const int bias = fnuz ? 8 : 7;
+  const double magnitude = std::min(std::abs(value), fnuz ? 240.0 : 448.0);
+  const int exponent = std::max(std::ilogb(magnitude), 1 - bias);
+  const auto code = static_cast<Bits>((exponent + bias - 1) * 8 +
+                                      std::nearbyint(std::ldexp(magnitude, 3 - exponent)));
+  return std::signbit(value) && (!fnuz || code != 0) ? code | 0x80 : code;
+}
+
 bool is_nan(Bits bits, DType dtype) {
   return dtype != DType::i32 && std::isnan(to_double(bits, dtype));
 }

@@ -19,6 +19,8 @@ enum class Data {
 double to_double(Bits bits, DType dtype);
 /// Rounds to nearest, ties to even.
 Bits from_double(double value, DType dtype);
+/// The same for e4m3, saturating.
+Bits to_e4m3(double value, bool fnuz);
 bool is_nan(Bits bits, DType dtype);
 
 /// Element `index` of a rank's input: a pure function, so every rank knows every input.

@@ -43,10 +43,10 @@ double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enque
   return median(times) / repeats;
 }
 
-Measurement measure(Rank& rank, Batch& batch, bool large) {
+Measurement measure(Rank& rank, Batch& batch, int repeats) {
   batch.load(1);
   Measurement result;
-  result.us = time_in_graph(rank, large ? 20 : 500, [&] { batch.enqueue(0, rank.stream); });
+  result.us = time_in_graph(rank, repeats, [&] { batch.enqueue(0, rank.stream); });
   std::size_t wrong = 0;
   for (const Mistake& mistake : batch.verify()) wrong += mistake.wrong;
   const std::vector<double> all = rank.gather(static_cast<double>(wrong));

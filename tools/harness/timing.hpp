@@ -11,13 +11,16 @@ namespace jitccl::harness {
 /// rank's times.
 double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enqueue);
 
+/// How many calls a benchmark puts in a graph.
+inline int repeats_for(std::size_t bytes) { return bytes > 1 * kMiB ? 20 : 500; }
+
 struct Measurement {
   double us = 0;
   std::size_t wrong = 0;  ///< Over all ranks, in the results that the timed calls left.
 };
 
-/// Collective: times the first call of a batch, 500 to a graph or 20 if it is `large`.
-Measurement measure(Rank& rank, Batch& batch, bool large);
+/// Collective: times the first call of a batch.
+Measurement measure(Rank& rank, Batch& batch, int repeats);
 
 /// The bytes that a large copy reads plus writes in a microsecond.
 double copy_bandwidth(Device& device);

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "runtime/ops/names.hpp"
 #include "runtime/ops/operation.hpp"
@@ -18,64 +17,134 @@ namespace {
 constexpr std::size_t kPeriod = 30011;
 
 Content periodic(std::size_t count, DType dtype, const std::function<Bits(std::size_t)>& at) {
-  const std::size_t size = size_of(dtype);
-  std::vector<std::byte> period(std::min(count, kPeriod) * size);
-  for (std::size_t i = 0; i * size < period.size(); ++i) {
-    const Bits bits = at(i);
-    std::memcpy(&period[i * size], &bits, size);
+  std::vector<Bits> period(std::min(count, kPeriod));
+  for (std::size_t i = 0; i < period.size(); ++i) period[i] = at(i);
+  return repeating(period, size_of(dtype));
+}
+
+/// One rank's view of a call.
+struct Scene {
+  Call call;
+  int rank;
+  int world;
+
+  [[nodiscard]] bool reduces() const { return operation(call.op).signature.has_dtype; }
+  [[nodiscard]] std::size_t bytes() const { return call.count * size_of(call.dtype); }
+  [[nodiscard]] std::size_t row_bytes() const { return bytes() / call.rows; }
+  [[nodiscard]] Shape shape() const { return {call.rows, call.count / call.rows}; }
+
+  /// Data that is only moved is made of words, which reach the protocol's own patterns.
+  [[nodiscard]] Content input(int of, std::uint64_t seed) const {
+    const DType dtype = reduces() ? call.dtype : DType::i32;
+    return periodic(bytes() / size_of(dtype) + 1, dtype,
+                    [&](std::size_t i) { return element(seed, of, i, dtype, call.data); });
   }
-  return [period = std::move(period)](std::size_t offset, std::span<std::byte> part) {
-    while (!part.empty()) {
-      const std::size_t start = offset % period.size();
-      const std::size_t run = std::min(part.size(), period.size() - start);
-      std::memcpy(part.data(), &period[start], run);
-      part = part.subspan(run);
-      offset += run;
-    }
-  };
-}
 
-Content input_of(const Call& call, int rank, std::uint64_t seed) {
-  return periodic(call.count, call.dtype,
-                  [&](std::size_t i) { return element(seed, rank, i, call.dtype, call.data); });
-}
+  [[nodiscard]] Content reduction(std::uint64_t seed) const {
+    return periodic(call.count, call.dtype, [&](std::size_t i) {
+      std::array<Bits, kMaxRanks> column{};
+      for (int of = 0; of < world; ++of) column[of] = element(seed, of, i, call.dtype, call.data);
+      return reduce(std::span(column).first(world), call.dtype, call.reduce);
+    });
+  }
 
-Content reduction_of(const Call& call, int world, std::uint64_t seed) {
-  return periodic(call.count, call.dtype, [&](std::size_t i) {
-    std::array<Bits, kMaxRanks> column{};
-    for (int rank = 0; rank < world; ++rank) {
-      column[rank] = element(seed, rank, i, call.dtype, call.data);
+  [[nodiscard]] Content exchanged(std::uint64_t seed) const {
+    const int parts = call.op == Op::all_to_all ? world : 1;
+    std::vector<Content> shares(world);
+    for (int of = 0; of < world; ++of)
+      shares[of] = part_of(input(of, seed), rank % parts, parts, row_bytes() / parts);
+    return interleaved(shares, row_bytes() / parts);
+  }
+
+  [[nodiscard]] Content output(std::uint64_t seed) const {
+    switch (call.op) {
+      case Op::all_reduce:
+        return reduction(seed);
+      case Op::reduce_scatter:
+        return part_of(reduction(seed), rank, world, row_bytes() / world);
+      case Op::broadcast:
+        return input(call.peer % world, seed);
+      case Op::send_recv:
+        return input(sender(), seed);
+      default:
+        return exchanged(seed);
     }
-    return reduce(std::span(column).first(world), call.dtype, call.reduce);
-  });
-}
+  }
+
+  [[nodiscard]] int sender() const { return (rank + world - call.peer % world) % world; }
+
+  void enqueue(Communicator& comm, void* in, void* out, Stream stream) const {
+    const ReduceOptions reducing{.reduce = call.reduce, .algorithm = call.algorithm, .dim = 1};
+    const MoveOptions moving{.dim = 1, .algorithm = call.algorithm};
+    switch (call.op) {
+      case Op::all_reduce:
+        comm.all_reduce(in, out, call.count, call.dtype, stream, reducing);
+        break;
+      case Op::all_gather:
+        comm.all_gather(in, out, shape(), call.dtype, stream, moving);
+        break;
+      case Op::reduce_scatter:
+        comm.reduce_scatter(in, out, shape(), call.dtype, stream, reducing);
+        break;
+      case Op::all_to_all:
+        comm.all_to_all(in, out, shape(), call.dtype, stream, moving);
+        break;
+      case Op::broadcast:
+        comm.broadcast(in, out, call.count, call.dtype, call.peer % world, stream, moving);
+        break;
+      case Op::send_recv:
+        comm.send_recv(in, (rank + call.peer) % world, out, sender(), call.count, call.dtype,
+                       stream, moving);
+        break;
+      default:
+        comm.barrier(stream);
+    }
+  }
+};
 
 }  // namespace
+
+std::function<bool(Bits, Bits)> any_nan(DType dtype) {
+  return [=](Bits got, Bits expected) { return is_nan(got, dtype) && is_nan(expected, dtype); };
+}
 
 std::string describe(const Call& call) {
   constexpr std::array kBuffers{"plain", "registered", "registered input", "registered output",
                                 "plain VMM"};
-  return fmt::format("{} of {} {}, {}, {}, {}{}{}{}", operation(call.op).name, call.count,
-                     name(call.dtype), name(call.reduce), name(call.algorithm),
+  return fmt::format("{} of {} x {} {}, {}, {}, {}{}{}{}", operation(call.op).name, call.rows,
+                     call.count / std::max<std::size_t>(call.rows, 1), name(call.dtype),
+                     name(call.reduce), name(call.algorithm),
                      kBuffers[static_cast<int>(call.buffers)], call.in_place ? ", in place" : "",
                      call.offset != 0 ? ", unaligned" : "",
                      call.data == Data::awkward ? ", special values" : "");
 }
 
-Workload workload(const Call& call, int rank, int world) {
-  const std::size_t bytes = call.count * size_of(call.dtype);
-  Workload work;
-  work.inputs = {{bytes, call.dtype, [=](auto seed) { return input_of(call, rank, seed); }}};
-  work.outputs = {{bytes, call.dtype, [=](auto seed) { return reduction_of(call, world, seed); },
-                   [=](Bits got, Bits expected) {
-                     return is_nan(got, call.dtype) && is_nan(expected, call.dtype);
-                   }}};
-  if (call.in_place) work.outputs[0].overlays = {0, 0};
-  work.enqueue = [=](Communicator& comm, auto inputs, auto outputs, Stream stream) {
-    comm.all_reduce(inputs[0], outputs[0], call.count, call.dtype, stream,
-                    {call.reduce, call.algorithm});
-  };
-  return work;
+Workload workload(const Call& call, int rank, const Topology& topology) {
+  if (call.op == Op::all_reduce_rmsnorm) return norm_workload(call, rank, topology);
+  const Scene scene{call, rank, topology.world};
+  const std::size_t bytes = call.op == Op::barrier ? 0 : scene.bytes();
+  std::size_t output_bytes = bytes;
+  if (call.op == Op::all_gather) output_bytes *= scene.world;
+  if (call.op == Op::reduce_scatter) output_bytes /= scene.world;
+
+  const DType unit = scene.reduces() ? call.dtype : DType::u8;
+  Operand input{bytes, unit, [=](auto seed) { return scene.input(rank, seed); }};
+  Operand output{output_bytes, unit, [=](auto seed) { return scene.output(seed); }};
+  input.alignment = output.alignment = size_of(call.dtype);
+  if (scene.reduces()) output.tolerates = any_nan(call.dtype);
+  // The smaller buffer is this rank's part of the larger. Calls that cannot be in place are not.
+  if (call.in_place && call.op != Op::send_recv && (bytes == output_bytes || call.rows == 1)) {
+    const auto part = static_cast<std::ptrdiff_t>(
+        bytes == output_bytes ? 0 : rank * std::min(bytes, output_bytes));
+    output.overlays = {0, bytes < output_bytes ? -part : part};
+  }
+  const std::size_t read = call.op == Op::broadcast ? bytes / scene.world : bytes;
+  return {{input},
+          {output},
+          [=](Communicator& comm, auto inputs, auto outputs, Stream stream) {
+            scene.enqueue(comm, inputs[0], outputs[0], stream);
+          },
+          static_cast<double>(read + output_bytes)};
 }
 
 }  // namespace jitccl::harness

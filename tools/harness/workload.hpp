@@ -6,11 +6,15 @@
 #include <string>
 #include <vector>
 
-#include "tools/harness/elements.hpp"
+#include "runtime/ops/plan.hpp"
+#include "tools/harness/content.hpp"
 
 namespace jitccl::harness {
 
 enum class Buffers { plain, registered, registered_input, registered_output, plain_vmm };
+
+enum class Fp8 { none, static_scale, token_scales };
+inline constexpr float kNormEpsilon = 1e-5F;
 
 /// One call of an operation, the same on every rank.
 struct Call {
@@ -24,12 +28,15 @@ struct Call {
   /// Elements by which the buffers miss their alignment. Plain ones differ from rank to rank.
   std::size_t offset = 0;
   Data data = Data::ordinary;
+  /// The input is `rows` x `count / rows`: tokens for the norm; otherwise the second is split.
+  std::size_t rows = 1;
+  int peer = 1;  ///< The root of a broadcast, or how far ahead a rank sends; modulo the world.
+  bool has_residual = true;
+  bool one_plus_weight = false;
+  Fp8 fp8 = Fp8::none;
 };
 
 std::string describe(const Call& call);
-
-/// Writes the part of a buffer that starts `offset` bytes in.
-using Content = std::function<void(std::size_t offset, std::span<std::byte> part)>;
 
 /// A buffer that a call reads or writes, with what it must hold before or after.
 struct Operand {
@@ -38,6 +45,7 @@ struct Operand {
   std::function<Content(std::uint64_t seed)> content;
   /// Whether a result that is not the expected bits will do all the same.
   std::function<bool(Bits got, Bits expected)> tolerates;
+  std::size_t alignment = 1;  ///< If it needs more than its dtype's.
   /// For an output of an in-place call: the input that it shares memory with, and where it starts
   /// relative to that.
   std::optional<std::pair<std::size_t, std::ptrdiff_t>> overlays;
@@ -50,8 +58,13 @@ struct Workload {
   std::function<void(Communicator&, std::span<void* const> inputs, std::span<void* const> outputs,
                      Stream)>
       enqueue;
+  double traffic = 0;  ///< Bytes that must be read plus written, a rank.
 };
 
-Workload workload(const Call& call, int rank, int world);
+Workload workload(const Call& call, int rank, const Topology& topology);
+Workload norm_workload(const Call& call, int rank, const Topology& topology);
+
+/// Accepts any NaN for a NaN.
+std::function<bool(Bits, Bits)> any_nan(DType dtype);
 
 }  // namespace jitccl::harness

@@ -21,7 +21,7 @@ struct Options {
   /// By default the calling thread's current device; if it has none, the rank's place on its host.
   std::optional<int> device_index;
   std::optional<Transport> transport;
-  /// Device memory a rank, from 1 MiB to 4 GiB. Larger messages go through it in pieces.
+  /// Device memory a rank, from 2 MiB to 4 GiB. Larger messages go through it in pieces.
   std::optional<std::size_t> workspace_bytes;
   /// The deadline of every wait for a peer.
   std::optional<std::chrono::milliseconds> timeout;
@@ -32,7 +32,32 @@ struct Options {
 struct ReduceOptions {
   ReduceOp reduce = ReduceOp::sum;
   Algorithm algorithm = Algorithm::automatic;
+  int dim = 0;  ///< For reduce_scatter: the dimension to split. -1 is the last.
 };
+
+struct MoveOptions {
+  /// For all_gather and all_to_all: the dimension to join or split. -1 is the last.
+  int dim = 0;
+  Algorithm algorithm = Algorithm::automatic;
+};
+
+/// What all_reduce_rmsnorm does with the sum. All pointers are to device memory. Tensors have the
+/// call's dtype, and the input's shape unless said otherwise.
+struct RmsNorm {
+  const void* weight = nullptr;    ///< One row.
+  const void* residual = nullptr;  ///< Added to the sum, if given.
+  void* residual_out = nullptr;    ///< Takes sum + residual, if given. It may be `residual`.
+  float epsilon = 1e-6F;
+  bool one_plus_weight = false;  ///< Multiply by 1 + weight, as Gemma does.
+  /// Takes output / scale as e4m3 (FNUZ on gfx942), if given. It needs one of the next two.
+  void* fp8_output = nullptr;
+  const float* static_scale = nullptr;  ///< One value.
+  float* token_scales = nullptr;        ///< Takes each row's largest magnitude over e4m3's.
+  Algorithm algorithm = Algorithm::automatic;
+};
+
+/// For the side of send_recv that a rank does not have.
+inline constexpr int kNoRank = -1;
 
 /// Device memory that peers reach directly, so that collectives need not copy it. Where one rank
 /// passes such memory to a call, all must pass the same buffer at the same offset.
@@ -107,6 +132,39 @@ class Communicator {
   /// Every rank's `output` becomes the reduction of all inputs. It may be the same as `input`.
   void all_reduce(const void* input, void* output, std::size_t count, DType dtype, Stream stream,
                   const ReduceOptions& options = {});
+
+  /// all_reduce, then residual and RMSNorm over `tokens` rows of `hidden` elements, a multiple of 8
+  /// up to 16384. `output` may be `input`, or null if `residual_out` and `fp8_output` are given.
+  void all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens, std::size_t hidden,
+                          DType dtype, const RmsNorm& norm, Stream stream);
+
+  // In the next three, `shape` is the input's. The first two are in place if the smaller buffer is
+  // this rank's part of the larger, which needs a part to be contiguous.
+  /// `output` becomes all inputs, joined along a dimension in rank order.
+  void all_gather(const void* input, void* output, const Shape& shape, DType dtype, Stream stream,
+                  const MoveOptions& options = {});
+  /// Rank r's `output` becomes part r of the reduction, split evenly along a dimension.
+  void reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
+                      Stream stream, const ReduceOptions& options = {});
+  /// Part p of rank r's `output` becomes part r of rank p's `input`. They may be the same.
+  void all_to_all(const void* input, void* output, const Shape& shape, DType dtype, Stream stream,
+                  const MoveOptions& options = {});
+  /// Every `output` becomes the root's `input`. A null `input` stands for `output`.
+  void broadcast(const void* input, void* output, std::size_t count, DType dtype, int root,
+                 Stream stream, const MoveOptions& options = {});
+  /// Holds the stream until every rank's stream has come to its own barrier.
+  void barrier(Stream stream);
+
+  // Only the two ranks concerned make these calls. A send holds its stream until the receive has
+  // started, so ranks that send in a circle must use send_recv.
+  void send(const void* input, std::size_t count, DType dtype, int to, Stream stream,
+            const MoveOptions& options = {});
+  void recv(void* output, std::size_t count, DType dtype, int from, Stream stream,
+            const MoveOptions& options = {});
+  /// Both at once. If `output` is registered, the data goes straight to the same place on rank
+  /// `to`; `send` does likewise with the place of its `input`.
+  void send_recv(const void* input, int to, void* output, int from, std::size_t count, DType dtype,
+                 Stream stream, const MoveOptions& options = {});
 
   // These two serve programs that link no GPU runtime of their own.
   /// A new stream on the rank's device; `get()` is its handle.

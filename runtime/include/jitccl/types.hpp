@@ -1,12 +1,19 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <initializer_list>
+#include <span>
 
 namespace jitccl {
 
 // Enumerators keep their values; new ones are added at the end.
 
-enum class DType { f32, f16, bf16, i32 };
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow"  // GCC takes a scoped enumerator to hide a type alias.
+/// Reductions take the first four. Operations that only move data take all.
+enum class DType { f32, f16, bf16, i32, f8_e4m3, f8_e5m2, i8, u8, i16, i64, f64 };
+#pragma GCC diagnostic pop
 
 enum class ReduceOp {
   sum,  ///< Floats add in rank order in fp32 and round once. Integers wrap.
@@ -15,7 +22,16 @@ enum class ReduceOp {
   min,
 };
 
-enum class Op { all_reduce };
+enum class Op {
+  all_reduce,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  broadcast,
+  send_recv,
+  barrier,
+  all_reduce_rmsnorm,
+};
 
 /// Every algorithm gives the same bits; they differ in speed alone.
 enum class Algorithm {
@@ -24,7 +40,7 @@ enum class Algorithm {
   push_two_stage,  ///< Low latency: send each slice to its owner, who sends back the result.
   one_stage,       ///< Every rank reads every input.
   two_stage,       ///< Every rank reads one slice of every input, and writes every output.
-  write,           ///< Two stages that never read from a peer.
+  write,           ///< Ranks write into each other, and never read from a peer.
 };
 
 /// How ranks map each other's memory.
@@ -36,6 +52,23 @@ enum class Transport {
 
 /// The vendor's own handle: a cudaStream_t, CUstream or hipStream_t. Null is the default stream.
 using Stream = void*;
+
+/// The extents of a dense, row-major tensor, outermost first. A plain count is one dimension.
+class Shape {
+ public:
+  static constexpr std::size_t kMaxDims = 16;
+
+  Shape(std::size_t count) : extents_{count}, dims_(1) {}  // NOLINT(google-explicit-constructor)
+  Shape(std::initializer_list<std::size_t> extents) : Shape(std::span(extents)) {}
+  /// Throws unless there are 1 to kMaxDims.
+  explicit Shape(std::span<const std::size_t> extents);
+
+  [[nodiscard]] std::span<const std::size_t> extents() const { return {extents_.data(), dims_}; }
+
+ private:
+  std::array<std::size_t, kMaxDims> extents_{};
+  std::size_t dims_ = 0;
+};
 
 /// The size of one element in bytes.
 std::size_t size_of(DType dtype);

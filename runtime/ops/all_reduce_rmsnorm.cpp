@@ -1,0 +1,185 @@
+#include <fmt/core.h>
+
+#include "runtime/ops/collectives.hpp"
+#include "runtime/ops/transfer.hpp"
+
+namespace jitccl {
+namespace {
+
+using enum Algorithm;
+
+constexpr std::size_t kMaxHidden = 16384;
+
+constexpr std::array kMethods{
+    Method{push, 1, "all_reduce_rmsnorm_push", Work::message},
+    Method{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message},
+    Method{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
+};
+
+constexpr auto published_rules(int threads, int blocks) {
+  return std::array{Rule{2, 896 * kKiB, push, threads, blocks},
+                    Rule{4, 448 * kKiB, push, threads, blocks},
+                    Rule{8, 224 * kKiB, push, threads, blocks},
+                    Rule{8, 1 * kMiB, push_two_stage, threads, blocks},
+                    Rule{8, kAnySize, two_stage, threads, blocks}};
+}
+constexpr auto kNvidiaRules = published_rules(512, 64);
+constexpr auto kGfx942Rules = published_rules(512, 80);
+constexpr auto kGfx1250Rules = published_rules(256, 512);
+constexpr std::array kSharedNvidiaRules{
+    Rule{2, 128 * kKiB, push, 160, 512},    Rule{2, 256 * kKiB, push, 288, 512},
+    Rule{2, 1 * kMiB, push, 512, 512},      Rule{8, 16 * kKiB, push, 96, 512},
+    Rule{4, 64 * kKiB, push, 160, 512},     Rule{4, 128 * kKiB, push, 288, 512},
+    Rule{8, 32 * kKiB, push, 160, 512},     Rule{8, 512 * kKiB, push_two_stage, 512, 512},
+    Rule{8, kAnySize, two_stage, 512, 512},
+};
+
+RuleTable rules(jit::Family family, Placement placement) {
+  constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
+  if (family == jit::Family::gfx942) return {kGfx942Rules, kOrigin};
+  if (family == jit::Family::gfx1250) return {kGfx1250Rules, kOrigin};
+  if (placement == Placement::shared) return {kSharedNvidiaRules, "timings on a shared H100"};
+  return {kNvidiaRules, kOrigin};
+}
+
+using Extents = std::array<Extent, 8>;
+
+Extents check_tensors(const void* input, void* output, std::size_t tokens, std::size_t hidden,
+                      DType dtype, const RmsNorm& norm) {
+  const Operation& op = kAllReduceRmsNorm;
+  if (hidden == 0 || hidden % 8 != 0 || hidden > kMaxHidden) {
+    refuse(op, fmt::format("the hidden size must be a multiple of 8 from 8 to {}, not {}",
+                           kMaxHidden, hidden));
+  }
+  const std::size_t bytes = part_of(op, {tokens, hidden}, 0, 1, dtype).total();
+  if (!(norm.epsilon >= 0)) refuse(op, "epsilon must not be negative");
+  const int scales =
+      (norm.static_scale != nullptr ? 1 : 0) + (norm.token_scales != nullptr ? 1 : 0);
+  if (scales != (norm.fp8_output != nullptr ? 1 : 0)) {
+    refuse(op, "fp8_output goes with exactly one of static_scale and token_scales");
+  }
+  if (bytes == 0) return {};
+  if (output == nullptr && (norm.residual_out == nullptr || norm.fp8_output == nullptr)) {
+    refuse(op, "the output may be null only if residual_out and fp8_output are given");
+  }
+  check_buffer(op, "input", input, bytes, dtype);
+  check_buffer(op, "weight", norm.weight, bytes, dtype);
+
+  struct Tensor {
+    std::string_view role;
+    const void* data;
+    std::size_t bytes;
+    DType dtype;
+  };
+  // The written ones come first. Each of the first two may be one of the inputs of its size.
+  const std::array tensors{
+      Tensor{"output", output, bytes, dtype},
+      Tensor{"residual_out", norm.residual_out, bytes, dtype},
+      Tensor{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
+      Tensor{"token_scales", norm.token_scales, tokens * sizeof(float), DType::f32},
+      Tensor{"input", input, bytes, dtype},
+      Tensor{"residual", norm.residual, bytes, dtype},
+      Tensor{"weight", norm.weight, bytes / tokens, dtype},
+      Tensor{"static_scale", norm.static_scale, sizeof(float), DType::f32}};
+  Extents extents;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const Tensor& one = tensors[i];
+    if (one.data == nullptr) continue;
+    extents[i] = {one.data, one.bytes};
+    check_buffer(op, one.role, one.data, one.bytes, one.dtype);
+    for (std::size_t j = i + 1; i < 4 && j < tensors.size(); ++j) {
+      const Tensor& other = tensors[j];
+      const bool in_place = i < 2 && (j == 4 || j == 5) && one.data == other.data;
+      if (other.data == nullptr || in_place ||
+          !overlap(one.data, one.bytes, other.data, other.bytes))
+        continue;
+      refuse(op, fmt::format("the {} and the {} overlap", one.role, other.role));
+    }
+  }
+  return extents;
+}
+
+/// The most tokens that one launch can take. Rows are padded to `width` packs.
+std::size_t capacity_of(Algorithm algorithm, const Workspace& workspace, std::size_t width,
+                        bool staged) {
+  const Channel& channel = workspace.all;
+  const std::size_t world = channel.world;
+  std::size_t tokens = channel.mailbox_rows() / width;
+  if (algorithm == push_two_stage) tokens = channel.mailbox_rows() / 128 * 64 * world / width;
+  if (algorithm == two_stage) tokens = channel.sinks.bank_packs / width * (staged ? 1 : world);
+  return std::min(
+      {tokens, workspace.statistics.size() / 2 * kRowGroup / width, kUnlimited / width});
+}
+
+template <class T>
+T* advanced(T* data, std::size_t bytes) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
+  return data == nullptr ? nullptr : reinterpret_cast<T*>(reinterpret_cast<Byte*>(data) + bytes);
+}
+
+}  // namespace
+
+const Operation kAllReduceRmsNorm{Op::all_reduce_rmsnorm,
+                                  "all_reduce_rmsnorm",
+                                  kFloatDTypes,
+                                  {},
+                                  kMethods,
+                                  rules,
+                                  {.args_type = "NormArgs", .has_dtype = true}};
+
+void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
+                                std::size_t hidden, DType dtype, const RmsNorm& norm,
+                                Stream stream) {
+  const Operation& op = kAllReduceRmsNorm;
+  const Extents extents = check_tensors(input, output, tokens, hidden, dtype, norm);
+  Channel& channel = engine.workspace.all;
+  const std::size_t row_bytes = hidden * size_of(dtype);
+  Place source = engine.buffers.find(input, tokens * row_bytes);
+  const Plan chosen =
+      plan(op, engine.topology,
+           {tokens * row_bytes, source ? Reach::registered : Reach::plain, norm.algorithm});
+  const Algorithm algorithm = chosen.method->algorithm;
+  const Kernel& kernel =
+      engine.kernels.get({op.id, algorithm, dtype, ReduceOp::sum, channel.world});
+  if (algorithm != two_stage) source = {};
+
+  const std::size_t wave = wave_size(engine.topology.family);
+  const std::size_t width = (row_bytes / kPackBytes + wave - 1) / wave * wave;
+  const std::size_t capacity = capacity_of(algorithm, engine.workspace, width, !source);
+  if (capacity == 0)
+    refuse(op, "one row does not fit the workspace; JITCCL_WORKSPACE_SIZE sets its size");
+  const u64 mark = fingerprint({tokens, hidden, source.buffer_id, source.offset});
+  const Window& staging = algorithm == two_stage ? channel.sources : channel.mailbox;
+
+  std::size_t done = 0;
+  do {
+    const std::size_t rows = std::min(tokens - done, capacity);
+    const std::size_t at = done * row_bytes;
+    NormArgs args{
+        .sum = {.input = advanced(input, at),
+                .output = advanced(output, at),
+                .bytes = static_cast<u32>(rows * row_bytes),
+                .sources = source ? source.region->window(source.offset + at) : staging,
+                .sinks = channel.sinks},
+        .residual = advanced(norm.residual, at),
+        // The kernel needs somewhere to keep sum + residual until it knows the row's norm.
+        .residual_out = advanced(norm.residual_out != nullptr ? norm.residual_out : output, at),
+        .weight = norm.weight,
+        .fp8_output = advanced(norm.fp8_output, done * hidden),
+        .static_scale = norm.static_scale,
+        .token_scales = advanced(norm.token_scales, done * sizeof(float)),
+        .statistics = engine.workspace.statistics.data(),
+        .statistic_slots = static_cast<u32>(engine.workspace.statistics.size() / 2),
+        .tokens = static_cast<u32>(rows),
+        .row_packs = static_cast<u32>(row_bytes / kPackBytes),
+        .inverse_hidden = 1 / static_cast<float>(hidden),
+        .epsilon = norm.epsilon,
+        .one_plus_weight = norm.one_plus_weight,
+    };
+    engine.sequencer.enlist(args.sum.team, channel, kernel, chosen, mark, stream);
+    engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream, extents);
+    done += rows;
+  } while (done < tokens);
+}
+
+}  // namespace jitccl

@@ -1,0 +1,44 @@
+#pragma once
+
+// Each operation's description, and the function that enqueues it.
+
+#include <array>
+#include <jitccl/communicator.hpp>
+
+#include "runtime/ops/operation.hpp"
+
+namespace jitccl {
+
+inline constexpr std::array kAllDTypes{DType::f32,     DType::f16,     DType::bf16, DType::i32,
+                                       DType::f8_e4m3, DType::f8_e5m2, DType::i8,   DType::u8,
+                                       DType::i16,     DType::i64,     DType::f64};
+inline constexpr std::span kReducibleDTypes = std::span(kAllDTypes).first<4>();
+inline constexpr std::span kFloatDTypes = std::span(kAllDTypes).first<3>();
+inline constexpr std::array kReductions{ReduceOp::sum, ReduceOp::avg, ReduceOp::max, ReduceOp::min};
+
+extern const Operation kAllReduce;
+extern const Operation kAllGather;
+extern const Operation kReduceScatter;
+extern const Operation kAllToAll;
+extern const Operation kBroadcast;
+extern const Operation kSendRecv;
+extern const Operation kBarrier;
+extern const Operation kAllReduceRmsNorm;
+
+void enqueue_all_reduce(Engine& engine, const void* input, void* output, std::size_t count,
+                        DType dtype, const ReduceOptions& options, Stream stream);
+/// All-gather or all-to-all.
+void enqueue_exchange(Engine& engine, const Operation& op, const void* input, void* output,
+                      const Shape& shape, DType dtype, const MoveOptions& options, Stream stream);
+void enqueue_reduce_scatter(Engine& engine, const void* input, void* output, const Shape& shape,
+                            DType dtype, const ReduceOptions& options, Stream stream);
+void enqueue_broadcast(Engine& engine, const void* input, void* output, std::size_t count,
+                       DType dtype, int root, const MoveOptions& options, Stream stream);
+void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, int from,
+                       std::size_t count, DType dtype, const MoveOptions& options, Stream stream);
+void enqueue_barrier(Engine& engine, Stream stream);
+void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
+                                std::size_t hidden, DType dtype, const RmsNorm& norm,
+                                Stream stream);
+
+}  // namespace jitccl

@@ -1,0 +1,74 @@
+#include "runtime/ops/transfer.hpp"
+
+namespace jitccl {
+
+Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void* output,
+                   DType dtype, Rows part, Split split)
+    : engine_(engine),
+      op_(op),
+      input_(static_cast<const std::byte*>(input)),
+      output_(static_cast<std::byte*>(output)),
+      dtype_(dtype),
+      part_(engine.topology.world == 1 ? Rows{1, part.total()} : part),
+      split_(split) {
+  const std::size_t world = engine.topology.world;
+  const std::size_t input_bytes = part.total() * (split.input ? world : 1);
+  const std::size_t output_bytes = part.total() * (split.output ? world : 1);
+  check_buffer(op, "input", input, input_bytes, dtype);
+  check_buffer(op, "output", output, output_bytes, dtype);
+  extents_ = {{{input, input_bytes}, {output, output_bytes}}};
+  const std::size_t own_part = split.input == split.output ? 0 : engine.group.rank() * part.total();
+  in_place_ = (split.input == split.output || part_.count == 1) &&
+              input_ + (split.input ? own_part : 0) == output_ + (split.output ? own_part : 0);
+  if (!in_place_) check_disjoint(op, input, input_bytes, output, output_bytes);
+
+  // Parts that do not start on whole packs cannot be reached directly.
+  if ((split.input || split.output) && part_.bytes % kPackBytes != 0) return;
+  registered_input_ = engine.buffers.find(input, input_bytes);
+  registered_output_ = engine.buffers.find(output, output_bytes);
+}
+
+Algorithm Transfer::choose(Algorithm wanted, ReduceOp reduce) {
+  // Where only one buffer is split, peers never need to reach the other.
+  const bool reachable = (registered_input_ || (split_.output && !split_.input)) &&
+                         (registered_output_ || (split_.input && !split_.output));
+  Reach reach =
+      in_place_ && split_.input == split_.output ? Reach::registered_in_place : Reach::registered;
+  if (!reachable) reach = Reach::plain;
+  const int world = engine_.topology.world;
+  plan_ = plan(op_, engine_.topology, {part_.total() * (split_.input ? world : 1), reach, wanted});
+  kernel_ = &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, reduce, world});
+  return plan_.method->algorithm;
+}
+
+void Transfer::launch(std::size_t capacity, Stream stream, int root) {
+  Channel& channel = engine_.workspace.all;
+  const Algorithm algorithm = plan_.method->algorithm;
+  const bool uses_mailbox = algorithm == Algorithm::push || algorithm == Algorithm::push_two_stage;
+  const Window& staging = uses_mailbox ? channel.mailbox : channel.sources;
+  const std::size_t pitch = part_.bytes * channel.world;
+  const u64 mark =
+      fingerprint({part_.count, part_.bytes, static_cast<u64>(dtype_), static_cast<u64>(root),
+                   source_.buffer_id, source_.offset, sink_.buffer_id, sink_.offset});
+
+  for_each_piece(part_, capacity, source_ || sink_, [&](const Piece& piece) {
+    const std::size_t in = piece.row * (split_.input ? pitch : part_.bytes) + piece.column;
+    const std::size_t out = piece.row * (split_.output ? pitch : part_.bytes) + piece.column;
+    const bool direct = !piece.is_ragged_end;
+    CollectiveArgs args{
+        .input = input_ + in,
+        .output = output_ + out,
+        .bytes = static_cast<u32>(piece.bytes),
+        .row_bytes = static_cast<u32>(std::min(piece.bytes, part_.bytes)),
+        .pitch = pitch,
+        .step = part_.bytes,
+        .root = root,
+        .sources = direct && source_ ? source_.region->window(source_.offset + in) : staging,
+        .sinks = direct && sink_ ? sink_.region->window(sink_.offset + out) : channel.sinks,
+    };
+    engine_.sequencer.enlist(args.team, channel, *kernel_, plan_, mark, stream);
+    engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads, args, stream, extents_);
+  });
+}
+
+}  // namespace jitccl

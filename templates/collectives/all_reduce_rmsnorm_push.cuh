@@ -1,0 +1,31 @@
+#pragma once
+
+#include "collectives/norm.cuh"
+
+namespace jitccl {
+
+/// all_reduce_push, with the norm applied by the thread that has the sum.
+template <class T, int World>
+JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
+  Team<World> team(args.sum.team);
+  MailboxOf<T, World> mailbox(team, args.sum.sources);
+  Norm<T, World> norm(team, args);
+
+  team.each(
+      norm.positions(), [&](u32 i) { return norm.input(norm.spot(i)); },
+      [&](u32 i, Pack pack) { mailbox.send_to_peers(i, pack); });
+  team.greet();
+  team.each_in_step(
+      norm.positions(),
+      [&](u32 i) {
+        const auto at = norm.spot(i);
+        return WithResidual<Packs<World>>{norm.residual(at),
+                                          mailbox.receive_from_peers(i, norm.input(at))};
+      },
+      [&](u32 i, const WithResidual<Packs<World>>& all) {
+        norm.accumulate(norm.spot(i), reduce_in_rank_order<T, Sum>(all.value), all.residual);
+      });
+  norm.normalize(norm.positions(), [](u32 i) { return i; });
+}
+
+}  // namespace jitccl

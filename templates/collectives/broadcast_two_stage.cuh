@@ -1,0 +1,25 @@
+#pragma once
+
+#include "collectives/pieces.cuh"
+
+namespace jitccl {
+
+/// Each rank reads one slice of the root's input, and writes it to every output. That spreads the
+/// work, and the traffic, over all ranks.
+template <int World>
+JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
+  Team<World> team(args.team);
+  const Slices slices(ceil_div(args.bytes, kPackBytes), World);
+
+  if (is_staged(args.sources) && team.rank() == args.root) stage_input<u8>(team, args, slices);
+  // The root may still be producing its input, and peers reading their outputs.
+  if (!team.meet(Phase::entry, handover_of(args.sources))) return;
+  share_slice<u8, 4>(
+      team, args, slices,
+      [&](u32 i) {
+        return load_once(team.at(args.sources, args.root, slices.start(team.rank()) + i));
+      },
+      [](u32 /*i*/, Pack pack) { return pack; });
+}
+
+}  // namespace jitccl

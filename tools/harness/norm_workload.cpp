@@ -1,0 +1,159 @@
+// The reference for all_reduce_rmsnorm. It follows the documented order of operations, so results
+// are compared bit for bit.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <memory>
+
+#include "templates/abi.cuh"
+#include "tools/harness/workload.hpp"
+
+namespace jitccl::harness {
+namespace {
+
+constexpr std::size_t kDistinctRows = 5;  ///< Rows repeat after this many.
+constexpr std::size_t kZeroRow = 3;       ///< All zeros, in calls with awkward data.
+constexpr float kStaticScale = 0.37F;     ///< Small enough that some results saturate.
+constexpr int kResidual = kMaxRanks;      ///< Data is drawn for these as for further ranks.
+constexpr int kWeight = kMaxRanks + 1;
+
+using Lanes = std::array<float, 32>;
+
+float butterfly(Lanes lanes) {
+  for (std::size_t half = lanes.size() / 2; half > 0; half /= 2) {
+    for (std::size_t lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+float sum_of_squares(const std::vector<float>& row, std::size_t pack_elements) {
+  Lanes groups{};
+  const std::size_t group_elements = groups.size() * pack_elements;
+  for (std::size_t start = 0; start < row.size(); start += group_elements) {
+    Lanes packs{};
+    for (std::size_t i = start; i < std::min(row.size(), start + group_elements); ++i) {
+      packs[(i - start) / pack_elements] += row[i] * row[i];
+    }
+    groups[start / group_elements % groups.size()] += butterfly(packs);
+  }
+  return butterfly(groups);
+}
+
+struct Model {
+  Call call;
+  int world;
+  bool fnuz;
+
+  [[nodiscard]] std::size_t hidden() const { return call.rows == 0 ? 8 : call.count / call.rows; }
+  [[nodiscard]] std::size_t rows() const { return std::min(call.rows, kDistinctRows); }
+  [[nodiscard]] float value(Bits bits) const {
+    return static_cast<float>(to_double(bits, call.dtype));
+  }
+
+  [[nodiscard]] std::vector<Bits> tensor(int which, std::uint64_t seed) const {
+    std::vector<Bits> elements(hidden() * (which == kWeight ? 1 : rows()));
+    for (std::size_t i = 0; i < elements.size(); ++i) {
+      if (call.data == Data::awkward && i / hidden() == kZeroRow) continue;
+      elements[i] = element(seed * 2, which, i, call.dtype, Data::ordinary);
+    }
+    return elements;
+  }
+
+  [[nodiscard]] std::vector<Bits> sum_and_residual(std::uint64_t seed) const {
+    std::vector<std::vector<Bits>> inputs(world);
+    for (int rank = 0; rank < world; ++rank) inputs[rank] = tensor(rank, seed);
+    std::vector<Bits> result = tensor(kResidual, seed);
+    std::vector<Bits> column(world);
+    for (std::size_t i = 0; i < result.size(); ++i) {
+      for (int rank = 0; rank < world; ++rank) column[rank] = inputs[rank][i];
+      const Bits sum = reduce(column, call.dtype, ReduceOp::sum);
+      result[i] = call.has_residual ? from_double(value(sum) + value(result[i]), call.dtype) : sum;
+    }
+    return result;
+  }
+
+  /// The output, the new residual, the fp8 output and its scales.
+  [[nodiscard]] std::array<std::vector<Bits>, 4> results(std::uint64_t seed) const {
+    std::array<std::vector<Bits>, 4> all{{{}, sum_and_residual(seed)}};
+    auto& [output, residual, fp8, scales] = all;
+    const std::vector<Bits> weights = tensor(kWeight, seed);
+    const float most = fnuz ? 240 : 448;
+    for (std::size_t start = 0; start < residual.size(); start += hidden()) {
+      std::vector<float> row(hidden());
+      for (std::size_t i = 0; i < row.size(); ++i) row[i] = value(residual[start + i]);
+      const float mean = sum_of_squares(row, kPackBytes / size_of(call.dtype)) *
+                         (1 / static_cast<float>(row.size()));
+      const float factor = 1 / std::sqrt(mean + kNormEpsilon);
+      float largest = 0;
+      for (std::size_t i = 0; i < row.size(); ++i) {
+        const float weight = call.one_plus_weight ? 1 + value(weights[i]) : value(weights[i]);
+        output.push_back(from_double(row[i] * weight * factor, call.dtype));
+        largest = std::max(largest, std::abs(value(output.back())));
+      }
+      const float scale =
+          call.fp8 == Fp8::token_scales ? std::max(largest / most, 1 / (most * 512)) : kStaticScale;
+      scales.push_back(std::bit_cast<Bits>(scale));
+      for (std::size_t i = 0; i < row.size(); ++i)
+        fp8.push_back(to_e4m3(value(output[start + i]) * (1 / scale), fnuz));
+    }
+    return all;
+  }
+};
+
+}  // namespace
+
+Workload norm_workload(const Call& call, int rank, const Topology& topology) {
+  const Model model{call, topology.world, topology.family == jit::Family::gfx942};
+  const std::size_t size = size_of(call.dtype);
+  const std::size_t bytes = call.count * size;
+  const auto input = [=](int which, std::size_t length) {
+    return Operand{length, call.dtype,
+                   [=](auto seed) { return repeating(model.tensor(which, seed), size); }};
+  };
+  // The four results are worked out together, once a seed.
+  const auto known =
+      std::make_shared<std::optional<std::pair<std::uint64_t, std::array<std::vector<Bits>, 4>>>>();
+  const auto output = [=](int which, std::size_t length, DType dtype) {
+    return Operand{length, dtype, [=](std::uint64_t seed) {
+                     auto& cached = *known;
+                     if (!cached || cached->first != seed) cached = {seed, model.results(seed)};
+                     return repeating(cached->second[which], size_of(dtype));
+                   }};
+  };
+  const auto scale = [](auto) {
+    return repeating({std::bit_cast<Bits>(kStaticScale)}, sizeof(float));
+  };
+
+  Workload work;
+  work.inputs = {input(rank, bytes),
+                 input(kResidual, bytes),
+                 input(kWeight, model.hidden() * size),
+                 {sizeof(float), DType::f32, scale}};
+  work.outputs = {
+      output(0, bytes, call.dtype), output(1, bytes, call.dtype),
+      output(2, call.fp8 != Fp8::none ? call.count : 0, DType::u8),
+      output(3, call.fp8 == Fp8::token_scales ? call.rows * sizeof(float) : 0, DType::f32)};
+  if (call.in_place) {
+    work.outputs[0].overlays = {0, 0};
+    work.outputs[1].overlays = {1, 0};
+  }
+  work.enqueue = [=](Communicator& comm, auto in, auto out, Stream stream) {
+    const RmsNorm norm{
+        .weight = in[2],
+        .residual = call.has_residual ? in[1] : nullptr,
+        .residual_out = out[1],
+        .epsilon = kNormEpsilon,
+        .one_plus_weight = call.one_plus_weight,
+        .fp8_output = call.fp8 != Fp8::none ? out[2] : nullptr,
+        .static_scale = call.fp8 == Fp8::static_scale ? static_cast<float*>(in[3]) : nullptr,
+        .token_scales = call.fp8 == Fp8::token_scales ? static_cast<float*>(out[3]) : nullptr,
+        .algorithm = call.algorithm};
+    comm.all_reduce_rmsnorm(in[0], out[0], call.rows, model.hidden(), call.dtype, norm, stream);
+  };
+  work.traffic = static_cast<double>(4 * bytes + work.outputs[2].bytes);
+  return work;
+}
+
+}  // namespace jitccl::harness
