@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tools/quickstart.sh
 # Installs what is missing, builds jitccl into build/ and runs an all-reduce.
-# With no GPU, it compiles the all-reduce for every family and shows one kernel.
+# With no GPU, it runs on the simulator, and is also compiled for every family.
 
 # shellcheck source=tools/common.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
@@ -21,13 +21,13 @@ if ((BASH_REMATCH[1] > 0)); then
   exit
 fi
 
-say "no usable GPU (build/bin/jitccl doctor says why), so the kernels are compiled but not run"
+say "no usable GPU (build/bin/jitccl doctor says why), so the kernels will run on the CPU"
 families=
 if has_nvrtc; then families+=,sm80,sm90; else warn "skipping sm80 and sm90: no NVRTC"; fi
 if has_hiprtc || has_clang; then families+=,gfx942; else warn "skipping gfx942: no hipRTC or clang 22"; fi
 if has_clang; then families+=,gfx1250; else warn "skipping gfx1250: no clang 22"; fi
-[[ -n $families ]] || fail "no GPU compiler is installed; build/bin/jitccl doctor says how to get one"
 
 selection=(--op all_reduce --dtype bf16 --reduce sum --world 8)
-run build/bin/jitccl warm --arch "${families#,}" "${selection[@]}"
+[[ -z $families ]] || run build/bin/jitccl warm --arch "${families#,}" "${selection[@]}"
 run build/bin/jitccl show --arch sm90 "${selection[@]}"
+run build/bin/jitccl check --device sim:sm90 "${selection[@]}" --shape 128x8192

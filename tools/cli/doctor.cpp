@@ -88,11 +88,15 @@ void examine_compilers(const Settings& settings, Report& report) {
   config.may_compile = true;  // `warm` compiles whatever JITCCL_NO_COMPILE says.
   jit::Jit jit(std::move(config));
   std::vector<Row> rows;
-  for (const jit::Family each : jit::kFamilies) {
-    const std::string family(name(each));
+  std::vector<jit::Target> targets;
+  for (const jit::Family family : jit::kFamilies)
+    targets.push_back(jit::parse_target(name(family)));
+  targets.push_back(jit::simulated(jit::Family::sm90));
+  for (const jit::Target& target : targets) {
+    const std::string family = target.is_simulated ? "sim" : target.name();
     Json& json = report.json["compilers"][family];
     try {
-      const jit::CompilerInfo found = jit.compiler_for(jit::parse_target(family));
+      const jit::CompilerInfo found = jit.compiler_for(target);
       json = {{"name", found.name},
               {"version", found.version},
               {"path", found.path.string()},
@@ -153,7 +157,9 @@ Status doctor(const Arguments& arguments, const Settings& settings) {
                                          : fmt::format("\nMissing or wrong\n  - {}\n",
                                                        fmt::join(report.problems, "\n  - "));
   if (report.json["usable_devices"] == 0) {
-    report.text += "\nWith no GPU, `warm`, `show`, `explain` and `cache` still work.\n";
+    report.text +=
+        "\nWith no GPU, `warm`, `show`, `explain` and `cache` still work, and so does\n"
+        "`check --device sim:sm90`, on the CPU.\n";
   }
   arguments.json() ? print_json(report.json) : print(report.text);
   return Status::done;
