@@ -31,7 +31,12 @@ add_library(jitccl STATIC
   ops/send_recv.cpp
   ops/transfer.cpp
   ops/warm_list.cpp
-  sequencer.cpp)
+  sequencer.cpp
+  tuning/agreement.cpp
+  tuning/document.cpp
+  tuning/file.cpp
+  tuning/merge.cpp
+  tuning/profile.cpp)
 add_library(jitccl::jitccl ALIAS jitccl)
 add_subdirectory(sim)
 jitccl_expose(jitccl templates)

@@ -8,6 +8,7 @@
 #include "jit/text.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
+#include "runtime/tuning/agreement.hpp"
 
 namespace jitccl {
 namespace {
@@ -91,6 +92,7 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
     if (sharers > 1) topology.placement = Placement::shared;
     if (theirs.usable_multiprocessors > share) topology.contended = true;
   }
+  tuning::agree_on_rules(group, settings.tuning, device.name, topology);
   return topology;
 }
 
@@ -113,6 +115,7 @@ Settings settings_for(const Options& options) {
   settings.workspace_bytes = options.workspace_bytes.value_or(settings.workspace_bytes);
   settings.timeout = options.timeout.value_or(settings.timeout);
   settings.max_blocks = options.max_blocks.value_or(settings.max_blocks);
+  if (options.tuning_file) settings.tuning = parse_tuning_file(*options.tuning_file, "tuning_file");
   check_settings(settings);
   if (settings.log_level) log_to_stderr_unless_handled(*settings.log_level);
   return settings;

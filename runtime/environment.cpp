@@ -118,6 +118,12 @@ std::optional<fs::path> default_cache_directory() {
   return std::nullopt;
 }
 
+std::optional<fs::path> default_tuning_file() {
+  if (const auto root = absolute_folder("XDG_CONFIG_HOME")) return *root / "jitccl/tuning.json";
+  if (const auto home = absolute_folder("HOME")) return *home / ".config/jitccl/tuning.json";
+  return std::nullopt;
+}
+
 cache::Config read_cache_config() {
   cache::Config cache;
   cache.directory = default_cache_directory();
@@ -179,12 +185,20 @@ std::optional<std::string> environment_variable(const char* name) {
   return value;
 }
 
+TuningFile parse_tuning_file(std::string_view text, std::string_view what) {
+  constexpr std::array kOff{"off", "none", "no", "false", "0"};
+  if (text.empty() || std::ranges::count(kOff, text::fold(text)) != 0) return {};
+  return {parse_place(text, what), true};
+}
+
 Settings read_settings() {
   Settings settings;
   settings.jit.cache = read_cache_config();
   settings.jit.toolchain = read_toolchain();
   read(settings.jit.may_compile, "JITCCL_NO_COMPILE", parse_negated_flag);
   read(settings.record, "JITCCL_RECORD", parse_place);
+  settings.tuning.path = default_tuning_file();
+  read(settings.tuning, "JITCCL_TUNING_FILE", parse_tuning_file);
   read(settings.timeout, "JITCCL_TIMEOUT", text::parse_duration);
   read(settings.log_level, "JITCCL_LOG", parse_log_level);
   read(settings.workspace_bytes, "JITCCL_WORKSPACE_SIZE", text::parse_size);

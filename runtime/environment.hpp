@@ -14,6 +14,11 @@
 
 namespace jitccl {
 
+struct TuningFile {
+  std::optional<std::filesystem::path> path;  ///< Empty if it is switched off, or there is no home.
+  bool is_named = false;                      ///< Then it must exist; the default one need not.
+};
+
 struct Settings {
   /// JITCCL_CACHE_*, JITCCL_NO_COMPILE, JITCCL_NVRTC, JITCCL_HIPRTC, JITCCL_CLANG, JITCCL_CXX
   jit::Config jit;
@@ -26,6 +31,7 @@ struct Settings {
   std::optional<std::filesystem::path> cuda_driver;              ///< JITCCL_CUDA_DRIVER
   std::optional<std::filesystem::path> hip_runtime;              ///< JITCCL_HIP_RUNTIME
   std::uint64_t sim_seed = 1;                                    ///< JITCCL_SIM_SEED
+  TuningFile tuning;                                             ///< JITCCL_TUNING_FILE
   int max_blocks = std::numeric_limits<int>::max();
 };
 
@@ -33,5 +39,7 @@ struct Settings {
 std::optional<std::string> environment_variable(const char* name);
 /// Reads the variables as they are now. Throws Error{invalid_argument}, naming a bad one.
 Settings read_settings();
+/// Reads a path, or "off". `what` names the setting in an error.
+TuningFile parse_tuning_file(std::string_view text, std::string_view what);
 
 }  // namespace jitccl

@@ -5,6 +5,7 @@
 #include <sys/random.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
@@ -130,6 +131,11 @@ Error several_hosts(std::string_view evidence) {
 }
 
 }  // namespace
+
+bool has_launcher(const Lookup& lookup) {
+  return std::ranges::any_of(
+      kLaunchers, [&](const Launcher* launcher) { return lookup(launcher->marker).has_value(); });
+}
 
 Membership from_launcher(const Lookup& lookup) {
   const Launcher& launcher = find_launcher(lookup);

@@ -16,6 +16,8 @@ struct Membership {
 };
 
 using Lookup = std::function<std::optional<std::string>(const char* variable)>;
+/// Whether the variables of any launcher are there.
+bool has_launcher(const Lookup& lookup);
 /// Reads what torchrun, mpirun or srun told this process; of nested launchers, the innermost.
 /// Throws Error{unsupported} for a job that spans hosts, and Error{invalid_argument} if there is no
 /// launcher or a variable is bad.

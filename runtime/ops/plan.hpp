@@ -1,12 +1,50 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "runtime/ops/operation.hpp"
 
 namespace jitccl {
+
+inline constexpr std::array kReaches{Reach::plain, Reach::registered_in_place, Reach::registered};
+/// As users spell them.
+inline constexpr std::array<std::string_view, 3> kReachNames{"plain", "registered-in-place",
+                                                             "registered"};
+
+constexpr unsigned bit_of(Reach reach) { return 1U << static_cast<unsigned>(reach); }
+inline constexpr unsigned kAnyReach = (1U << kReaches.size()) - 1;
+
+/// An algorithm and its launch shape.
+struct Choice {
+  Algorithm algorithm = Algorithm::automatic;
+  int threads = 0;
+  int max_blocks = 0;
+
+  bool operator==(const Choice&) const = default;
+};
+
+/// A row that comes before the built-in ones. It has a lower bound too, and names its kinds of
+/// buffers exactly, so that it can leave to them whatever was not measured.
+struct OwnRule : Rule {
+  OwnRule() = default;
+  explicit OwnRule(const Rule& rule) : Rule(rule) {}
+  /// A row that admits every call.
+  explicit OwnRule(const Choice& choice)
+      : Rule{std::numeric_limits<int>::max(), kAnySize, choice.algorithm, choice.threads,
+             choice.max_blocks} {}
+
+  [[nodiscard]] Choice choice() const { return {algorithm, threads, max_blocks}; }
+
+  std::size_t min_bytes = 0;
+  unsigned reaches = kAnyReach;
+  int line = 0;  ///< In the tuning file.
+};
+
+using OwnRules = std::map<const Operation*, std::vector<OwnRule>>;
 
 /// What the ranks of a communicator have agreed on.
 struct Topology {
@@ -16,7 +54,8 @@ struct Topology {
   int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
   bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
   int ranks_in_process = 1;
-  RuleTable own_rules{};  ///< If it has any, they replace the built-in ones.
+  OwnRules own_rules{};       ///< A call that none of them admits goes to the built-in ones.
+  std::string tuning_file{};  ///< Where they come from.
 };
 
 struct Request {
@@ -30,6 +69,7 @@ struct Plan {
   int threads = 0;
   int blocks = 0;
   const Rule* rule = nullptr;  ///< The row that gave the launch shape.
+  int line = 0;                ///< Its line in the tuning file; zero for a built-in row.
 };
 
 /// A pure function, so that all ranks decide alike without talking.

@@ -167,7 +167,8 @@ TEST_CASE("every family's thresholds and launch shapes work on this GPU") {
     harness::run_ranks({world, settings_for({})}, [](Rank& rank) {
       for (const jit::Family family : jit::kFamilies) {
         const RuleTable table = operation(Op::all_reduce).rules(family, Placement::separate);
-        rank.engine.topology.own_rules = table;
+        rank.engine.topology.own_rules[&operation(Op::all_reduce)] =
+            std::vector<OwnRule>(table.rules.begin(), table.rules.end());
         std::vector<Call> calls;
         for (const Rule& rule : table.rules) {
           const std::size_t count = std::min(rule.max_bytes, 12 * kMiB) / size_of(DType::bf16);

@@ -27,6 +27,8 @@ struct Options {
   std::optional<std::chrono::milliseconds> timeout;
   /// Bounds the multiprocessors that a collective takes.
   std::optional<int> max_blocks;
+  /// A file that `jitccl tune` wrote, which must exist; or "off" for the built-in rules alone.
+  std::optional<std::string> tuning_file;
 };
 
 struct ReduceOptions {

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "runtime/bootstrap/group.hpp"
+#include "runtime/environment.hpp"
+#include "runtime/ops/plan.hpp"
+
+namespace jitccl::tuning {
+
+/// Collective: gives `topology` the rules of the lowest rank whose file has a profile for it. A
+/// rank that would have chosen others logs a warning. A file that cannot be read fails every rank.
+void agree_on_rules(bootstrap::Group& group, const TuningFile& file, std::string_view device,
+                    Topology& topology);
+
+}  // namespace jitccl::tuning

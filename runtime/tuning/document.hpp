@@ -1,0 +1,40 @@
+#pragma once
+
+// JSON as people edit it, read into a tree that remembers where each value stands.
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace jitccl::tuning {
+
+struct Node {
+  enum class Kind { null, scalar, array, object };
+
+  Kind kind = Kind::null;
+  std::string key;   ///< As it was spelled, for a member of an object.
+  std::string text;  ///< Of a scalar, so that 8, 8.0 and "8" read alike.
+  std::vector<Node> children;
+  int line = 1;
+  std::size_t begin = 0;  ///< Of an array or an object: the offset of its opening bracket.
+  std::size_t end = 0;    ///< The offset after the value.
+
+  /// The member of an object with this key, however it is spelled; null if there is none.
+  [[nodiscard]] const Node* find(std::string_view wanted) const;
+};
+
+/// UTF-8 with LF and no byte order mark, from UTF-8 or UTF-16 with any line ends.
+std::string decode_text(std::string_view bytes);
+
+/// Parses what `decode_text` gave. Comments (//, /* */, #) and trailing commas are allowed, and a
+/// key that is given twice is not. `source` names the text in errors.
+Node parse_document(std::string_view text, std::string_view source);
+
+/// The comments in the text between two values.
+std::vector<std::string_view> comments_in(std::string_view gap);
+
+/// Throws Error{invalid_argument}: "source:line: problem".
+[[noreturn]] void refuse_at(std::string_view source, int line, std::string_view problem);
+
+}  // namespace jitccl::tuning
