@@ -4,6 +4,9 @@ add_library(jitccl_harness STATIC
   harness/elements.cpp
   harness/norm_workload.cpp
   harness/ranks.cpp
+  harness/search.cpp
+  harness/stopwatch.cpp
+  harness/sweep.cpp
   harness/timing.cpp
   harness/workload.cpp)
 target_compile_options(jitccl_harness PRIVATE -ffp-contract=off)  # References round as kernels do.

@@ -8,6 +8,7 @@
 #include "runtime/device/survey.hpp"
 #include "runtime/ops/names.hpp"
 #include "tools/cli/selection.hpp"
+#include "tools/cli/tuned.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -52,6 +53,7 @@ std::vector<Option> call_options() {
   options.push_back({"--bytes", "Size of one rank's input, such as 8K or 64MiB (default 1M)"});
   options.push_back({"--buffers", "plain (default), registered or registered-in-place"});
   options.push_back({"--placement", "separate: a GPU a rank (default); shared: ranks share GPUs"});
+  options.insert(options.end(), {tuning_file_option(), gpu_option()});
   return options;
 }
 
@@ -69,6 +71,7 @@ Call read_call(const Arguments& arguments, const Settings& settings) {
   call.topology = {.family = call.target.family,
                    .world = selection.worlds.empty() ? kDefaultWorld : selection.worlds.front(),
                    .placement = shared ? Placement::shared : Placement::separate};
+  apply_tuning(call.topology, arguments, settings);
   call.plan = plan(op, call.topology, call.request);
   call.specialization = {.op = op.id,
                          .algorithm = call.plan.method->algorithm,

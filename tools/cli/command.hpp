@@ -97,5 +97,6 @@ Command explain_command();
 Command cache_command();
 Command check_command();
 Command bench_command();
+Command tune_command();
 
 }  // namespace jitccl::cli

@@ -6,6 +6,7 @@
 #include "cache/maintenance.hpp"
 #include "jit/text.hpp"
 #include "runtime/device/survey.hpp"
+#include "runtime/tuning/file.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/output.hpp"
 
@@ -146,11 +147,31 @@ void examine_cache(const Settings& settings, Report& report) {
   report.add_section("Cache", rows);
 }
 
+void examine_tuning(const Settings& settings, Report& report) {
+  const std::string path = settings.tuning.path.value_or("");
+  Json& json = report.json["tuning"] = {{"path", path.empty() ? Json() : Json(path)}};
+  std::vector<Row> rows{{"file", path.empty() ? "off" : path}};
+  try {
+    const tuning::Tuning found = tuning::load(settings.tuning);
+    for (const std::string& warning : found.warnings) report.add_problem(warning);
+    for (const auto& profile : found.profiles)
+      rows.push_back({"profile", describe(profile.machine)});
+    if (found.profiles.empty()) rows.push_back({"profile", "none; the built-in rules apply"});
+    json["profiles"] = found.profiles.size();
+    json["problem"] = nullptr;
+  } catch (const Error& error) {
+    json["problem"] = report.add_problem(error.what());
+    rows.front().front() = "unusable";
+  }
+  report.add_section("Tuning", rows);
+}
+
 Status doctor(const Arguments& arguments, const Settings& settings) {
   Report report;
   examine_devices(settings, report);
   examine_compilers(settings, report);
   examine_cache(settings, report);
+  examine_tuning(settings, report);
 
   report.json["problems"] = report.problems;
   report.text += report.problems.empty() ? "\nNothing is missing.\n"

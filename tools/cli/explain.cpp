@@ -11,6 +11,12 @@ Status explain_call(const Arguments& arguments, const Settings& settings) {
   json["threads"] = call.plan.threads;
   json["blocks"] = call.plan.blocks;
   json["reason"] = explain(*call.op, call.topology, call.request);
+  const bool tuned = call.plan.line != 0;
+  json["source"] = tuned ? "tuning file" : "built-in";
+  if (tuned) {
+    json["file"] = call.topology.tuning_file;
+    json["line"] = call.plan.line;
+  }
   json["warm"] = jitccl::warm_command(call.target, call.specialization);
 
   if (arguments.json()) {

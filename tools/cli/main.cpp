@@ -30,6 +30,7 @@ Command program() {
               cache_command(),
               check_command(),
               bench_command(),
+              tune_command(),
           }};
 }
 

@@ -85,6 +85,12 @@ std::vector<Algorithm> algorithms_for(const Selection& selection, const Operatio
       std::ranges::copy(reachable_algorithms(op, {family, world, placement}),
                         std::back_inserter(wanted));
     }
+    for (const auto& [machine, rules, line] : selection.profiles) {
+      if (machine.family != family || machine.world != world) continue;
+      const Topology tuned{
+          .family = family, .world = world, .placement = machine.placement, .own_rules = rules};
+      std::ranges::copy(reachable_algorithms(op, tuned), std::back_inserter(wanted));
+    }
   }
   std::vector<Algorithm> algorithms;
   std::vector<int> covered;

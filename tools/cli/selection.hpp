@@ -7,6 +7,7 @@
 
 #include "runtime/ops/plan.hpp"
 #include "runtime/ops/warm_list.hpp"
+#include "runtime/tuning/profile.hpp"
 #include "tools/cli/command.hpp"
 
 namespace jitccl::cli {
@@ -20,6 +21,7 @@ struct Selection {
   std::vector<int> worlds;
   std::vector<int> stages;
   std::vector<Algorithm> algorithms;
+  std::vector<tuning::Profile> profiles;  ///< What they pick, the dispatcher can pick too.
 };
 
 /// The selectors, each taking a list or a single value.

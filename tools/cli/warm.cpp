@@ -10,6 +10,7 @@
 #include "tools/cli/output.hpp"
 #include "tools/cli/progress.hpp"
 #include "tools/cli/selection.hpp"
+#include "tools/cli/tuned.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -28,8 +29,9 @@ std::vector<WarmItem> read_list(std::string_view file) {
   return read_warm_list(file == "-" ? "/dev/stdin" : file);
 }
 
-std::vector<WarmItem> selected_items(const Arguments& arguments) {
-  const Selection selection = read_selection(arguments);
+std::vector<WarmItem> selected_items(const Arguments& arguments, const Settings& settings) {
+  Selection selection = read_selection(arguments);
+  selection.profiles = read_tuning(arguments, settings).profiles;
   if (!arguments.has("--from")) return expand(selection);
   std::vector<WarmItem> items;
   for (const auto& list : arguments.list("--from", read_list)) {
@@ -142,7 +144,7 @@ Json failures_of(const std::vector<Task>& tasks) {
 Status warm(const Arguments& arguments, const Settings& settings) {
   const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
   const int jobs = arguments.integer("--jobs", 1, kMostJobs).value_or(cores);
-  std::vector<Task> tasks = distinct_tasks(selected_items(arguments));
+  std::vector<Task> tasks = distinct_tasks(selected_items(arguments, settings));
   if (tasks.empty()) {
     usage_error(arguments.has("--from")
                     ? "--from: the list has no kernel, or none that matches the selectors"
@@ -174,6 +176,7 @@ Command warm_command() {
   std::vector<Option> options = selector_options(Option::Kind::list);
   options.push_back({"--from", "A list that JITCCL_RECORD wrote, or -; selectors then narrow it",
                      Option::Kind::repeated});
+  options.push_back(tuning_file_option());
   options.push_back({"--jobs", "Compiles at a time (default: one a core)"});
   return {"warm",
           "Compile kernels into the cache, with no GPU; an omitted selector means all its values",

@@ -1,0 +1,238 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <atomic>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "jit/text.hpp"
+#include "runtime/ops/names.hpp"
+#include "runtime/tuning/file.hpp"
+#include "tools/cli/output.hpp"
+#include "tools/cli/progress.hpp"
+#include "tools/cli/trial.hpp"
+#include "tools/cli/tune_job.hpp"
+#include "tools/harness/stopwatch.hpp"
+#include "tools/harness/sweep.hpp"
+
+namespace jitccl::cli {
+namespace {
+
+using harness::Sample;
+using harness::Series;
+using harness::Verdict;
+
+/// Fills the cache on all cores. The ranks would compile one kernel at a time.
+void compile_kernels(const TuneJob& job) {
+  std::vector<jit::KernelSpec> specs;
+  for (const int world : job.worlds) {
+    for (const auto& [op, reaches] : job.ops) {
+      for (const Method& method : op->methods) {
+        const Specialization kernel{
+            .op = op->id, .algorithm = method.algorithm, .dtype = job.dtype, .world = world};
+        specs.push_back(kernel_spec(job.device->info().target, canonical(kernel)));
+      }
+    }
+  }
+  jit::Jit jit(job.settings.jit);
+  std::atomic<std::size_t> next = 0;
+  const std::size_t cores = std::max(1U, std::thread::hardware_concurrency());
+  harness::run_threads(static_cast<int>(std::min(cores, specs.size())), [&](int /*worker*/) {
+    for (std::size_t index = next++; index < specs.size(); index = next++) {
+      try {
+        jit.get(specs[index]);
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it fails again, as a candidate.
+      }
+    }
+  });
+}
+
+std::size_t count_steps(const TuneJob& job) {
+  std::size_t series = 0;
+  for (const auto& [op, reaches] : job.ops) series += reaches.size();
+  return series * job.worlds.size() * job.sizes.size();
+}
+
+Json with_sample(Json json, const Sample& sample) {
+  json["algorithm"] = name(sample.choice.algorithm);
+  json["threads"] = sample.choice.threads;
+  json["blocks"] = sample.blocks;
+  json["us"] = sample.us;
+  return json;
+}
+
+std::string summary_of(const Sample& sample) {
+  return fmt::format("{} {}x{}", name(sample.choice.algorithm), sample.blocks,
+                     sample.choice.threads);
+}
+
+Json call_of(const Series& series, int world, std::size_t bytes) {
+  return {{"op", series.op->name},
+          {"world", world},
+          {"bytes", bytes},
+          {"buffers", kReachNames.at(static_cast<int>(series.reach))}};
+}
+
+std::string describe(const Series& series, int world, std::size_t bytes) {
+  return fmt::format("{}, {}, {}, {}", series.op->name, count_of(world, "rank"),
+                     kReachNames.at(static_cast<int>(series.reach)), text::format_size(bytes));
+}
+
+/// What rank 0 has seen, in both forms at once.
+class Report {
+ public:
+  explicit Report(const TuneJob& job) : job_(job), progress_(count_steps(job)) {}
+
+  void add(const harness::Rank& rank, const Series& series) {
+    const Verdict& verdict = series.verdicts.back();
+    const Json call = call_of(series, rank.world(), verdict.bytes);
+    for (const Sample& sample : verdict.samples) {
+      measurements_.push_back(with_sample(call, sample));
+      measurements_.back()["careful"] = sample.effort == harness::Effort::careful;
+    }
+    const Sample best = verdict.winner.value_or(verdict.built_in);
+    Json result = with_sample(call, best);
+    result["tuned"] = verdict.winner.has_value();
+    result["built_in"] = with_sample(Json::object(), verdict.built_in);
+    result["device"] = describe_place(rank);
+    results_.push_back(std::move(result));
+    rows_.push_back({call["op"], std::to_string(rank.world()), call["buffers"],
+                     text::format_size(verdict.bytes), summary_of(verdict.built_in),
+                     fmt::format("{:.2f}", verdict.built_in.us),
+                     verdict.winner ? summary_of(best) : "-",
+                     verdict.winner ? fmt::format("{:.2f}", best.us) : "-"});
+    for (const Choice& choice : verdict.wrong) {
+      add(rank.world(), {&series, verdict.bytes, choice, "the results are wrong"});
+    }
+    progress_.step(describe(series, rank.world(), verdict.bytes));
+  }
+
+  void add(int world, const harness::Setback& setback) {
+    Json failure{{"world", world}};
+    std::string where = count_of(world, "rank");
+    if (setback.series != nullptr) {
+      failure = call_of(*setback.series, world, setback.bytes);
+      where = describe(*setback.series, world, setback.bytes);
+    }
+    if (const auto& choice = setback.choice) {
+      failure["algorithm"] = name(choice->algorithm);
+      failure["threads"] = choice->threads;
+      failure["blocks"] = choice->max_blocks;
+      where += fmt::format(", {} with {} threads and up to {}", name(choice->algorithm),
+                           choice->threads, count_of(choice->max_blocks, "block"));
+    }
+    failure["error"] = setback.error;
+    failures_.push_back(std::move(failure));
+    print_note(fmt::format("jitccl: {}: {}", where, setback.error));
+  }
+
+  void note_saved() { saved_ = job_.output.value_or("").string(); }
+
+  [[nodiscard]] Status finish(bool as_json) const {
+    if (as_json) {
+      print_json({{"file", saved_.empty() ? Json() : Json(saved_)},
+                  {"failures", failures_},
+                  {"results", results_},
+                  {"measurements", measurements_}});
+    } else if (!results_.empty()) {
+      print(fmt::format("{}shapes are blocks x threads; ran on {}\n", table(rows_, "lrlrlrlr"),
+                        results_.back()["device"].get<std::string>()));
+      if (!saved_.empty()) print(fmt::format("wrote {}\n", saved_));
+    }
+    return failures_.empty() ? Status::done : Status::failed;
+  }
+
+ private:
+  const TuneJob& job_;
+  Progress progress_;
+  Json measurements_ = Json::array();
+  Json results_ = Json::array();
+  Json failures_ = Json::array();
+  std::vector<Row> rows_{{"op", "ranks", "buffers", "size", "built-in", "us", "tuned", "us"}};
+  std::string saved_;
+};
+
+void save(const std::string& path, const tuning::Machine& machine, const std::vector<Series>& all,
+          const TuneJob& job) {
+  tuning::update(path, [&](std::string_view old) {
+    std::string text(old);
+    for (const Series& series : all) {
+      const bool is_whole = series.verdicts.size() == job.sizes.size();
+      text = tuning::merge(text, path, machine, *series.op,
+                           findings_of(series.verdicts, series.reach, job.open_ended && is_whole));
+    }
+    return text;
+  });
+}
+
+void start_ranks(const TuneJob& job, int world, const std::function<void(harness::Rank&)>& body) {
+  if (!job.membership) {
+    harness::run_ranks({.world = world, .settings = job.settings, .partition = true}, body);
+    return;
+  }
+  harness::Rank rank(
+      std::make_shared<Engine>(*job.membership, job.settings, [&] { return job.device; }));
+  if (rank.index() == 0) compile_kernels(job);
+  body(rank);
+}
+
+/// Returns whether this process saw the sweep through without a setback.
+bool tune_world(const TuneJob& job, int world, Report& report) {
+  const int lead = job.membership ? job.membership->rank : 0;
+  std::vector<Series> all;
+  for (const auto& [op, reaches] : job.ops) {
+    for (const Reach reach : reaches) all.push_back({op, reach});
+  }
+  std::optional<tuning::Machine> machine;
+  bool smooth = true;
+  const auto on_verdict = [&](const harness::Rank& rank, const Series& series) {
+    if (lead != 0) return;
+    machine = tuning::Machine::of(rank.engine.device->info().name, rank.engine.topology);
+    report.add(rank, series);
+  };
+  const auto on_setback = [&](const harness::Setback& setback) {
+    smooth = false;
+    report.add(world, setback);
+  };
+  const auto make_stopwatch = [&](harness::Rank& rank, const Series& series) {
+    return std::make_unique<harness::DeviceStopwatch>(rank, *series.op, job.dtype, series.reach);
+  };
+  run_sweep({.sizes = job.sizes,
+             .space = job.space,
+             .start = [&](const auto& body) { start_ranks(job, world, body); },
+             .can_restart = !job.membership,
+             .lead = lead,
+             .make_stopwatch = make_stopwatch,
+             .on_verdict = on_verdict,
+             .on_setback = on_setback},
+            all);
+  if (!machine || !job.output) return smooth;
+  try {
+    save(job.output->string(), *machine, all, job);
+    report.note_saved();
+  } catch (const std::exception& error) {
+    on_setback({.error = error.what()});
+  }
+  return smooth;
+}
+
+Status tune(const Arguments& arguments, const Settings& settings) {
+  const TuneJob job = read_tune_job(arguments, settings);
+  Report report(job);
+  if (job.membership && job.membership->rank != 0) {
+    return tune_world(job, job.membership->world, report) ? Status::done : Status::failed;
+  }
+  print_note("Tuning on " + job.device->info().name);
+  if (!job.membership) compile_kernels(job);
+  for (const int world : job.worlds) tune_world(job, world, report);
+  return report.finish(arguments.json());
+}
+
+}  // namespace
+
+Command tune_command() {
+  return {"tune", "Time algorithms and launch shapes on this host's GPUs, and record the fastest",
+          tune_options(), tune};
+}
+
+}  // namespace jitccl::cli

@@ -1,0 +1,164 @@
+#include "tools/cli/tune_job.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "jit/text.hpp"
+#include "runtime/device/backend.hpp"
+#include "runtime/ops/names.hpp"
+#include "runtime/tuning/file.hpp"
+#include "tools/cli/selection.hpp"
+#include "tools/harness/stopwatch.hpp"
+
+namespace jitccl::cli {
+namespace {
+
+constexpr std::size_t kMostTunedBytes = 16384 * kMiB;
+/// What a candidate that hangs costs. Processes keep the usual deadline, as they start apart.
+constexpr std::chrono::seconds kThreadsTimeout{5};
+
+template <class T>
+std::vector<T> sorted_set(std::vector<T> values) {
+  std::ranges::sort(values);
+  values.erase(std::ranges::unique(values).begin(), values.end());
+  return values;
+}
+
+std::vector<std::size_t> sizes_of(const Arguments& arguments) {
+  std::vector<std::size_t> sizes = arguments.list("--bytes", [](std::string_view word) {
+    const std::size_t bytes = text::parse_size(word, "--bytes");
+    if (bytes >= harness::kLeastTunedBytes && bytes <= kMostTunedBytes) return bytes;
+    usage_error(fmt::format("{} is not from {} to {}", text::quote(word),
+                            text::format_size(harness::kLeastTunedBytes),
+                            text::format_size(kMostTunedBytes)));
+  });
+  if (!sizes.empty()) return sorted_set(sizes);
+  // Choices change little once a message is far larger than the grid.
+  for (std::size_t bytes = 4 * kKiB; bytes <= 64 * kMiB; bytes *= bytes < 4 * kMiB ? 2 : 4) {
+    sizes.push_back(bytes);
+  }
+  return sizes;
+}
+
+std::vector<Reach> reaches_of(const Arguments& arguments) {
+  if (!arguments.has("--buffers")) return {Reach::plain, Reach::registered};
+  return sorted_set(arguments.list("--buffers", tuning::parse_reach));
+}
+
+void choose_operations(const Arguments& arguments, const Selection& selection, TuneJob& job) {
+  const auto& named = job.space.algorithms;
+  const auto is_wanted = [&](const Method& method) {
+    return named.empty() || std::ranges::count(named, method.algorithm) != 0;
+  };
+  for (const Operation* op : operations()) {
+    const bool is_named = std::ranges::count(selection.ops, op) != 0;
+    if (!is_named && !selection.ops.empty()) continue;
+    std::vector<Reach> reaches = reaches_of(arguments);
+    std::erase_if(reaches, [&](Reach reach) { return !harness::can_have(op->id, reach); });
+    std::string_view obstacle;
+    if (reaches.empty()) obstacle = "has no rules for these --buffers";
+    if (std::ranges::none_of(op->methods, is_wanted)) obstacle = "has no such --algo";
+    if (std::ranges::count(op->dtypes, job.dtype) == 0) obstacle = "does not take this --dtype";
+    if (op->methods.size() < 2) obstacle = "has one form, so there is nothing to tune";
+    if (obstacle.empty()) job.ops.emplace_back(op, reaches);
+    if (!obstacle.empty() && is_named) usage_error(fmt::format("{} {}", op->name, obstacle));
+  }
+  if (job.ops.empty()) usage_error("no operation matches all of --dtype, --algo and --buffers");
+}
+
+std::optional<std::filesystem::path> output_of(const Arguments& arguments,
+                                               const Settings& settings) {
+  if (arguments.has("--dry-run")) return std::nullopt;
+  const auto named = arguments.value(
+      "--output", [](std::string_view word) { return parse_tuning_file(word, "--output"); });
+  auto path = named.value_or(settings.tuning).path;
+  if (!path) {
+    usage_error(
+        "there is no tuning file to write, as it is switched off or HOME is not set; name "
+        "one with --output, or pass --dry-run");
+  }
+  return path;
+}
+
+/// Sharing one GPU, 2, 4 and 8 ranks; on several, as many of those as fit, and all GPUs.
+std::vector<int> usual_worlds(int devices) {
+  const int most = devices == 1 ? kMaxRanks : std::min(devices, kMaxRanks);
+  return {2, std::min(4, most), most};
+}
+
+std::optional<bootstrap::Membership> launched_as(const std::vector<int>& worlds) {
+  if (!bootstrap::has_launcher(environment_variable)) return std::nullopt;
+  bootstrap::Membership membership = bootstrap::from_launcher(environment_variable);
+  // A lone task, such as a shell under srun, runs its ranks as threads.
+  if (membership.world == 1) return std::nullopt;
+  if (std::ranges::count(worlds, membership.world) != std::ssize(worlds)) {
+    usage_error(fmt::format("the launcher started {} ranks, so --world cannot name another number",
+                            membership.world));
+  }
+  membership.group += "/tune";
+  return membership;
+}
+
+}  // namespace
+
+std::vector<Option> tune_options() {
+  using enum Option::Kind;
+  std::vector<Option> options = selector_options(list);
+  std::erase_if(options, [](const Option& option) {
+    return option.name != "--op" && option.name != "--world" && option.name != "--algo";
+  });
+  options.insert(
+      options.end(),
+      {{"--dtype", "The element type to time with (default bf16); the rules serve all"},
+       {"--bytes", "Sizes of one rank's input, such as 8K,64M (default: 4K to 64M)", list},
+       {"--buffers", "plain, registered, registered-in-place (default: the first two)", list},
+       {"--threads", "Threads a block to try, such as 96,256,512", list},
+       {"--blocks", "Bounds on the number of blocks to try, such as 16,32", list},
+       {"--device", "auto (default), cuda or hip; :FAMILY picks other templates, as in cuda:sm80"},
+       {"--transport", "auto (default), ipc or vmm"},
+       {"--output", "The file to merge the results into (default: the one that jitccl reads)"},
+       {"--dry-run", "Time and report, but write no file", flag}});
+  return options;
+}
+
+TuneJob read_tune_job(const Arguments& arguments, const Settings& settings) {
+  const Selection selection = read_selection(arguments);
+  TuneJob job{.settings = settings,
+              .membership = launched_as(selection.worlds),
+              .sizes = sizes_of(arguments),
+              .open_ended = !arguments.has("--bytes"),
+              .dtype = selection.dtypes.empty() ? DType::bf16 : selection.dtypes.front(),
+              .space = {selection.algorithms, arguments.integers("--threads", 1, kMaxThreads),
+                        arguments.integers("--blocks", 1, kMaxBlocks)},
+              .output = output_of(arguments, settings)};
+  if (std::ranges::count(selection.algorithms, Algorithm::automatic) != 0)
+    job.space.algorithms = {};
+  choose_operations(arguments, selection, job);
+  job.settings.tuning = {};  // What it finds is measured against the built-in rules.
+  if (!job.membership && settings.timeout == Settings().timeout) {
+    job.settings.timeout = kThreadsTimeout;
+  }
+  job.settings.device =
+      arguments.value("--device", [](std::string_view word) { return std::string(word); })
+          .value_or(settings.device);
+  job.settings.transport =
+      arguments.value("--transport", parse_transport).value_or(settings.transport);
+
+  harness::allow_many_streams();
+  const BackendChoice choice = choose_backend(job.settings.device, job.settings);
+  job.device = choice.backend->open(
+      {.family = choice.family, .local_rank = job.membership ? job.membership->local_rank : 0});
+  const jit::Target& target = job.device->info().target;
+  for (const int threads : job.space.threads) tuning::check_threads(threads, target.family);
+  if (target.is_simulated) {
+    throw Error(ErrorCode::unsupported, "the simulator has no timing; tune needs a GPU");
+  }
+  job.worlds = sorted_set(selection.worlds.empty() ? usual_worlds(choice.backend->device_count())
+                                                   : selection.worlds);
+  if (job.membership) job.worlds = {job.membership->world};
+  if (job.output) tuning::check_updatable(*job.output);
+  return job;
+}
+
+}  // namespace jitccl::cli

@@ -1,0 +1,68 @@
+#include "tools/harness/stopwatch.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "tools/harness/timing.hpp"
+
+namespace jitccl::harness {
+namespace {
+
+constexpr std::size_t kUsualHidden = 8192;
+// A graph has enough calls to hide its own launch, and few enough to be captured quickly.
+constexpr std::size_t kQuickGraphBytes = 32 * kMiB;
+constexpr std::size_t kFewestCalls = 2;
+constexpr std::size_t kMostCalls = 48;
+constexpr std::size_t kCarefulFactor = 4;
+
+}  // namespace
+
+bool can_have(Op op, Reach reach) {
+  return reach != Reach::registered_in_place || op == Op::all_reduce || op == Op::all_to_all ||
+         op == Op::broadcast;
+}
+
+DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach)
+    : rank_(rank),
+      op_(op),
+      call_{.op = op.id,
+            .dtype = dtype,
+            .buffers = reach == Reach::plain ? Buffers::plain : Buffers::registered,
+            .in_place = reach == Reach::registered_in_place} {}
+
+DeviceStopwatch::~DeviceStopwatch() { rank_.engine.topology.own_rules.erase(&op_); }
+
+void DeviceStopwatch::load(std::size_t bytes) {
+  // Peers reach a rank's part directly only if it is whole packs, and a norm's row is 8 elements.
+  const bool splits = op_.id == Op::reduce_scatter || op_.id == Op::all_to_all;
+  const std::size_t unit = kLeastTunedBytes / kMaxRanks * (splits ? rank_.world() : 1);
+  bytes_ = bytes / unit * unit;
+  call_.count = bytes_ / size_of(call_.dtype);
+  if (op_.id == Op::all_reduce_rmsnorm)
+    call_.rows = call_.count / std::gcd(call_.count, kUsualHidden);
+  batch_.reset();
+  batch_ = std::make_unique<Batch>(rank_, std::vector{call_});
+  batch_->load(1);
+}
+
+void DeviceStopwatch::impose(const Choice& choice) {
+  rank_.engine.topology.own_rules[&op_] = {OwnRule(choice)};
+  // The kernel is loaded before the capture starts. The batch has loaded those that send.
+  if (op_.id != Op::send_recv) rank_.comm.prepare(op_.id, call_.dtype);
+}
+
+double DeviceStopwatch::time(const Choice& choice, Effort effort) {
+  impose(choice);
+  const std::size_t calls = std::clamp(kQuickGraphBytes / bytes_, kFewestCalls, kMostCalls) *
+                            (effort == Effort::careful ? kCarefulFactor : 1);
+  return time_in_graph(rank_, static_cast<int>(calls), [&] { batch_->enqueue(); });
+}
+
+bool DeviceStopwatch::gives_right_results(const Choice& choice) {
+  impose(choice);
+  // Fresh inputs and poisoned outputs, or another candidate's results could pass for its own.
+  const std::size_t mistakes = batch_->run(2).size();
+  return std::ranges::max(rank_.gather(static_cast<double>(mistakes))) == 0;
+}
+
+}  // namespace jitccl::harness

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "tools/harness/batch.hpp"
+#include "tools/harness/search.hpp"
+
+namespace jitccl::harness {
+
+/// Every operation has a call of this size, on any number of ranks.
+inline constexpr std::size_t kLeastTunedBytes = 256;
+
+/// Whether the dispatcher ever sees such buffers in a call of the operation.
+bool can_have(Op op, Reach reach);
+
+/// Runs calls on a rank's device, and has the dispatcher make each choice that it is given. All its
+/// steps are collective.
+class DeviceStopwatch final : public Stopwatch {
+ public:
+  DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach);
+  DeviceStopwatch(const DeviceStopwatch&) = delete;
+  DeviceStopwatch& operator=(const DeviceStopwatch&) = delete;
+  ~DeviceStopwatch() override;
+
+  void load(std::size_t bytes) override;
+  double time(const Choice& choice, Effort effort) override;
+  bool gives_right_results(const Choice& choice) override;
+
+ private:
+  void impose(const Choice& choice);
+
+  Rank& rank_;
+  const Operation& op_;
+  Call call_;
+  std::size_t bytes_ = 0;
+  std::unique_ptr<Batch> batch_;
+};
+
+}  // namespace jitccl::harness

@@ -1,0 +1,57 @@
+#include "tools/harness/sweep.hpp"
+
+namespace jitccl::harness {
+namespace {
+
+struct Position {
+  Series* series = nullptr;
+  std::optional<Choice> choice;
+};
+
+void search_the_rest(const Sweep& sweep, Rank& rank, std::vector<Series>& all, Position& position) {
+  const bool leads = rank.index() == sweep.lead;
+  const std::vector<Series> before = all;
+  rank.barrier();  // The lead writes only once every rank has its copy.
+  for (std::size_t index = 0; index < before.size(); ++index) {
+    const Series& series = before[index];
+    if (series.given_up) continue;
+    if (leads) position.series = &all[index];
+    const auto stopwatch = sweep.make_stopwatch(rank, series);
+    Search search(*series.op, rank.engine.topology, series.reach, sweep.space, *stopwatch,
+                  series.broken);
+    try {
+      for (const std::size_t bytes : std::span(sweep.sizes).subspan(series.verdicts.size())) {
+        Verdict verdict = search.at(bytes);
+        if (!leads) continue;
+        all[index].verdicts.push_back(std::move(verdict));
+        sweep.on_verdict(rank, all[index]);
+      }
+    } catch (const Error& error) {
+      if (leads) position.choice = search.running();
+      // Freeing the buffers takes meetings, which the peers would mistake for their own next ones.
+      rank.engine.group.fail(error);
+    }
+  }
+}
+
+}  // namespace
+
+void run_sweep(const Sweep& sweep, std::vector<Series>& all) {
+  while (true) {
+    Position position;
+    try {
+      sweep.start([&](Rank& rank) { search_the_rest(sweep, rank, all, position); });
+      return;
+    } catch (const std::exception& error) {
+      Series* const series = position.series;
+      const std::size_t done = series != nullptr ? series->verdicts.size() : sweep.sizes.size();
+      sweep.on_setback({series, done < sweep.sizes.size() ? sweep.sizes[done] : 0, position.choice,
+                        error.what()});
+      if (series == nullptr || !sweep.can_restart) return;
+      if (position.choice) series->broken.push_back(position.choice->algorithm);
+      series->given_up = !position.choice;
+    }
+  }
+}
+
+}  // namespace jitccl::harness
