@@ -18,7 +18,7 @@ endfunction()
 
 jitccl_test_program(test_drivers
   SOURCES fixture.cpp hip_test.cpp hip_fault_test.cpp hip_process_test.cpp hip_abi_test.cpp
-          cuda_abi_test.cpp ../tools/program.cpp
+          hip_tune_test.cpp cuda_abi_test.cpp ../tools/program.cpp
   LIBRARIES jitccl nlohmann_json::nlohmann_json)
 target_compile_definitions(test_drivers PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>"
                                                 JITCCL_DEVICE_DIR="${PROJECT_SOURCE_DIR}/runtime/device")
