@@ -100,15 +100,19 @@ Extents check_tensors(const void* input, void* output, std::size_t tokens, std::
 }
 
 /// The most tokens that one launch can take. Rows are padded to `width` packs.
-std::size_t capacity_of(Algorithm algorithm, const Workspace& workspace, std::size_t width,
-                        bool staged) {
+std::size_t capacity_of(const Plan& plan, const Engine& engine, std::size_t width, bool staged) {
+  const Workspace& workspace = engine.workspace;
   const Channel& channel = workspace.all;
-  const std::size_t world = channel.world;
-  std::size_t tokens = channel.mailbox_rows() / width;
-  if (algorithm == push_two_stage) tokens = channel.mailbox_rows() / 128 * 64 * world / width;
-  if (algorithm == two_stage) tokens = channel.sinks.bank_packs / width * (staged ? 1 : world);
-  return std::min(
-      {tokens, workspace.statistics.size() / 2 * kRowGroup / width, kUnlimited / width});
+  const std::size_t wave = wave_size(engine.topology.family);
+  std::size_t positions = channel.mailbox_rows();
+  if (plan.method->algorithm == push_two_stage) {
+    positions = positions / 2 / wave * wave * channel.world;
+  } else if (plan.method->algorithm == two_stage) {
+    const std::size_t stripe = plan.blocks * wave;
+    positions = channel.sinks.bank_packs;
+    if (!staged) positions = std::max(positions, positions / stripe * stripe * channel.world);
+  }
+  return std::min({positions, workspace.statistics.size() / 2 * kRowGroup, kUnlimited}) / width;
 }
 
 template <class T>
@@ -145,7 +149,7 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
 
   const std::size_t wave = wave_size(engine.topology.family);
   const std::size_t width = (row_bytes / kPackBytes + wave - 1) / wave * wave;
-  const std::size_t capacity = capacity_of(algorithm, engine.workspace, width, !source);
+  const std::size_t capacity = capacity_of(chosen, engine, width, !source);
   if (capacity == 0)
     refuse(op, "one row does not fit the workspace; JITCCL_WORKSPACE_SIZE sets its size");
   const u64 mark = fingerprint({tokens, hidden, source.buffer_id, source.offset});

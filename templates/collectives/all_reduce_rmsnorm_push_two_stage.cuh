@@ -12,12 +12,17 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
   Norm<T, World> norm(team, args);
   const u32 rows = ceil_div(norm.positions(), World * kWaveSize) * kWaveSize;
   const u32 own = team.rank() * rows;
-  const u32 foreign = (World - 1) * rows;
-  const auto position = [&](u32 n) { return mailbox.cell(n).peer * rows + mailbox.cell(n).row; };
+  // The own slice is numbered first, and then the mailbox's cells.
+  const auto cell = [&](u32 n) { return mailbox.cell(n - rows); };
+  const auto position = [&](u32 n) {
+    return n < rows ? own + n : cell(n).peer * rows + cell(n).row;
+  };
 
   team.each(
-      foreign, [&](u32 n) { return norm.input(norm.spot(position(n))); },
-      [&](u32 n, Pack pack) { mailbox.send(mailbox.cell(n).peer, mailbox.cell(n).row, pack); });
+      World * rows, [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n))); },
+      [&](u32 n, Pack pack) {
+        if (n >= rows) mailbox.send(cell(n).peer, cell(n).row, pack);
+      });
   team.greet();
   team.each_in_step(
       rows,
@@ -32,21 +37,16 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
         norm.accumulate(norm.spot(own + i), sum, all.residual);
       });
   team.each_in_step(
-      foreign,
+      World * rows,
       [&](u32 n) {
-        return WithResidual<Pack>{
-            norm.residual(norm.spot(position(n))),
-            mailbox.receive(mailbox.cell(n).peer, rows + mailbox.cell(n).row)};
+        if (n < rows) return WithResidual<Pack>{};
+        return WithResidual<Pack>{norm.residual(norm.spot(position(n))),
+                                  mailbox.receive(cell(n).peer, rows + cell(n).row)};
       },
       [&](u32 n, const WithResidual<Pack>& sum) {
-        norm.accumulate(norm.spot(position(n)), sum.value, sum.residual);
+        if (n >= rows) norm.accumulate(norm.spot(position(n)), sum.value, sum.residual);
       });
-  // The own slice is numbered from a whole number of rounds on, to keep each pack with its thread.
-  const u32 gap = ceil_div(foreign, team.threads()) * team.threads();
-  norm.template normalize<2>(gap + rows, [&](u32 n) {
-    if (n >= gap) return own + n - gap;
-    return n < foreign ? position(n) : norm.positions();
-  });
+  norm.normalize(World * rows, position);
 }
 
 }  // namespace jitccl

@@ -144,8 +144,11 @@ constexpr int kMutantRounds = 600;
 
 /// Small blocks, since a thread costs the same whether it has data or not.
 void shrink_grids(Rank& rank) {
-  static constexpr std::array kRules{Rule{kMaxRanks, kAnySize, push, 64, 2}};
-  rank.engine.topology.own_rules = {kRules, "the teeth test"};
+  for (const Operation* op : operations()) {
+    for (const Method& method : op->methods) {
+      rank.engine.topology.own_rules[op].emplace_back(Choice{method.algorithm, 64, 2});
+    }
+  }
 }
 
 /// The first thing that goes wrong, if anything does.

@@ -34,10 +34,11 @@ struct Bench {
     jit::Jit jit(config);
     const bool pushes = specialization.algorithm == Algorithm::push ||
                         specialization.algorithm == Algorithm::push_two_stage;
-    return check_kernel(
-        jit, kernel_spec(target, canonical(specialization)),
-        {.mails = pushes && specialization.world > 1 && specialization.op != Op::barrier,
-         .stores_fp8 = specialization.op == Op::all_reduce_rmsnorm});
+    const bool has_data = specialization.op != Op::barrier;
+    return check_kernel(jit, kernel_spec(target, canonical(specialization)),
+                        {.has_data = has_data,
+                         .mails = has_data && pushes && specialization.world > 1,
+                         .stores_fp8 = specialization.op == Op::all_reduce_rmsnorm});
   }
   /// A kernel that is quick to compile.
   [[nodiscard]] Findings kernel(Algorithm algorithm = Algorithm::one_stage) const {

@@ -80,7 +80,7 @@ void check_scopes(Findings& findings, const Code& code, Traits traits) {
 }
 
 /// Ragged ends and counters move a unit at a time, but never a pack's worth in one go.
-void check_widths(Findings& findings, const Code& code) {
+void check_widths(Findings& findings, const Code& code, Traits traits) {
   std::map<std::pair<Kind, std::string>, std::set<std::string>> moved;
   for (const Instruction& it : code) {
     if (!it.routine.empty()) break;  // The cold paths, which read the arguments field by field.
@@ -91,6 +91,7 @@ void check_widths(Findings& findings, const Code& code) {
     }
     if (it.next.size() != 1 || &code[it.next[0]] != &it + 1) moved.clear();
   }
+  if (!traits.has_data) return;
   for (const Kind kind : {load, store}) {
     const auto whole = [&](const Instruction& it) { return it.kind == kind && it.bytes == kPack; };
     if (std::ranges::none_of(code, whole)) findings.emplace("width", "no pack moves whole");
@@ -171,7 +172,7 @@ Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits)
   Findings findings;
   const auto kernels = kernels_of(jit, spec);
   check_scopes(findings, kernels.at(spec.name), traits);
-  check_widths(findings, kernels.at(spec.name));
+  check_widths(findings, kernels.at(spec.name), traits);
   for (const auto& [name, code] : kernels) {
     forbid(findings, "stack", code, [](const Instruction& it) { return it.kind == stack; });
     is_amd(spec) ? check_amd_code(findings, code) : forbid(findings, "subnormals", code, flushes);

@@ -16,6 +16,7 @@ namespace jitccl::test {
 using Findings = std::map<std::string, std::string>;
 
 struct Traits {
+  bool has_data = true;
   bool mails = false;       ///< It must send and poll packs, at system scope.
   bool stores_fp8 = false;  ///< A pack of 16-bit elements then gives 8 bytes.
 };
