@@ -54,8 +54,8 @@ struct Topology {
   int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
   bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
   int ranks_in_process = 1;
-  OwnRules own_rules{};       ///< A call that none of them admits goes to the built-in ones.
-  std::string tuning_file{};  ///< Where they come from.
+  OwnRules own_rules;       ///< A call that none of them admits goes to the built-in ones.
+  std::string tuning_file;  ///< Where they come from.
 };
 
 struct Request {

@@ -49,7 +49,7 @@ Search::Search(const Operation& op, Topology topology, Reach reach, Space space,
     }
   }
   space_.algorithms = std::move(algorithms);
-  if (space_.threads.empty()) space_.threads = usual_threads(topology.family);
+  if (space_.threads.empty()) space_.threads = usual_threads(topology_.family);
   // The largest shape comes first, as it is never far from an algorithm's best.
   std::ranges::sort(space_.threads, std::greater());
   std::ranges::sort(space_.blocks, std::greater());
@@ -118,7 +118,7 @@ std::vector<Sample> Search::ranking(Algorithm algorithm) const {
     return sample.effort != Effort::quick ||
            (algorithm != Algorithm::automatic && sample.choice.algorithm != algorithm);
   });
-  std::ranges::stable_sort(samples, {}, &Sample::us);
+  std::ranges::sort(samples, {}, &Sample::us);
   return samples;
 }
 
@@ -164,7 +164,7 @@ void Search::hold_final() {
   for (const Choice& choice : finalists()) results.push_back(time(choice, Effort::careful));
   if (results.empty()) return;
   // A tie goes to the winner of the size before, so that one rule covers both.
-  std::ranges::stable_sort(results, {}, [&](const Sample& sample) {
+  std::ranges::sort(results, {}, [&](const Sample& sample) {
     return sample.choice == last_winner_ ? sample.us / kTie : sample.us;
   });
   const Sample built_in = verdict_.built_in = time(verdict_.built_in.choice, Effort::careful);

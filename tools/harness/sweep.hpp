@@ -11,8 +11,8 @@ namespace jitccl::harness {
 struct Series {
   const Operation* op = nullptr;
   Reach reach = Reach::plain;
-  std::vector<Verdict> verdicts{};  ///< Of the first sizes.
-  std::vector<Algorithm> broken{};  ///< They failed once, and each try could cost a deadline.
+  std::vector<Verdict> verdicts;  ///< Of the first sizes.
+  std::vector<Algorithm> broken;  ///< They failed once, and each try could cost a deadline.
   bool given_up = false;
 };
 
