@@ -15,8 +15,8 @@ add_custom_command(
 
 add_library(jitccl_jit STATIC
   build_id.cpp clang.cpp compiler.cpp disassemble.cpp elf.cpp files.cpp generator.cpp hiprtc.cpp
-  host_cxx.cpp jit.cpp nvrtc.cpp process.cpp resources.cpp shared_library.cpp target.cpp text.cpp
-  "${embedded}")
+  host_cxx.cpp jit.cpp nvrtc.cpp origin.cpp process.cpp resources.cpp shared_library.cpp target.cpp
+  text.cpp "${embedded}")
 jitccl_expose(jitccl_jit jit)
 target_include_directories(jitccl_jit PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_link_libraries(jitccl_jit

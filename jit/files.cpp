@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <jitccl/error.hpp>
@@ -63,6 +64,29 @@ fs::path TempFolder::write(std::string_view name, std::string_view bytes) const 
     if (put > 0) bytes.remove_prefix(put);
   }
   return file;
+}
+
+std::string read_to_end(const UniqueFd& file, std::size_t limit) {
+  std::string content;
+  std::array<char, 16384> buffer{};
+  while (content.size() <= limit) {
+    const ssize_t count = file ? ::read(file.get(), buffer.data(), buffer.size()) : -1;
+    if (count == 0) break;
+    if (count > 0) {
+      content.append(buffer.data(), static_cast<std::size_t>(count));
+    } else if (!file || errno != EINTR) {
+      throw Error(ErrorCode::invalid_argument, std::generic_category().message(errno));
+    }
+  }
+  return content;
+}
+
+std::string read_users_file(const fs::path& path, std::size_t limit) {
+  try {
+    return read_to_end(UniqueFd(::open(path.c_str(), O_RDONLY | O_CLOEXEC)), limit);
+  } catch (const Error& error) {
+    throw Error(error.code(), fmt::format("cannot read {}: {}", path.string(), error.what()));
+  }
 }
 
 bool is_file(const fs::path& path) {

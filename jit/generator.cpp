@@ -34,16 +34,21 @@ std::string instantiate(const KernelSpec& spec) {
     arguments += (arguments.empty() ? "<" : ", ") + argument;
   }
   if (!arguments.empty()) arguments += '>';
+  std::string text =
+      fmt::format("// {}, {}\n#include \"arch/{}.cuh\"\n#include \"{}\"\n", spec.title,
+                  spec.target.code_name(), spec.target.primitives(), spec.header);
+  if (const auto& user = spec.user) {
+    // The blank line is for a text that ends in a backslash.
+    text += fmt::format("{}#line 1 \"{}\"\n{}\n\n", user->before, kUsersFile, user->text);
+    text += fmt::format("#line {} \"{}.cu\"\n{}", std::ranges::count(text, '\n') + 2, spec.name,
+                        user->after);
+  }
   return fmt::format(
-      "// {}, {}\n"
-      "#include \"arch/{}.cuh\"\n"
-      "#include \"{}\"\n"
-      "\n"
+      "{}\n"
       "JITCCL_KERNEL({}, {}) {}(JITCCL_ARGS({}) args) {{\n"
       "  {}{}(args);\n"
       "}}\n",
-      spec.title, spec.target.code_name(), spec.target.primitives(), spec.header, spec.max_threads,
-      spec.min_blocks, spec.name, spec.args_type, spec.function, arguments);
+      text, spec.max_threads, spec.min_blocks, spec.name, spec.args_type, spec.function, arguments);
 }
 
 /// What follows "#WORD" on the line, if the line is that directive.
@@ -85,7 +90,9 @@ void expand(std::string_view file, std::string_view rest, const Templates& templ
 
 Source generate(const KernelSpec& spec, const Templates& templates) {
   validate(spec);
-  Source source{.file = spec.name + ".cu", .text = instantiate(spec)};
+  Source source{.file = spec.name + ".cu",
+                .text = instantiate(spec),
+                .has_users_text = spec.user.has_value()};
   expand(source.file, source.text, templates, source);
   return source;
 }

@@ -15,6 +15,7 @@ struct Source {
   /// The same with each template inlined once, under #line directives. Compilers are given this.
   std::string expanded;
   std::vector<std::string> includes;  ///< The templates in it, in order of first use.
+  bool has_users_text = false;
 };
 
 /// Throws Error{invalid_argument} for a malformed spec, and Error{compile_failed}, with the file

@@ -96,9 +96,16 @@ struct Jit::State {
     const CompilerInfo info = compiler.probe(spec.target);
     Compilation result = compiler.compile(source, spec.target);
     if (result.image.empty()) {
+      std::string what = spec.name;
+      if (const auto& user = spec.user) {
+        // An unclosed brace is only reported after the text has ended.
+        what += fmt::format(" (the code at {}:{})", user->origin.file,
+                            user->origin.first_line(user->text));
+        result.log = relocate(result.log, user->text, user->origin);
+      }
       throw Error(ErrorCode::compile_failed,
                   fmt::format("{} {} could not compile {} for {}:\n{}", info.name, info.version,
-                              spec.name, spec.target.name(), text::trim(result.log)));
+                              what, spec.target.name(), text::trim(result.log)));
     }
     ++compiles;
     return result;

@@ -1,11 +1,21 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "jit/origin.hpp"
 #include "jit/target.hpp"
 
 namespace jitccl::jit {
+
+/// A user's code, which stands between the includes and the entry point.
+struct UsersText {
+  std::string before;  ///< Whole lines, as is `after`.
+  std::string text;
+  std::string after;
+  Origin origin;  ///< For errors alone.
+};
 
 /// One instantiation of a template: all that is needed to write its source.
 struct KernelSpec {
@@ -19,6 +29,7 @@ struct KernelSpec {
   std::string args_type;                        ///< "jitccl::CollectiveArgs"
   int max_threads = 512;
   int min_blocks = 1;  ///< Blocks that must fit on one multiprocessor; bounds the registers.
+  std::optional<UsersText> user;
 };
 
 }  // namespace jitccl::jit

@@ -47,6 +47,8 @@ class Nvrtc final : public Compiler {
     if (version() >= Version{12, 4}) options.emplace_back("--minimal");
     // Otherwise NVRTC starts the driver, in order to keep a second cache through it.
     if (version() >= Version{12, 9}) options.emplace_back("--no-cache");
+    // NVRTC takes a generic lambda for host code, even inside a device function.
+    if (source.has_users_text) options.emplace_back("--device-as-default-execution-space");
     const RtcProgram program(library_.get(), "nvrtc", source);
     if (!program.compile(options)) return {.log = program.text("ProgramLog")};
     return {program.bytes("CUBIN"), program.text("ProgramLog"), program.text("PTX")};

@@ -3,6 +3,12 @@ add_subdirectory(bootstrap)
 add_library(jitccl STATIC
   bootstrap/group.cpp
   communicator.cpp
+  custom/binding.cpp
+  custom/code.cpp
+  custom/declaration.cpp
+  custom/handles.cpp
+  custom/launch.cpp
+  custom/spec.cpp
   device/backend.cpp
   device/cuda.cpp
   device/gpu_api.cpp

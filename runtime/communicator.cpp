@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "runtime/custom/binding.hpp"
+#include "runtime/custom/launch.hpp"
 #include "runtime/device/backend.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/ops/collectives.hpp"
@@ -84,8 +86,14 @@ void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
                               ? reachable_algorithms(operation(op), engine_->topology)
                               : std::vector{options.algorithm};
   for (const Algorithm algorithm : algorithms) {
-    engine_->kernels.get({op, algorithm, dtype, options.reduce, world_size()});
+    engine_->kernels.get({op, algorithm, dtype, options.reduce, world_size()},
+                         custom::Access::code(options.epilogue));
   }
+}
+
+void Communicator::prepare(const CustomKernel& kernel, DType dtype) {
+  const auto call = engine().begin();
+  custom::prepare_kernel(*engine_, kernel, dtype);
 }
 
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
@@ -128,6 +136,12 @@ void Communicator::broadcast(const void* input, void* output, std::size_t count,
 void Communicator::barrier(Stream stream) {
   const auto call = engine().begin_collective();
   enqueue_barrier(*engine_, stream);
+}
+
+void Communicator::launch(const CustomKernel& kernel, DType dtype, Stream stream,
+                          const LaunchOptions& options) {
+  const auto call = engine().begin_collective();
+  custom::enqueue_kernel(*engine_, kernel, dtype, options, stream);
 }
 
 void Communicator::send(const void* input, std::size_t count, DType dtype, int to, Stream stream,

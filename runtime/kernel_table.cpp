@@ -15,30 +15,28 @@ constexpr std::chrono::minutes kCompileAllowance{15};
 
 }  // namespace
 
-const Kernel* KernelTable::find(const Specialization& specialization) const {
-  const auto found = std::ranges::find(kernels_, specialization, &Kernel::specialization);
-  return found == kernels_.end() ? nullptr : &*found;
-}
-
-const Kernel& KernelTable::get(const Specialization& specialization) {
-  const Specialization wanted = canonical(specialization);
-  if (const Kernel* kernel = find(wanted)) return *kernel;
-  validate(specialization);
-  const jit::KernelSpec spec = kernel_spec(device_.info().target, wanted);
+const Kernel& KernelTable::get(const Specialization& specialization, const custom::CodeRef& code) {
+  const Specialization wanted = canonical(specialization, code);
+  for (const Kernel& kernel : kernels_) {
+    if (kernel.specialization == wanted && kernel.code == code) return kernel;
+  }
+  validate(specialization, code);
+  const jit::KernelSpec spec = kernel_spec(device_.info().target, wanted, code);
   // Loading waits for running kernels. Once all ranks are here, those can all end; and none starts
   // another before the step below is over.
   agree_on(spec);
   Kernel kernel;
   group_.together(
-      "load " + spec.name, [&] { kernel = load(wanted); }, group_.timeout() + kCompileAllowance);
+      "load " + spec.name, [&] { kernel = load(wanted, code); },
+      group_.timeout() + kCompileAllowance);
   return kernels_.emplace_back(std::move(kernel));
 }
 
-Kernel KernelTable::load(const Specialization& specialization) {
-  const jit::KernelSpec spec = kernel_spec(device_.info().target, specialization);
+Kernel KernelTable::load(const Specialization& specialization, const custom::CodeRef& code) {
+  const jit::KernelSpec spec = kernel_spec(device_.info().target, specialization, code);
   const std::array<std::string, 2> entry_points{spec.name, "jitccl_gate"};
-  const auto functions = device_.load(fetch(spec, specialization).image, entry_points);
-  return {specialization, cache::digest({spec.name}).low, functions[0], functions[1]};
+  const auto functions = device_.load(fetch(spec, specialization, code).image, entry_points);
+  return {specialization, cache::digest({spec.name}).low, functions[0], functions[1], code};
 }
 
 void KernelTable::load_link_kernels() {
@@ -104,8 +102,9 @@ void KernelTable::agree_on(const jit::KernelSpec& spec) {
   }
 }
 
-jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization& specialization) {
-  if (record_) append_to_warm_list(*record_, {spec.target, specialization});
+jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization& specialization,
+                               const custom::CodeRef& code) {
+  if (record_) append_to_warm_list(*record_, {spec.target, specialization, code});
   try {
     jit::Binary binary = jit_.get(spec);
     log(LogLevel::info, fmt::format("{} {} for {}", binary.compiled ? "compiled" : "found",
@@ -114,7 +113,7 @@ jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization
   } catch (const Error& error) {
     if (error.code() != ErrorCode::cache_miss) throw;
     throw Error(error.code(), fmt::format("{}\nFill the cache with: {}", error.what(),
-                                          warm_command(spec.target, specialization)));
+                                          warm_command(spec.target, specialization, code)));
   }
 }
 

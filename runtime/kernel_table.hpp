@@ -5,6 +5,7 @@
 
 #include "jit/jit.hpp"
 #include "runtime/bootstrap/group.hpp"
+#include "runtime/custom/spec.hpp"
 #include "runtime/device/device.hpp"
 #include "runtime/environment.hpp"
 #include "runtime/ops/operation.hpp"
@@ -16,6 +17,7 @@ struct Kernel {
   std::uint64_t id = 0;  ///< The same on every rank.
   Function entry;
   Function gate;
+  custom::CodeRef code;  ///< A user's, if it holds any.
 };
 
 /// The kernels that a communicator has loaded. Every rank holds the same ones.
@@ -25,7 +27,7 @@ class KernelTable {
       : group_(group), device_(device), jit_(settings.jit), record_(settings.record) {}
 
   /// Collective at the first use of a kernel, and a short search after that.
-  const Kernel& get(const Specialization& specialization);
+  const Kernel& get(const Specialization& specialization, const custom::CodeRef& code = {});
   /// The same for send and receive, in which only the ranks `to` and `from` need take part. Each
   /// may be negative for none.
   const Kernel& get_for_links(Algorithm algorithm, int to, int from);
@@ -40,12 +42,12 @@ class KernelTable {
   }
 
  private:
-  [[nodiscard]] const Kernel* find(const Specialization& specialization) const;
-  Kernel load(const Specialization& specialization);
+  Kernel load(const Specialization& specialization, const custom::CodeRef& code = {});
   void load_link_kernels();
   void meet_for_links(int to, int from);
   void agree_on(const jit::KernelSpec& spec);
-  jit::Binary fetch(const jit::KernelSpec& spec, const Specialization& specialization);
+  jit::Binary fetch(const jit::KernelSpec& spec, const Specialization& specialization,
+                    const custom::CodeRef& code);
 
   bootstrap::Group& group_;
   Device& device_;

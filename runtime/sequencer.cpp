@@ -86,6 +86,13 @@ Error Sequencer::describe(const Failure& failure) const {
                         reporter, call),
             reporter};
   }
+  if (failure.kind == Failure::misuse) {
+    return {ErrorCode::invalid_argument,
+            fmt::format("on rank {}, a custom kernel named a rank that does not exist, or put more "
+                        "elements than their destination has (call {}).",
+                        reporter, call),
+            reporter};
+  }
   if (failure.kind == Failure::mismatch) {
     return {ErrorCode::mismatch,
             fmt::format("rank {} and rank {} disagree on call {}. Check that every rank makes the "

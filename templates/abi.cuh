@@ -28,7 +28,7 @@ inline constexpr u32 kRowGroup = 32;
 
 /// Why a communicator stopped, in one word so that a plain store reports it. Zero means it did not.
 struct Failure {
-  enum Kind : u8 { none, timeout, mismatch, overlap };
+  enum Kind : u8 { none, timeout, mismatch, overlap, misuse };
   static constexpr u8 kSomePeer = 0xFF;  ///< A wait for several ranks at once timed out.
 
   Kind kind;
@@ -114,6 +114,35 @@ struct NormArgs {
   float inverse_hidden;
   float epsilon;
   bool one_plus_weight;
+};
+
+/// An argument of a user's code: a tensor and its length, or a number's bits.
+struct Slot {
+  const void* data;
+  u64 value;
+};
+inline constexpr int kMaxSlots = 12;
+struct Slots {
+  Slot of[kMaxSlots];
+};
+
+/// A reduction that ends in a user's epilogue.
+struct EpilogueArgs : CollectiveArgs {
+  u64 first;  ///< Where this launch starts in the call's output, in elements.
+  Slots arguments;
+};
+
+inline constexpr int kMaxPeerBuffers = 4;
+inline constexpr u32 kCountersPerBlock = 2 * kMaxRanks;
+
+/// A user's kernel.
+struct KernelArgs {
+  TeamArgs team;
+  Window counters;  ///< [block][signals or barriers][sender]
+  Window scratch;
+  u64 scratch_bytes;
+  Window peers[kMaxPeerBuffers];
+  Slots arguments;
 };
 
 /// Holds a stream back until Signals::finished reaches `blocks`.

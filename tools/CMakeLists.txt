@@ -15,8 +15,10 @@ target_link_libraries(jitccl_harness PUBLIC jitccl PRIVATE fmt::fmt)
 
 add_subdirectory(cli)
 
-add_executable(example_all_reduce examples/all_reduce.cpp)
-target_link_libraries(example_all_reduce PRIVATE jitccl::jitccl)
+foreach(example all_reduce epilogue ring)
+  add_executable(example_${example} examples/${example}.cpp)
+  target_link_libraries(example_${example} PRIVATE jitccl::jitccl)
+endforeach()
 
 foreach(name fused_norm overheads)
   add_executable(benchmark_${name} benchmarks/${name}.cpp)

@@ -94,7 +94,7 @@ void enqueue_all_reduce(Engine& engine, const void* input, void* output, std::si
                         DType dtype, const ReduceOptions& options, Stream stream) {
   Transfer transfer(engine, kAllReduce, input, output, dtype,
                     {1, byte_count(kAllReduce, count, dtype)});
-  const Algorithm algorithm = transfer.choose(options.algorithm, options.reduce);
+  const Algorithm algorithm = transfer.choose(options);
   // In place, one stage would overwrite an input that peers are still reading.
   const bool reads_inputs = algorithm == two_stage || (algorithm == one_stage && input != output);
   const bool writes_outputs = algorithm == two_stage || algorithm == Algorithm::write;

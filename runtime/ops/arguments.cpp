@@ -10,8 +10,6 @@
 namespace jitccl {
 namespace {
 
-constexpr std::size_t kMaxCount = std::size_t{1} << 40;
-
 std::uintptr_t address(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 namespace jitccl {
 
+inline constexpr std::size_t kMaxCount = std::size_t{1} << 40;
+
 [[noreturn]] void refuse(const Operation& op, std::string_view problem);
 
 /// One rank's part of a tensor: `count` runs of `bytes`, between which lie the other ranks'.

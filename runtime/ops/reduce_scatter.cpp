@@ -28,7 +28,7 @@ void enqueue_reduce_scatter(Engine& engine, const void* input, void* output, con
   const Rows part = part_of(kReduceScatter, shape, options.dim, channel.world, dtype);
   Transfer transfer(engine, kReduceScatter, input, output, dtype, part, {.input = true});
   std::size_t capacity = channel.mailbox_rows();
-  if (transfer.choose(options.algorithm, options.reduce) == one_stage) {
+  if (transfer.choose(options) == one_stage) {
     transfer.share_input();
     capacity = (transfer.shares_input() ? kUnlimited : channel.sources.bank_packs) / channel.world;
   }

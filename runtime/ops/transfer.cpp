@@ -28,7 +28,16 @@ Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void*
   registered_output_ = engine.buffers.find(output, output_bytes);
 }
 
-Algorithm Transfer::choose(Algorithm wanted, ReduceOp reduce) {
+Algorithm Transfer::choose(const ReduceOptions& options) {
+  const custom::CodeRef code = custom::Access::code(options.epilogue);
+  if (code) {
+    epilogue_.emplace(*code, custom::Access::arguments(options.epilogue), dtype_);
+    epilogue_->add_buffers(*code, extents_[0], extents_[1]);
+  }
+  return choose(options.algorithm, options.reduce, code);
+}
+
+Algorithm Transfer::choose(Algorithm wanted, ReduceOp reduce, const custom::CodeRef& code) {
   // Where only one buffer is split, peers never need to reach the other.
   const bool reachable = (registered_input_ || (split_.output && !split_.input)) &&
                          (registered_output_ || (split_.input && !split_.output));
@@ -37,7 +46,7 @@ Algorithm Transfer::choose(Algorithm wanted, ReduceOp reduce) {
   if (!reachable) reach = Reach::plain;
   const int world = engine_.topology.world;
   plan_ = plan(op_, engine_.topology, {part_.total() * (split_.input ? world : 1), reach, wanted});
-  kernel_ = &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, reduce, world});
+  kernel_ = &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, reduce, world}, code);
   return plan_.method->algorithm;
 }
 
@@ -47,9 +56,11 @@ void Transfer::launch(std::size_t capacity, Stream stream, int root) {
   const bool uses_mailbox = algorithm == Algorithm::push || algorithm == Algorithm::push_two_stage;
   const Window& staging = uses_mailbox ? channel.mailbox : channel.sources;
   const std::size_t pitch = part_.bytes * channel.world;
-  const u64 mark =
+  u64 mark =
       fingerprint({part_.count, part_.bytes, static_cast<u64>(dtype_), static_cast<u64>(root),
                    source_.buffer_id, source_.offset, sink_.buffer_id, sink_.offset});
+  // Where all ranks get the whole result, any of them may run the epilogue for the others.
+  if (epilogue_ && !split_.input) mark = fingerprint({mark, epilogue_->shape, epilogue_->scalars});
 
   for_each_piece(part_, capacity, source_ || sink_, [&](const Piece& piece) {
     const std::size_t in = piece.row * (split_.input ? pitch : part_.bytes) + piece.column;
@@ -67,7 +78,13 @@ void Transfer::launch(std::size_t capacity, Stream stream, int root) {
         .sinks = direct && sink_ ? sink_.region->window(sink_.offset + out) : channel.sinks,
     };
     engine_.sequencer.enlist(args.team, channel, *kernel_, plan_, mark, stream);
-    engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads, args, stream, extents_);
+    if (epilogue_) {
+      engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads,
+                               EpilogueArgs{args, out / size_of(dtype_), epilogue_->slots}, stream,
+                               epilogue_->extents);
+    } else {
+      engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads, args, stream, extents_);
+    }
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/custom/binding.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/ops/arguments.hpp"
 
@@ -23,7 +24,10 @@ class Transfer {
            Rows part, Split split = {});
 
   /// Plans the call and gets its kernel.
-  Algorithm choose(Algorithm wanted, ReduceOp reduce = ReduceOp::sum);
+  Algorithm choose(Algorithm wanted, ReduceOp reduce = ReduceOp::sum,
+                   const custom::CodeRef& code = {});
+  /// The same for a reduction, which may have an epilogue.
+  Algorithm choose(const ReduceOptions& options);
 
   // Has peers reach a buffer directly, if it is registered and aligned.
   void share_input() { source_ = registered_input_; }
@@ -50,6 +54,7 @@ class Transfer {
   Place sink_;
   Plan plan_;
   const Kernel* kernel_ = nullptr;
+  std::optional<custom::Binding> epilogue_;
 };
 
 /// Some whole rows of a part, or a stretch of one row.

@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <chrono>
 #include <climits>
@@ -19,6 +18,7 @@
 #include <thread>
 
 #include "cache/unique_fd.hpp"
+#include "jit/files.hpp"
 #include "jit/text.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
@@ -27,7 +27,8 @@
 namespace jitccl {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
+constexpr int kVersionWithoutCode = 1;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kExample =
     R"({"version":1,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum","world":8})";
@@ -44,27 +45,23 @@ void check_size(std::size_t bytes) {
   }
 }
 
-std::string read_to_end(const UniqueFd& file) {
-  std::string content;
-  std::array<char, 16384> buffer{};
-  while (const ssize_t count = ::read(file.get(), buffer.data(), buffer.size())) {
-    if (count < 0 && errno != EINTR) refuse_with_errno();
-    if (count > 0) content.append(buffer.data(), static_cast<std::size_t>(count));
-    check_size(content.size());
-  }
-  return content;
-}
-
 std::string to_line(const WarmItem& item) {
-  const Specialization& kernel = item.specialization;
-  const Operation& op = operation(kernel.op);
-  nlohmann::ordered_json line{{"version", kVersion},
-                              {"arch", item.target.name()},
-                              {"op", op.name},
-                              {"algo", name(kernel.algorithm)}};
-  if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
-  if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
+  const auto& [target, kernel, code] = item;
+  nlohmann::ordered_json line{{"version", code ? kVersion : kVersionWithoutCode},
+                              {"arch", target.name()}};
+  if (is_users_kernel(code)) {
+    line["op"] = kUsersOp;
+    if (code->has_dtype()) line["dtype"] = name(kernel.dtype);
+    line["constants"] = code->constants();
+  } else {
+    const Operation& op = operation(kernel.op);
+    line["op"] = op.name;
+    line["algo"] = name(kernel.algorithm);
+    if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
+    if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
+  }
   line["world"] = kernel.world;
+  if (code) line[std::string(name(code->role))] = code->text;
   return line.dump();
 }
 
@@ -108,19 +105,36 @@ int integer_field(const nlohmann::json& entry, std::string_view key, int most) {
   return static_cast<int>(text::parse_integer(field(entry, key), key, 1, most));
 }
 
+bool has_field(const nlohmann::json& entry, std::string_view key) {
+  const auto& fields = entry.get_ref<const nlohmann::json::object_t&>();
+  return std::ranges::any_of(fields, [&](const auto& one) { return text::fold(one.first) == key; });
+}
+
+custom::CodeRef code_field(const nlohmann::json& entry, custom::Role role) {
+  return custom::make_code(role, field(entry, name(role)), {"recorded code"});
+}
+
 WarmItem to_item(const nlohmann::json& entry) {
   if (const int version = integer_field(entry, "version", INT_MAX); version > kVersion) {
     refuse(fmt::format("this jitccl reads version {} of the format, not {}; use a newer jitccl",
                        kVersion, version));
   }
-  const Operation& op = parse_operation(field(entry, "op"));
-  Specialization kernel{.op = op.id,
-                        .algorithm = parse_algorithm(field(entry, "algo")),
-                        .world = integer_field(entry, "world", kMaxRanks)};
-  if (!op.dtypes.empty()) kernel.dtype = parse_dtype(field(entry, "dtype"));
-  if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
-  validate(kernel);
-  return {jit::parse_target(field(entry, "arch")), kernel};
+  Specialization kernel;
+  custom::CodeRef code;
+  if (text::fold(field(entry, "op")) == kUsersOp) {
+    code = code_field(entry, custom::Role::kernel);
+    if (has_field(entry, "constants")) code = with_constants(code, field(entry, "constants"));
+    if (code->has_dtype()) kernel.dtype = parse_dtype(field(entry, "dtype"));
+  } else {
+    const Operation& op = parse_operation(field(entry, "op"));
+    kernel = {op.id, parse_algorithm(field(entry, "algo"))};
+    if (!op.dtypes.empty()) kernel.dtype = parse_dtype(field(entry, "dtype"));
+    if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
+    if (has_field(entry, "epilogue")) code = code_field(entry, custom::Role::epilogue);
+  }
+  kernel.world = integer_field(entry, "world", kMaxRanks);
+  validate(kernel, code);
+  return {jit::parse_target(field(entry, "arch")), kernel, code};
 }
 
 /// Skips blanks, comments, and the byte order marks that concatenation leaves anywhere.
@@ -167,7 +181,7 @@ void append_line(const std::filesystem::path& path, std::string line) {
   // A terminal or a pipe has no past to read.
   const bool regular = S_ISREG(status.st_mode);
   const bool locked = regular && try_to_lock(file);
-  const std::string content = regular ? read_to_end(file) : "";
+  const std::string content = regular ? jit::read_to_end(file, kMaxWarmListBytes) : "";
   if (has_line(content, line)) return;
   if (!content.empty() && !content.ends_with('\n')) line = '\n' + line;
   line += '\n';
@@ -214,15 +228,7 @@ std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view
 }
 
 std::vector<WarmItem> read_warm_list(const std::filesystem::path& file) {
-  std::string content;
-  try {
-    const UniqueFd descriptor(::open(file.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!descriptor) refuse_with_errno();
-    content = read_to_end(descriptor);
-  } catch (const Error& error) {
-    refuse(fmt::format("cannot read {}: {}", file.string(), error.what()));
-  }
-  return parse_warm_list(content, file.string());
+  return parse_warm_list(jit::read_users_file(file, kMaxWarmListBytes), file.string());
 }
 
 }  // namespace jitccl

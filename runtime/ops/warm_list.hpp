@@ -4,6 +4,8 @@
 // line, each with its own version, so that lists can be concatenated:
 //
 //   {"version":1,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum",...}
+//
+// Version 2 adds users' code. A line that has none still says 1, which older readers take.
 
 #include <cstddef>
 #include <filesystem>
@@ -11,7 +13,7 @@
 #include <vector>
 
 #include "jit/target.hpp"
-#include "runtime/ops/operation.hpp"
+#include "runtime/custom/spec.hpp"
 
 namespace jitccl {
 
@@ -20,6 +22,7 @@ inline constexpr std::size_t kMaxWarmListBytes = std::size_t{16} << 20;
 struct WarmItem {
   jit::Target target;
   Specialization specialization;
+  custom::CodeRef code{};  ///< A user's, if the kernel holds any.
 
   bool operator==(const WarmItem&) const = default;
 };

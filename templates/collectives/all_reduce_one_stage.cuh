@@ -24,7 +24,7 @@ JITCCL_DEVICE void all_reduce_one_stage(const CollectiveArgs& args) {
         return from_each_rank<World>(
             [&](int rank) { return load(team.at(args.sources, rank, i)); });
       },
-      [&](u32 i, const Packs<World>& packs) { output.put(i, reduce_in_rank_order<T, Op>(packs)); });
+      [&](u32 i, const Packs<World>& packs) { output.put(i, result_of<T, Op>(args, i, packs)); });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
   if (!is_staged(args.sources)) team.meet(Phase::exit, Handover::nothing);
 }

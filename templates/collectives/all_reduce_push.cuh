@@ -18,7 +18,7 @@ JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   team.greet();
   team.each(
       input.packs(), [&](u32 i) { return mailbox.receive_from_peers(i, input.get(i)); },
-      [&](u32 i, const Packs<World>& all) { output.put(i, reduce_in_rank_order<T, Op>(all)); });
+      [&](u32 i, const Packs<World>& all) { output.put(i, result_of<T, Op>(args, i, all)); });
 }
 
 }  // namespace jitccl

@@ -24,7 +24,7 @@ JITCCL_DEVICE void all_reduce_push_two_stage(const CollectiveArgs& args) {
   team.each(
       rows, [&](u32 i) { return mailbox.receive_from_peers(i, input.get(own + i)); },
       [&](u32 i, const Packs<World>& all) {
-        const Pack result = reduce_in_rank_order<T, Op>(all);
+        const Pack result = result_of<T, Op>(args, own + i, all);
         mailbox.send_to_peers(rows + i, result);
         output.put(own + i, result);
       });

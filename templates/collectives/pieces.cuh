@@ -89,7 +89,9 @@ JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& arg
   share_slice<T, kRowsInFlight<World>>(
       team, args, slices,
       [&](u32 i) { return from_each_rank<World>([&](int rank) { return get(rank, i); }); },
-      [&](u32 /*i*/, const Packs<World>& packs) { return reduce_in_rank_order<T, Op>(packs); });
+      [&](u32 i, const Packs<World>& packs) {
+        return result_of<T, Op>(args, slices.start(team.rank()) + i, packs);
+      });
 }
 
 /// Copies the input to this rank's staging memory, slice by slice.

@@ -65,6 +65,16 @@ JITCCL_DEVICE Pack reduce_in_rank_order(const Packs<World>& packs) {
   return result;
 }
 
+/// Pack `index` of a launch's output. `Op` may be a reduction followed by a user's epilogue.
+template <class T, class Op, int World>
+JITCCL_DEVICE Pack result_of(const CollectiveArgs& args, u32 index, const Packs<World>& packs) {
+  if constexpr (requires { typename Op::Epilogue; }) {
+    return Op::template finish<T>(args, index, packs);
+  } else {
+    return reduce_in_rank_order<T, Op>(packs);
+  }
+}
+
 /// A mailbox for elements on their way to a reduction, which need not keep a NaN's payload.
 template <class T, int World>
 using MailboxOf = Mailbox<World, kSame<T, i32>>;

@@ -30,7 +30,7 @@ JITCCL_DEVICE void reduce_scatter_one_stage(const CollectiveArgs& args) {
         return from_each_rank<World>(
             [&](int rank) { return load_once(team.at(args.sources, rank, 0) + place); });
       },
-      [&](u32 i, const Packs<World>& packs) { output.put(i, reduce_in_rank_order<T, Op>(packs)); });
+      [&](u32 i, const Packs<World>& packs) { output.put(i, result_of<T, Op>(args, i, packs)); });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
   if (!staged) team.meet(Phase::exit, Handover::nothing);
 }

@@ -21,7 +21,7 @@ JITCCL_DEVICE void reduce_scatter_push(const CollectiveArgs& args) {
   team.greet();
   team.each(
       rows, [&](u32 i) { return mailbox.receive_from_peers(i, input.get(team.rank(), i)); },
-      [&](u32 i, const Packs<World>& all) { output.put(i, reduce_in_rank_order<T, Op>(all)); });
+      [&](u32 i, const Packs<World>& all) { output.put(i, result_of<T, Op>(args, i, all)); });
 }
 
 }  // namespace jitccl

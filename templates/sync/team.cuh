@@ -100,6 +100,13 @@ class Team {
     }
   }
 
+  /// A barrier of the block. Returns false, to all threads, if any knows of a failure.
+  JITCCL_DEVICE bool agree() {
+    if (block_all(watch_.healthy())) return true;
+    watch_.learn();
+    return false;
+  }
+
  private:
   static JITCCL_DEVICE u64 enter(const TeamArgs& args) {
     await_previous_kernel();
@@ -124,12 +131,6 @@ class Team {
         if (k == 0 || i + k * stride < count) put(i + k * stride, values[k]);
       }
     }
-  }
-
-  JITCCL_DEVICE bool agree() {
-    if (block_all(watch_.healthy())) return true;
-    watch_.learn();
-    return false;
   }
 
   /// The host orders the launches that it sees, but it cannot see graphs being replayed.

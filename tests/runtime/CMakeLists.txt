@@ -2,7 +2,7 @@ jitccl_test_program(test_runtime
   SOURCES all_reduce_test.cpp buffer_test.cpp cuda_test.cpp device_test.cpp failure_test.cpp
           collectives_test.cpp norm_test.cpp send_recv_test.cpp
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
-          sweep_test.cpp tuning_test.cpp
+          sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
   LIBRARIES jitccl_harness)
 
 jitccl_test(runtime test_runtime --test-suite=host)

@@ -6,6 +6,7 @@
 
 #include "runtime/ops/warm_list.hpp"
 #include "tests/runtime/device_test.hpp"
+#include "tests/support/relay.hpp"
 #include "tests/support/temp_dir.hpp"
 
 namespace {
@@ -111,9 +112,19 @@ TEST_CASE("a warm call allocates nothing") {
   NEEDS_DEVICE();
   harness::run_ranks(with_fault<NotLaunching>(setup(1), 0), [](Rank& rank) {
     Batch batch(rank, every_way({.count = 3'000'001}));
-    batch.enqueue();
+    const Buffer buffer = rank.comm.allocate(64);
+    const TensorRef tensor{buffer.data(), 16};
+    const Epilogue epilogue("[](float x, i64 i, Tensor<T> t, float a) { return x + a * t[i]; }");
+    const CustomKernel kernel = relay_kernel().with("Steps", 2);
+    const auto enqueue = [&] {
+      batch.enqueue();
+      rank.comm.all_reduce(buffer.data(), buffer.data(), 16, DType::f32, rank.stream,
+                           {.epilogue = epilogue(tensor, 2)});
+      rank.comm.launch(kernel(tensor, tensor, 1), DType::f32, rank.stream);
+    };
+    enqueue();
     const std::size_t before = allocations;
-    batch.enqueue();
+    enqueue();
     CHECK(allocations == before);
   });
 }

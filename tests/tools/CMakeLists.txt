@@ -2,7 +2,8 @@ jitccl_test_program(test_tools
   SOURCES program.cpp cli_test.cpp cli_compile_test.cpp environment_test.cpp warm_list_test.cpp
           tune_test.cpp
   LIBRARIES jitccl nlohmann_json::nlohmann_json)
-target_compile_definitions(test_tools PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>")
+target_compile_definitions(test_tools PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>"
+  JITCCL_RING="${PROJECT_SOURCE_DIR}/tools/examples/ring.cuh")
 add_dependencies(test_tools jitccl_cli)
 
 jitccl_test(tools test_tools --test-suite-exclude=compilers)

@@ -102,6 +102,44 @@ TEST_CASE_FIXTURE(Workshop, "a recorded list, or explain's command, warms just i
   CHECK(warm(command.substr(command.find("--"))) == Counts{0, 1, 0});
 }
 
+TEST_CASE_FIXTURE(Workshop, "users' code compiles for all four families, from a file or a list") {
+  if (lacks({"sm80", "sm90", "gfx942", "gfx1250"})) return;
+  const std::string text = R"([](float x, i64 i, Tensor<T> a, Tensor<u8> b, bool c, u64 d) {
+    return c ? gelu(x + a[i]) : log(sqrt(tanh(x))) + max(b[i % d], 1);
+  })";
+  const std::string ring = write("ring.cuh", read_file(JITCCL_RING));
+  CHECK(warm(kOneKernel + "--world 2 --epilogue " + write("e.cuh", text)) == Counts{4, 0, 0});
+  CHECK(warm("--dtype f16 --world 3 --kernel " + ring) == Counts{4, 0, 0});
+
+  const auto list = folder / "recorded.jsonl";
+  const jit::Target sm90 = jit::parse_target("sm90");
+  append_to_warm_list(list,
+                      {sm90, {.world = 2}, make_code(custom::Role::epilogue, text, {"x.cpp"})});
+  append_to_warm_list(
+      list, {sm90, {.dtype = DType::f16, .world = 3}, read_code(custom::Role::kernel, ring)});
+  CHECK(warm("--from " + list.string()) == Counts{0, 2, 0});
+  CHECK(warm("--op all_reduce --from " + list.string()) == Counts{0, 1, 0});
+}
+
+TEST_CASE_FIXTURE(Workshop, "every compiler reports a mistake at the user's own line") {
+  if (lacks({"sm90", "gfx942", "gfx1250"})) return;
+  const std::string file = write("k.cuh", R"(
+
+    template <int World, int N>
+    JITCCL_ENTRY void k(Ranks<World>&) {
+      static_assert(N == 4);
+    })");
+  const std::string options = "--arch sm90,gfx942,gfx1250 --world 2 --kernel " + file;
+  CHECK(warm(options + " --constant n=5") == Counts{0, 0, 3});
+  const Json report = last.json();
+  for (const Json& failure : report["failures"]) CHECK(has(failure["error"], file + ":5:"));
+  CHECK(has(json(words("show --constant N=4 --kernel " + file))["text"], "/*N=*/4"));
+  for (const char* wrong :
+       {"", " --constant M=4", " --constant N", " --constant N=4 --algo push"}) {
+    CHECK(run(words("warm " + options + wrong)).status == 2);
+  }
+}
+
 TEST_CASE_FIXTURE(Workshop, "warm goes on past a failure") {
   if (lacks({"sm90"})) return;
   environment["JITCCL_HIPRTC"] = environment["JITCCL_CLANG"] = folder / "absent";

@@ -100,7 +100,7 @@ TEST_CASE("a broken line is named, with its cause") {
       {line_with(":4", ":4,\"world\":2"), "twice"},
       {line_with(":4", ":4,\"World\":2"), "twice"},
       {line_with("dtype", "dtpye"), "\"dtype\" is missing"},
-      {R"({"version":2,"kernel":[]})", "newer jitccl"}};
+      {R"({"version":3,"kernel":[]})", "newer jitccl"}};
   for (const auto& broken : cases) {
     const std::string list =
         std::string("# head\r\n\r\n").append(broken.first).append("\n") + kLine;

@@ -193,6 +193,11 @@ std::vector<WarmItem> expand(const Selection& selection) {
 
 bool admits(const Selection& selection, const WarmItem& item) {
   const Specialization& kernel = item.specialization;
+  if (is_users_kernel(item.code)) {
+    return allows(selection.targets, item.target) && selection.ops.empty() &&
+           allows(selection.worlds, kernel.world) &&
+           (!item.code->has_dtype() || allows(selection.dtypes, kernel.dtype));
+  }
   const Operation& op = operation(kernel.op);
   return allows(selection.targets, item.target) && allows(selection.ops, &op) &&
          allows(selection.worlds, kernel.world) &&

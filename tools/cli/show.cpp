@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tools/cli/call.hpp"
+#include "tools/cli/users_code.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -11,12 +12,20 @@ Status show(const Arguments& arguments, const Settings& settings) {
                                                "asm",    "key",      "resources"};
   const std::size_t listing = arguments.choice("--emit", listings).value_or(0);
   const Call call = read_call(arguments, settings);
-  const std::string text =
-      jit::Jit(settings.jit)
-          .list(kernel_spec(call.target, call.specialization), static_cast<jit::Listing>(listing));
+  const custom::CodeRef code = read_users_code(arguments);
+  validate(call.specialization, code);
+  const jit::KernelSpec spec = kernel_spec(call.target, call.specialization, code);
+  const std::string text = jit::Jit(settings.jit).list(spec, static_cast<jit::Listing>(listing));
 
   if (arguments.json()) {
     Json json = describe(call);
+    if (is_users_kernel(code)) {
+      for (const char* key : {"reduce", "bytes", "buffers", "placement", "algorithm", "stages"}) {
+        json.erase(key);
+      }
+    }
+    json["op"] = spec.op;
+    json["kernel"] = spec.name;
     json["emit"] = listings[listing];
     json["text"] = text;
     print_json(json);
@@ -31,6 +40,7 @@ Status show(const Arguments& arguments, const Settings& settings) {
 Command show_command() {
   std::vector<Option> options = call_options();
   options.push_back({"--emit", "source (default), expanded, ptx, asm, key or resources"});
+  add_code_options(options);
   return {"show", "Print a kernel: its source, its machine code or its cache key", options, show};
 }
 

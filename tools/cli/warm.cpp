@@ -11,6 +11,7 @@
 #include "tools/cli/progress.hpp"
 #include "tools/cli/selection.hpp"
 #include "tools/cli/tuned.hpp"
+#include "tools/cli/users_code.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -32,6 +33,7 @@ std::vector<WarmItem> read_list(std::string_view file) {
 std::vector<WarmItem> selected_items(const Arguments& arguments, const Settings& settings) {
   Selection selection = read_selection(arguments);
   selection.profiles = read_tuning(arguments, settings).profiles;
+  if (const auto code = read_users_code(arguments)) return expand(selection, code);
   if (!arguments.has("--from")) return expand(selection);
   std::vector<WarmItem> items;
   for (const auto& list : arguments.list("--from", read_list)) {
@@ -45,8 +47,8 @@ std::vector<WarmItem> selected_items(const Arguments& arguments, const Settings&
 std::vector<Task> distinct_tasks(const std::vector<WarmItem>& items) {
   std::vector<Task> tasks;
   std::set<std::string> seen;
-  for (const auto& [target, specialization] : items) {
-    jit::KernelSpec spec = kernel_spec(target, specialization);
+  for (const auto& [target, specialization, code] : items) {
+    jit::KernelSpec spec = kernel_spec(target, specialization, code);
     if (seen.insert(target.name() + ' ' + spec.name).second) tasks.push_back({std::move(spec)});
   }
   return tasks;
@@ -178,6 +180,7 @@ Command warm_command() {
                      Option::Kind::repeated});
   options.push_back(tuning_file_option());
   options.push_back({"--jobs", "Compiles at a time (default: one a core)"});
+  add_code_options(options);
   return {"warm",
           "Compile kernels into the cache, with no GPU; an omitted selector means all its values",
           options, warm};

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <jitccl/counters.hpp>
+#include <jitccl/custom.hpp>
 #include <jitccl/types.hpp>
 #include <memory>
 #include <optional>
@@ -34,13 +35,22 @@ struct Options {
 struct ReduceOptions {
   ReduceOp reduce = ReduceOp::sum;
   Algorithm algorithm = Algorithm::automatic;
-  int dim = 0;  ///< For reduce_scatter: the dimension to split. -1 is the last.
+  int dim = 0;          ///< For reduce_scatter: the dimension to split. -1 is the last.
+  Epilogue epilogue{};  ///< With its arguments. Only for floating-point dtypes.
 };
 
 struct MoveOptions {
   /// For all_gather and all_to_all: the dimension to join or split. -1 is the last.
   int dim = 0;
   Algorithm algorithm = Algorithm::automatic;
+};
+
+struct LaunchOptions {
+  int threads = 256;  ///< Of a block: a multiple of 64, up to 512.
+  /// By default, enough for a thread to have 16 bytes of the longest tensor. A grid never exceeds
+  /// the rank's share of the multiprocessors.
+  std::optional<int> max_blocks{};
+  std::size_t scratch_bytes = 0;  ///< Of each rank's workspace, for the kernel to use.
 };
 
 /// What all_reduce_rmsnorm does with the sum. All pointers are to device memory. Tensors have the
@@ -130,6 +140,7 @@ class Communicator {
 
   /// Loads every kernel that `op` can need for this dtype, so that no later call waits for one.
   void prepare(Op op, DType dtype, const ReduceOptions& options = {});
+  void prepare(const CustomKernel& kernel, DType dtype);
 
   /// Every rank's `output` becomes the reduction of all inputs. It may be the same as `input`.
   void all_reduce(const void* input, void* output, std::size_t count, DType dtype, Stream stream,
@@ -156,6 +167,9 @@ class Communicator {
                  Stream stream, const MoveOptions& options = {});
   /// Holds the stream until every rank's stream has come to its own barrier.
   void barrier(Stream stream);
+  /// Runs the caller's own kernel, with its arguments, on all ranks. `dtype` is its type parameter.
+  void launch(const CustomKernel& kernel, DType dtype, Stream stream,
+              const LaunchOptions& options = {});
 
   // Only the two ranks concerned make these calls. A send holds its stream until the receive has
   // started, so ranks that send in a circle must use send_recv.

@@ -2,6 +2,7 @@
 
 #include <jitccl/communicator.hpp>
 #include <jitccl/counters.hpp>
+#include <jitccl/custom.hpp>
 #include <jitccl/error.hpp>
 #include <jitccl/log.hpp>
 #include <jitccl/types.hpp>

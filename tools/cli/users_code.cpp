@@ -1,0 +1,69 @@
+#include "tools/cli/users_code.hpp"
+
+#include <fmt/core.h>
+
+namespace jitccl::cli {
+namespace {
+
+using custom::CodeRef;
+using custom::Role;
+
+CodeRef read_file(const Arguments& arguments, Role role,
+                  std::initializer_list<const char*> rivals) {
+  const std::string option = fmt::format("--{}", name(role));
+  for (const char* rival : rivals) {
+    if (arguments.has(option) && arguments.has(rival)) {
+      usage_error(fmt::format("{} does not go with {}", option, rival));
+    }
+  }
+  const auto read = [&](std::string_view file) {
+    return custom::read_code(role, file == "-" ? "/dev/stdin" : file);
+  };
+  return arguments.value(option, read).value_or(CodeRef{});
+}
+
+}  // namespace
+
+void add_code_options(std::vector<Option>& options) {
+  options.push_back({"--epilogue", "A file with an epilogue to compile into the reduction, or -"});
+  options.push_back({"--kernel", "A file with a kernel template of your own, or -"});
+  options.push_back(
+      {"--constant", "NAME=NUMBER: an int parameter of that template", Option::Kind::list});
+}
+
+CodeRef read_users_code(const Arguments& arguments) {
+  CodeRef kernel = read_file(arguments, Role::kernel,
+                             {"--epilogue", "--from", "--op", "--reduce", "--stages", "--algo"});
+  if (!kernel) {
+    if (arguments.has("--constant")) usage_error("--constant needs --kernel");
+    return read_file(arguments, Role::epilogue, {"--from"});
+  }
+  const auto set = [&](std::string_view item) { return kernel = with_constants(kernel, item); };
+  static_cast<void>(arguments.list("--constant", set));
+  return kernel;
+}
+
+std::vector<WarmItem> expand(Selection selection, const CodeRef& code) {
+  // What is asked for by name must be possible. What is left open narrows to what is.
+  constexpr Specialization kUsual;
+  for (const DType dtype : selection.dtypes) validate({.dtype = dtype}, code);
+  for (const Operation* op : selection.ops) {
+    validate({op->id, op->methods.front().algorithm}, code);
+  }
+  validate(kUsual, code);
+  if (is_users_kernel(code)) {
+    // It varies as one built-in reduction does: by target, dtype and world size.
+    selection.ops = {&operation(kUsual.op)};
+    selection.algorithms = {kUsual.algorithm};
+    selection.reductions = {kUsual.reduce};
+  }
+  std::vector<WarmItem> items;
+  for (const auto& [target, kernel, none] : expand(selection)) {
+    if (is_users_kernel(code) || takes_epilogue(operation(kernel.op), kernel.dtype)) {
+      items.push_back({target, canonical(kernel, code), code});
+    }
+  }
+  return items;
+}
+
+}  // namespace jitccl::cli
