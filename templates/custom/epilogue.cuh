@@ -17,15 +17,17 @@ struct Then {
                                    const Packs<World>& packs) {
     const auto& args = static_cast<const EpilogueArgs&>(call);
     const u32 count = args.bytes / sizeof(T);
+    const u32 start = index * Elements<T>::kCount;
+    if (start >= count) return {};
     Elements<T> result;
 #pragma unroll
     for (int k = 0; k < Elements<T>::kCount; ++k) {
-      const u32 at = index * Elements<T>::kCount + k;
       const float x =
           fold<Op, World>([&](int rank) { return Elements<T>::of(packs.of[rank]).at[k]; });
-      // The snippet may index its tensors with i, so it must not see padding.
-      result.at[k] =
-          at < count ? Snippet::apply(x, static_cast<i64>(args.first + at), args.arguments) : x;
+      // The snippet may index its tensors with i, so padding borrows the last element's. A branch
+      // would make each element's loads wait for those of the one before.
+      const u64 i = args.first + min(start + k, count - 1);
+      result.at[k] = Snippet::apply(x, static_cast<i64>(i), args.arguments);
     }
     return result.rounded();
   }
