@@ -25,3 +25,17 @@ foreach(family sm80 sm90 gfx942 gfx1250)
   jitccl_device_test(sim:${family} device LABELS sim
                      ENVIRONMENT_MODIFICATION JITCCL_SIM_SEED=set:${seed})
 endforeach()
+
+# jitccl_example_test(NAME [ARGS...]) runs an example on the simulator, and on a GPU if there is one.
+function(jitccl_example_test name)
+  jitccl_test(example_${name}_sim example_${name} ${ARGN})
+  jitccl_test(example_${name}_gpu example_${name} ${ARGN})
+  set(cache JITCCL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
+  set_tests_properties(example_${name}_sim PROPERTIES LABELS sim
+                       ENVIRONMENT "JITCCL_DEVICE=sim:sm90;${cache}")
+  set_tests_properties(example_${name}_gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu
+                       ENVIRONMENT "JITCCL_DEVICE=auto;${cache}")
+endfunction()
+
+jitccl_example_test(epilogue)
+jitccl_example_test(ring "${PROJECT_SOURCE_DIR}/tools/examples/ring.cuh")

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "tests/sim/sites.hpp"
+#include "tests/support/relay.hpp"
 #include "tools/harness/batch.hpp"
 
 namespace {
@@ -66,6 +67,15 @@ void gate_after_replay(Rank& rank, Batch& batch, Stream side) {
   rank.comm.synchronize(side);
   rank.queue->capture([&] { batch.enqueue(1, rank.stream); })();
   batch.enqueue(2, rank.stream);
+}
+
+/// A user's kernel is no call of a batch, so this checks its own results.
+void relaying(Rank& rank, Batch& /*batch*/, Stream /*side*/) {
+  const Relay relay(rank);
+  relay.enqueue({.threads = 64, .max_blocks = 2});
+  if (std::ranges::min(rank.gather(static_cast<double>(relay.is_right()))) == 0) {
+    throw Error(ErrorCode::mismatch, "the relay's results are wrong");
+  }
 }
 
 /// Calls that need the sites of one template. A file may have several.
@@ -128,6 +138,7 @@ std::vector<Drill> drills() {
       {"collectives/send_recv_write.cuh", thrice({.op = send_recv, .algorithm = kWrite})},
       {"collectives/send_recv_write.cuh",
        thrice({.op = send_recv, .algorithm = kWrite, .buffers = kRegistered}), using_outputs_first},
+      {"custom/kernel.cuh", {}, relaying},
       {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
       {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
       {"sync/mailbox.cuh",
