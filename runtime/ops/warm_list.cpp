@@ -207,7 +207,7 @@ void append_to_warm_list(const std::filesystem::path& file, const WarmItem& item
 }
 
 std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view source) {
-  if (content.find('\0') != std::string_view::npos) {
+  if (content.size() <= kMaxWarmListBytes && content.find('\0') != std::string_view::npos) {
     refuse(fmt::format("{}: not UTF-8 text; if it is UTF-16, save it as UTF-8", source));
   }
   std::vector<WarmItem> items;

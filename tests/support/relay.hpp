@@ -2,8 +2,6 @@
 
 // A user's kernel that needs every ordering in templates/custom/kernel.cuh.
 
-#include <algorithm>
-
 #include "tests/support/device_array.hpp"
 
 namespace jitccl::test {
@@ -37,21 +35,30 @@ inline const CustomKernel& relay_kernel() {
 class Relay {
  public:
   explicit Relay(harness::Rank& rank)
-      : rank_(rank), inbox_(rank, Words(kCount)), seen_(rank, Words(kSteps * kCount)) {}
+      : rank_(rank), inbox_(rank, Words(kCount)), seen_(rank, Words((kSteps + 1) * kCount)) {}
 
   void enqueue(const LaunchOptions& options) const {
     rank_.comm.launch(kernel_(inbox_.ref(), seen_.ref(), tag(rank_.index())), DType::f32,
                       rank_.stream, options);
+    // This algorithm reads its input before it has heard from any peer.
+    rank_.comm.all_reduce(inbox_.data(), seen_.data() + kSteps * kCount, kCount, DType::i32,
+                          rank_.stream, {.algorithm = Algorithm::push});
   }
 
   /// Waits for the call, and wipes its results.
   [[nodiscard]] bool is_right() const {
-    Words got = seen_.read();
-    for (const std::uint32_t word : inbox_.read()) got.push_back(word);
+    const Words got = seen_.read();
     inbox_.write(Words(kCount));
-    seen_.write(Words(kSteps * kCount));
-    std::uint32_t expected = tag(rank_.index() + rank_.world() - 1);
-    return std::ranges::all_of(got, [&](std::uint32_t word) { return word == expected++; });
+    seen_.write(Words((kSteps + 1) * kCount));
+    Words expected(got.size());
+    for (std::uint32_t i = 0; i < expected.size(); ++i) {
+      if (i < kSteps * kCount) {
+        expected[i] = tag(rank_.index() + rank_.world() - 1) + i;
+      } else {
+        for (int rank = 0; rank < rank_.world(); ++rank) expected[i] += tag(rank) + i;
+      }
+    }
+    return got == expected;
   }
 
  private:
