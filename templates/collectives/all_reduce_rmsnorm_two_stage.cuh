@@ -4,8 +4,8 @@
 
 namespace jitccl {
 
-/// Each rank sums a share of the message into its own staging memory. Then every rank reads all sums
-/// from there and normalises them, so the sum never goes to an output and back.
+/// Each rank sums a share of the message into its own staging memory. Then every rank reads all
+/// sums from there and normalises them, so the sum never goes to an output and back.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_two_stage(const NormArgs& args) {
   Team<World> team(args.sum.team);

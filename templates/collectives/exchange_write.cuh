@@ -27,7 +27,8 @@ JITCCL_DEVICE void exchange_write(const CollectiveArgs& args) {
           for (int peer = 0; peer < World; ++peer) deliver(peer, i, pack);
         });
   } else {
-    copy_slices<(World > 2 ? 8 : 4)>(team, parts, [&](int peer, u32 i) { return input.get(peer, i); }, deliver);
+    copy_slices<(World > 2 ? 8 : 4)>(
+        team, parts, [&](int peer, u32 i) { return input.get(peer, i); }, deliver);
   }
   // Every peer's share must have landed.
   if (!team.meet(staged ? Phase::entry : Phase::exit, Handover::writes) || !staged) return;

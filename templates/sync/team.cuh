@@ -32,9 +32,9 @@ class Team {
     watch_.report(World);
     block_sync();  // Every thread has read the call count, and made its last store.
     // No sooner: the thread that made the mark waits for nobody, so it may be done long before.
-    if (marked_running_) store_relaxed(&mine.running, 0);
+    if (is_last_block() && thread_index() == 0) store_relaxed(&mine.running, 0);
     // The last block also counts for those that this launch does not have.
-    const u32 end = block() + 1 < blocks() ? block() + 1 : args_.max_blocks;
+    const u32 end = is_last_block() ? args_.max_blocks : block() + 1;
 #pragma unroll 1
     for (u32 copy = block() + thread_index(); copy < end; copy += thread_count()) {
       store_relaxed(&mine.calls[copy], counts_ + 1);
@@ -95,7 +95,7 @@ class Team {
   /// compares their calls. It falls to the wave that `each` serves last, and holds up no other.
   JITCCL_DEVICE void greet() {
     const u32 peer = thread_index() - (thread_count() - kWaveSize);
-    if (block() == blocks() - 1 && peer < World && watch_.may_greet()) {
+    if (is_last_block() && peer < World && watch_.may_greet()) {
       trade_flags(Phase::entry, 0, static_cast<int>(peer), false);
     }
   }
@@ -113,6 +113,8 @@ class Team {
     if (args.lets_ahead) admit_next_kernel();
     return load(&args.signals[args.rank]->calls[block_index() - args.first_block]);
   }
+
+  [[nodiscard]] JITCCL_DEVICE bool is_last_block() const { return block() + 1 == blocks(); }
 
   template <int Batch, bool StopsOnFailure, class Get, class Put>
   JITCCL_DEVICE void sweep(u32 count, Get get, Put put) {
@@ -135,7 +137,6 @@ class Team {
 
   /// The host orders the launches that it sees, but it cannot see graphs being replayed.
   JITCCL_DEVICE void mark_running() {
-    marked_running_ = true;
     if (local_fetch_add(&watch_.signals().running, 1) != 0) watch_.fail(Failure::overlap, rank());
   }
 
@@ -145,7 +146,7 @@ class Team {
       store_relaxed(&args_.signals[peer]->flags[row][bank()][meeting][rank()], args_.fingerprint);
     }
     if (peer == rank()) {
-      if (phase == Phase::entry && row == 0) mark_running();
+      if (phase == Phase::entry && is_last_block()) mark_running();
       return;
     }
     u64* const flag = &watch_.signals().flags[row][bank()][meeting][peer];
@@ -164,7 +165,6 @@ class Team {
   const TeamArgs& args_;
   u64 counts_;
   Watch watch_;
-  bool marked_running_ = false;
 };
 
 }  // namespace jitccl
