@@ -9,6 +9,8 @@ namespace {
 using enum Algorithm;
 
 constexpr std::size_t kMaxHidden = 16384;
+/// Of a launch. It keeps NormArgs::row_reciprocal exact.
+constexpr std::size_t kMaxPositions = std::size_t{1} << 26;
 
 constexpr std::array kMethods{
     Method{push, 1, "all_reduce_rmsnorm_push", Work::message},
@@ -108,11 +110,10 @@ std::size_t capacity_of(const Plan& plan, const Engine& engine, std::size_t widt
   if (plan.method->algorithm == push_two_stage) {
     positions = positions / 2 / wave * wave * channel.world;
   } else if (plan.method->algorithm == two_stage) {
-    const std::size_t stripe = plan.blocks * wave;
-    positions = channel.sinks.bank_packs;
-    if (!staged) positions = std::max(positions, positions / stripe * stripe * channel.world);
+    positions = std::size_t{channel.sinks.bank_packs} / kNormStripe * kNormStripe;
+    return std::min(positions * (staged ? 1 : channel.world), kMaxPositions) / width;
   }
-  return std::min({positions, workspace.statistics.size() / 2 * kRowGroup, kUnlimited}) / width;
+  return std::min({positions, workspace.statistics.size() / 2 * kNormGroup, kMaxPositions}) / width;
 }
 
 template <class T>
@@ -155,6 +156,11 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
   const u64 mark = fingerprint({tokens, hidden, source.buffer_id, source.offset});
   const Window& staging = algorithm == two_stage ? channel.sources : channel.mailbox;
 
+  const auto groups = static_cast<u32>(width / kNormGroup);
+  const bool aligned = std::ranges::all_of(
+      std::array<const void*, 5>{input, output, norm.residual, norm.residual_out, norm.weight},
+      [](const void* data) { return reinterpret_cast<std::uintptr_t>(data) % kPackBytes == 0; });
+
   std::size_t done = 0;
   do {
     const std::size_t rows = std::min(tokens - done, capacity);
@@ -175,7 +181,11 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
         .statistics = engine.workspace.statistics.data(),
         .statistic_slots = static_cast<u32>(engine.workspace.statistics.size() / 2),
         .tokens = static_cast<u32>(rows),
+        .block_rows = static_cast<u32>((rows + chosen.blocks - 1) / chosen.blocks),
         .row_packs = static_cast<u32>(row_bytes / kPackBytes),
+        .row_groups = groups,
+        .row_reciprocal = ((1U << 31) + groups - 1) / groups,
+        .aligned_packs = aligned ? static_cast<u32>(rows * row_bytes / kPackBytes) : 0,
         .inverse_hidden = 1 / static_cast<float>(hidden),
         .epsilon = norm.epsilon,
         .one_plus_weight = norm.one_plus_weight,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collectives/norm.cuh"
+#include "collectives/spread_norm.cuh"
 
 namespace jitccl {
 
@@ -9,10 +9,10 @@ template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
   Team<World> team(args.sum.team);
   MailboxOf<T, World> mailbox(team, args.sum.sources);
-  Norm<T, World> norm(team, args);
+  SpreadNorm<T, World> norm(team, args);
 
   team.each(
-      norm.positions(), [&](u32 i) { return norm.input(norm.spot(i)); },
+      norm.positions(), [&](u32 i) { return norm.input(norm.spot(i).index); },
       [&](u32 i, Pack pack) { mailbox.send_to_peers(i, pack); });
   team.greet();
   team.each_in_step(
@@ -20,7 +20,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
       [&](u32 i) {
         const auto at = norm.spot(i);
         return WithResidual<Packs<World>>{norm.residual(at),
-                                          mailbox.receive_from_peers(i, norm.input(at))};
+                                          mailbox.receive_from_peers(i, norm.input(at.index))};
       },
       [&](u32 i, const WithResidual<Packs<World>>& all) {
         norm.accumulate(norm.spot(i), reduce_in_rank_order<T, Sum>(all.value), all.residual);

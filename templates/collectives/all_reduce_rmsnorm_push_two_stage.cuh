@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collectives/norm.cuh"
+#include "collectives/spread_norm.cuh"
 
 namespace jitccl {
 
@@ -9,7 +9,7 @@ template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
   Team<World> team(args.sum.team);
   MailboxOf<T, World> mailbox(team, args.sum.sources);
-  Norm<T, World> norm(team, args);
+  SpreadNorm<T, World> norm(team, args);
   const u32 rows = ceil_div(norm.positions(), World * kWaveSize) * kWaveSize;
   const u32 own = team.rank() * rows;
   // The own slice is numbered first, and then the mailbox's cells.
@@ -19,7 +19,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
   };
 
   team.each(
-      World * rows, [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n))); },
+      World * rows, [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n)).index); },
       [&](u32 n, Pack pack) {
         if (n >= rows) mailbox.send(cell(n).peer, cell(n).row, pack);
       });
@@ -29,7 +29,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
       [&](u32 i) {
         const auto at = norm.spot(own + i);
         return WithResidual<Packs<World>>{norm.residual(at),
-                                          mailbox.receive_from_peers(i, norm.input(at))};
+                                          mailbox.receive_from_peers(i, norm.input(at.index))};
       },
       [&](u32 i, const WithResidual<Packs<World>>& all) {
         const Pack sum = reduce_in_rank_order<T, Sum>(all.value);

@@ -48,9 +48,10 @@ template <class Unit>
 class Span {
  public:
   JITCCL_DEVICE Span(const void* data, u32 bytes)
-      : data_(static_cast<u8*>(const_cast<void*>(data))),
-        bytes_(bytes),
-        whole_(reinterpret_cast<u64>(data) % kPackBytes == 0 ? bytes / kPackBytes : 0) {}
+      : Span(data, bytes, reinterpret_cast<u64>(data) % kPackBytes == 0 ? bytes / kPackBytes : 0) {}
+  /// The first `whole` packs are known to be complete and aligned.
+  JITCCL_DEVICE Span(const void* data, u32 bytes, u32 whole)
+      : data_(static_cast<u8*>(const_cast<void*>(data))), bytes_(bytes), whole_(whole) {}
 
   [[nodiscard]] JITCCL_DEVICE u32 packs() const { return ceil_div(bytes_, kPackBytes); }
 

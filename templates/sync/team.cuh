@@ -68,14 +68,20 @@ class Team {
   /// gets in flight. Waves are dealt to the blocks in turn, so a short range uses all blocks.
   template <int Batch = 1, class Get, class Put>
   JITCCL_DEVICE void each(u32 count, Get get, Put put) {
-    sweep<Batch, true>(count, get, put);
+    sweep<Batch, true>(first_index(), threads(), count, get, put);
   }
 
   /// The same, but it carries on after a failure, so that a wave's lanes stay together for their
   /// shuffles. `put` must then send nothing to peers.
   template <int Batch = 1, class Get, class Put>
   JITCCL_DEVICE void each_in_step(u32 count, Get get, Put put) {
-    sweep<Batch, false>(count, get, put);
+    sweep<Batch, false>(first_index(), threads(), count, get, put);
+  }
+
+  /// As `each_in_step`, for indices that this block has to itself.
+  template <int Batch = 1, class Get, class Put>
+  JITCCL_DEVICE void each_in_block(u32 count, Get get, Put put) {
+    sweep<Batch, false>(thread_index(), thread_count(), count, get, put);
   }
 
   /// A barrier with the same block of every peer. Returns false, to all threads, after a failure.
@@ -111,17 +117,21 @@ class Team {
   static JITCCL_DEVICE u64 enter(const TeamArgs& args) {
     await_previous_kernel();
     if (args.lets_ahead) admit_next_kernel();
-    return load(&args.signals[args.rank]->calls[block_index() - args.first_block]);
+    // After an ordinary load, NVIDIA's assembler makes the first load of data wait for this one.
+    return load_relaxed(&args.signals[args.rank]->calls[block_index() - args.first_block]);
   }
 
   [[nodiscard]] JITCCL_DEVICE bool is_last_block() const { return block() + 1 == blocks(); }
 
-  template <int Batch, bool StopsOnFailure, class Get, class Put>
-  JITCCL_DEVICE void sweep(u32 count, Get get, Put put) {
+  [[nodiscard]] JITCCL_DEVICE u32 first_index() const {
     const u32 wave = thread_index() / kWaveSize * blocks() + block();
-    const u32 stride = threads();
+    return wave * kWaveSize + thread_index() % kWaveSize;
+  }
+
+  template <int Batch, bool StopsOnFailure, class Get, class Put>
+  JITCCL_DEVICE void sweep(u32 first, u32 stride, u32 count, Get get, Put put) {
 #pragma unroll 1
-    for (u32 i = wave * kWaveSize + thread_index() % kWaveSize; i < count; i += Batch * stride) {
+    for (u32 i = first; i < count; i += Batch * stride) {
       decltype(get(i)) values[Batch];
 #pragma unroll
       for (u32 k = 0; k < Batch; ++k) {
