@@ -14,12 +14,14 @@ constexpr std::size_t kMaxPositions = std::size_t{1} << 26;
 
 constexpr std::array kMethods{
     Method{push, 1, "all_reduce_rmsnorm_push", Work::message},
+    Method{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message},
     Method{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message},
     Method{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
 };
 
 constexpr auto published_rules(int threads, int blocks) {
   return std::array{Rule{2, 896 * kKiB, push, threads, blocks},
+                    Rule{2, kAnySize, one_stage, threads, blocks, Reach::registered},
                     Rule{4, 448 * kKiB, push, threads, blocks},
                     Rule{8, 224 * kKiB, push, threads, blocks},
                     Rule{8, 1 * kMiB, push_two_stage, threads, blocks},
@@ -29,10 +31,18 @@ constexpr auto kNvidiaRules = published_rules(512, 64);
 constexpr auto kGfx942Rules = published_rules(512, 80);
 constexpr auto kGfx1250Rules = published_rules(256, 512);
 constexpr std::array kSharedNvidiaRules{
-    Rule{2, 128 * kKiB, push, 160, 512},    Rule{2, 256 * kKiB, push, 288, 512},
-    Rule{2, 1 * kMiB, push, 512, 512},      Rule{8, 16 * kKiB, push, 96, 512},
-    Rule{4, 64 * kKiB, push, 160, 512},     Rule{4, 128 * kKiB, push, 288, 512},
-    Rule{8, 32 * kKiB, push, 160, 512},     Rule{8, 512 * kKiB, push_two_stage, 512, 512},
+    Rule{2, 128 * kKiB, push, 160, 512},
+    Rule{2, 256 * kKiB, push, 288, 512},
+    Rule{2, 512 * kKiB, push, 512, 512},
+    Rule{2, kAnySize, one_stage, 512, 512, Reach::registered},
+    Rule{2, 1 * kMiB, push, 512, 512},
+    Rule{8, 16 * kKiB, push, 96, 512},
+    Rule{4, 64 * kKiB, push, 160, 512},
+    Rule{4, 128 * kKiB, push, 288, 512},
+    Rule{8, 32 * kKiB, push, 160, 512},
+    Rule{8, 64 * kKiB, push_two_stage, 288, 512},
+    Rule{8, 256 * kKiB, push_two_stage, 512, 512},
+    Rule{4, 1 * kMiB, one_stage, 512, 512, Reach::registered},
     Rule{8, kAnySize, two_stage, 512, 512},
 };
 
@@ -109,6 +119,8 @@ std::size_t capacity_of(const Plan& plan, const Engine& engine, std::size_t widt
   std::size_t positions = channel.mailbox_rows();
   if (plan.method->algorithm == push_two_stage) {
     positions = positions / 2 / wave * wave * channel.world;
+  } else if (plan.method->algorithm == one_stage) {
+    return (staged ? channel.sources.bank_packs : kMaxPositions) / width;
   } else if (plan.method->algorithm == two_stage) {
     positions = std::size_t{channel.sinks.bank_packs} / kNormStripe * kNormStripe;
     return std::min(positions * (staged ? 1 : channel.world), kMaxPositions) / width;
@@ -140,13 +152,16 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
   Channel& channel = engine.workspace.all;
   const std::size_t row_bytes = hidden * size_of(dtype);
   Place source = engine.buffers.find(input, tokens * row_bytes);
-  const Plan chosen =
-      plan(op, engine.topology,
-           {tokens * row_bytes, source ? Reach::registered : Reach::plain, norm.algorithm});
+  const bool in_place = input == output || input == norm.residual_out;
+  const Reach reach = in_place ? Reach::registered_in_place : Reach::registered;
+  const Plan chosen = plan(op, engine.topology,
+                           {tokens * row_bytes, source ? reach : Reach::plain, norm.algorithm});
   const Algorithm algorithm = chosen.method->algorithm;
   const Kernel& kernel =
       engine.kernels.get({op.id, algorithm, dtype, ReduceOp::sum, channel.world});
-  if (algorithm != two_stage) source = {};
+  const bool pushes = algorithm == push || algorithm == push_two_stage;
+  // In place, one stage would overwrite an input that peers are still reading.
+  if (pushes || (algorithm == one_stage && in_place)) source = {};
 
   const std::size_t wave = wave_size(engine.topology.family);
   const std::size_t width = (row_bytes / kPackBytes + wave - 1) / wave * wave;
@@ -154,7 +169,7 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
   if (capacity == 0)
     refuse(op, "one row does not fit the workspace; JITCCL_WORKSPACE_SIZE sets its size");
   const u64 mark = fingerprint({tokens, hidden, source.buffer_id, source.offset});
-  const Window& staging = algorithm == two_stage ? channel.sources : channel.mailbox;
+  const Window& staging = pushes ? channel.mailbox : channel.sources;
 
   const auto groups = static_cast<u32>(width / kNormGroup);
   const bool aligned = std::ranges::all_of(

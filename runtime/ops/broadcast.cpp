@@ -10,9 +10,9 @@ using enum Algorithm;
 constexpr std::array kMethods{Method{push, 1, "broadcast_push", Work::message},
                               Method{two_stage, 2, "broadcast_two_stage", Work::slice}};
 constexpr std::array kSharedRules{
-    Rule{8, 16 * kKiB, push, 96, 512},
-    Rule{8, 256 * kKiB, push, 288, 512},
-    Rule{8, kAnySize, two_stage, 512, 512},
+    Rule{8, 16 * kKiB, push, 96, 512},      Rule{8, 128 * kKiB, push, 288, 512},
+    Rule{4, 1 * kMiB, push, 384, 512},      Rule{8, 256 * kKiB, push, 384, 512},
+    Rule{8, kAnySize, two_stage, 256, 512},
 };
 
 }  // namespace

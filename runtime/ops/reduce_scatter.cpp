@@ -10,8 +10,8 @@ using enum Algorithm;
 constexpr std::array kMethods{Method{one_stage, 1, "reduce_scatter_one_stage", Work::slice},
                               Method{push, 1, "reduce_scatter_push", Work::message}};
 constexpr std::array kSharedRules{
-    Rule{8, 64 * kKiB, push, 288, 512},
-    Rule{8, 256 * kKiB, push, 512, 512},
+    Rule{8, 64 * kKiB, push, 288, 512},     Rule{2, 1 * kMiB, push, 512, 512},
+    Rule{4, 512 * kKiB, push, 512, 512},    Rule{8, 256 * kKiB, push, 512, 512},
     Rule{8, kAnySize, one_stage, 512, 512},
 };
 

@@ -7,7 +7,7 @@ namespace jitccl {
 /// all_reduce_push, with the norm applied by the thread that has the sum.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
-  Team<World> team(args.sum.team);
+  Team<World> team(args.sum.team, sizeof args);
   MailboxOf<T, World> mailbox(team, args.sum.sources);
   SpreadNorm<T, World> norm(team, args);
 

@@ -7,7 +7,7 @@ namespace jitccl {
 /// all_reduce_push_two_stage, with the norm applied on every rank by the thread that has the sum.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
-  Team<World> team(args.sum.team);
+  Team<World> team(args.sum.team, sizeof args);
   MailboxOf<T, World> mailbox(team, args.sum.sources);
   SpreadNorm<T, World> norm(team, args);
   const u32 rows = ceil_div(norm.positions(), World * kWaveSize) * kWaveSize;
@@ -19,7 +19,8 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
   };
 
   team.each(
-      World * rows, [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n)).index); },
+      World * rows,
+      [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n)).index); },
       [&](u32 n, Pack pack) {
         if (n >= rows) mailbox.send(cell(n).peer, cell(n).row, pack);
       });

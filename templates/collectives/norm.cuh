@@ -54,13 +54,16 @@ class Norm {
   [[nodiscard]] JITCCL_DEVICE Pack residual(Spot at) const {
     return args_.residual != nullptr ? rows(args_.residual).get(at.index) : Pack{};
   }
+  [[nodiscard]] JITCCL_DEVICE Pack weight(Spot at) const {
+    return at.column < args_.row_packs ? rows(args_.weight).get(at.column) : Pack{};
+  }
 
   // Every lane of a wave calls these two.
 
-  /// Adds the residual to a pack of the sum, and stores that. One lane of its group then calls
-  /// `publish(statistic, value)`.
+  /// Adds the residual to a pack of the sum, and stores and returns that. One lane of its group
+  /// calls `publish(statistic, value)`.
   template <class Publish>
-  JITCCL_DEVICE void accumulate(Spot at, Pack sum, Pack residual, Publish publish) const {
+  JITCCL_DEVICE Pack accumulate(Spot at, Pack sum, Pack residual, Publish publish) const {
     if (args_.residual != nullptr) {
       auto values = Elements<T>::of(sum);
 #pragma unroll
@@ -74,9 +77,10 @@ class Norm {
     squares = butterfly<Sum>(squares);
     if (speaks) publish(Statistic::squares, squares);
     rows(args_.residual_out).put(at.index, sum);
-    if (args_.token_scales == nullptr) return;
+    if (args_.token_scales == nullptr) return sum;
     const float largest = butterfly<Max>(largest_of(args_, sum, weight(at)));
     if (speaks) publish(Statistic::largest, largest);
+    return sum;
   }
 
   /// Takes `published(statistic, group)` of the row's groups. One lane a row `keeps_scale`.
@@ -95,10 +99,11 @@ class Norm {
     return {factor, 1 / scale};
   }
 
-  /// The thread that accumulated a pack takes it up again, and writes its outputs.
-  [[nodiscard]] JITCCL_DEVICE Operands reload(Spot at) const {
-    return {rows(args_.residual_out).get(at.index), weight(at)};
+  /// Only for the thread that accumulated the pack.
+  [[nodiscard]] JITCCL_DEVICE Pack reload(Spot at) const {
+    return rows(args_.residual_out).get(at.index);
   }
+
   JITCCL_DEVICE void emit(Spot at, const Operands& operands, Factors factors) const {
     auto values = weighted(args_, operands.values, operands.weight);
 #pragma unroll
@@ -117,9 +122,6 @@ class Norm {
 
   [[nodiscard]] JITCCL_DEVICE SpanOf<T> rows(const void* data) const {
     return {data, args_.sum.bytes, args_.aligned_packs};
-  }
-  [[nodiscard]] JITCCL_DEVICE Pack weight(Spot at) const {
-    return at.column < args_.row_packs ? rows(args_.weight).get(at.column) : Pack{};
   }
 
   template <class Op>

@@ -40,7 +40,11 @@ class SpreadNorm : public Norm<T> {
   template <class Position>
   JITCCL_DEVICE void normalize(u32 count, Position position) const {
     team_.each_in_step(
-        count, [&](u32 n) { return this->reload(this->spot(position(n))); },
+        count,
+        [&](u32 n) {
+          const Spot at = this->spot(position(n));
+          return typename Norm<T>::Operands{this->reload(at), this->weight(at)};
+        },
         [&](u32 n, const Norm<T>::Operands& operands) {
           const Spot at = this->spot(position(n));
           const auto published = [&](Statistic statistic, u32 group) {

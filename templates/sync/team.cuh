@@ -22,8 +22,11 @@ enum class Handover {
 template <int World>
 class Team {
  public:
-  JITCCL_DEVICE explicit Team(const TeamArgs& args)
-      : args_(args), counts_(enter(args)), watch_(args, static_cast<u32>(counts_)) {}
+  /// The kernel has at least `argument_bytes` of arguments, from `args` on.
+  JITCCL_DEVICE explicit Team(const TeamArgs& args, u32 argument_bytes = sizeof(CollectiveArgs))
+      : args_(args),
+        counts_(enter(args, argument_bytes)),
+        watch_(args, static_cast<u32>(counts_)) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
@@ -114,11 +117,13 @@ class Team {
   }
 
  private:
-  static JITCCL_DEVICE u64 enter(const TeamArgs& args) {
+  static JITCCL_DEVICE u64 enter(const TeamArgs& args, u32 argument_bytes) {
+    const u64* const counts = &args.signals[args.rank]->calls[block_index() - args.first_block];
+    warm_up(&args, argument_bytes, counts);
     await_previous_kernel();
     if (args.lets_ahead) admit_next_kernel();
     // After an ordinary load, NVIDIA's assembler makes the first load of data wait for this one.
-    return load_relaxed(&args.signals[args.rank]->calls[block_index() - args.first_block]);
+    return load_relaxed(counts);
   }
 
   [[nodiscard]] JITCCL_DEVICE bool is_last_block() const { return block() + 1 == blocks(); }

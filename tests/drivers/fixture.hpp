@@ -43,7 +43,8 @@ class FakeHip {
   hip::Api api;  ///< For what a program that uses HIP does by itself.
   fake::State& state;
   /// Unless it names one, rank r is on device r.
-  Options options{.device = "hip", .workspace_bytes = kMiB, .timeout = std::chrono::seconds(30)};
+  Options options{
+      .device = "hip", .workspace_bytes = 2 * kMiB, .timeout = std::chrono::seconds(30)};
 
  private:
   std::size_t descriptors_;

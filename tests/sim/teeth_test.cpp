@@ -33,6 +33,8 @@ using harness::Call;
 using harness::Rank;
 using enum Algorithm;
 
+constexpr std::size_t kUsualCount = 2016;
+
 /// How a rank enqueues its calls.
 using Script = void (*)(Rank& rank, Batch& batch, Stream side);
 
@@ -69,6 +71,16 @@ void gate_after_replay(Rank& rank, Batch& batch, Stream side) {
   batch.enqueue(2, rank.stream);
 }
 
+/// A call reads what one on another stream wrote. All-to-all is its own inverse.
+void feeding_across_streams(Rank& rank, Batch& batch, Stream side) {
+  void* const input = batch.inputs(0)[0];
+  void* const spare = batch.outputs(0)[0];
+  rank.comm.all_to_all(input, spare, kUsualCount, DType::bf16, side);
+  batch.scribble(0, side);
+  rank.comm.all_to_all(spare, input, kUsualCount, DType::bf16, side);
+  batch.enqueue();
+}
+
 /// A user's kernel is no call of a batch, so this checks its own results.
 void relaying(Rank& rank, Batch& /*batch*/, Stream /*side*/) {
   const Relay relay(rank);
@@ -86,7 +98,7 @@ struct Drill {
 };
 
 std::vector<Call> thrice(Call call) {
-  if (call.count == 0) call.count = 2016;
+  if (call.count == 0) call.count = kUsualCount;
   return {call, call, call};
 }
 
@@ -95,7 +107,7 @@ std::vector<Call> around_an_empty_call(Call call) {
   std::vector<Call> calls(3, call);
   calls[0].count = 504;
   if (call.op == Op::all_reduce_rmsnorm) calls[1].rows = 0;
-  calls[2].count = 2016;
+  calls[2].count = kUsualCount;
   return calls;
 }
 
@@ -110,6 +122,11 @@ std::vector<Drill> drills() {
       {"collectives/all_reduce_push.cuh", around_an_empty_call({.algorithm = push})},
       {"collectives/all_reduce_push_two_stage.cuh",
        around_an_empty_call({.algorithm = push_two_stage})},
+      {"collectives/all_reduce_rmsnorm_one_stage.cuh",
+       thrice({.op = all_reduce_rmsnorm, .algorithm = one_stage, .rows = 3})},
+      {"collectives/all_reduce_rmsnorm_one_stage.cuh",
+       thrice(
+           {.op = all_reduce_rmsnorm, .algorithm = one_stage, .buffers = kRegistered, .rows = 3})},
       {"collectives/all_reduce_rmsnorm_push.cuh",
        around_an_empty_call({.op = all_reduce_rmsnorm, .algorithm = push})},
       {"collectives/all_reduce_rmsnorm_push_two_stage.cuh",
@@ -120,6 +137,8 @@ std::vector<Drill> drills() {
       {"collectives/all_reduce_write.cuh", thrice({.algorithm = kWrite})},
       {"collectives/barrier.cuh",
        {{.count = 500, .algorithm = push}, {.op = barrier}, {.count = 2000, .algorithm = push}}},
+      {"collectives/block_norm.cuh",
+       thrice({.op = all_reduce_rmsnorm, .algorithm = two_stage, .rows = 3})},
       {"collectives/broadcast_push.cuh", thrice({.op = broadcast, .algorithm = push})},
       {"collectives/broadcast_two_stage.cuh", thrice({.op = broadcast, .algorithm = two_stage})},
       {"collectives/exchange_push.cuh",
@@ -141,6 +160,7 @@ std::vector<Drill> drills() {
       {"custom/kernel.cuh", {}, relaying},
       {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
       {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
+      {"sync/gate.cuh", thrice({.algorithm = push}), feeding_across_streams},
       {"sync/mailbox.cuh",
        thrice(
            {.count = 500, .dtype = DType::i32, .algorithm = push, .data = harness::Data::awkward})},
