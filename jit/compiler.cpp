@@ -3,7 +3,8 @@
 namespace jitccl::jit {
 
 // Results are the same bits on every family only under IEEE rules: subnormals kept, exact
-// division, and no multiply and add fused unless the template asks.
+// division, and no multiply and add fused unless the template asks. A missing return, which is
+// NVRTC's diagnostic 940, would make users' code undefined.
 std::vector<std::string> compile_options(const Target& target) {
   if (target.is_simulated) {
     // Hidden symbols let a module be unloaded. Higher optimisation costs more than it saves.
@@ -13,6 +14,7 @@ std::vector<std::string> compile_options(const Target& target) {
             "-fno-math-errno",
             "-fno-strict-aliasing",
             "-fno-exceptions",
+            "-Werror=return-type",
             "-fvisibility=hidden",
             "-fPIC",
             "-shared",
@@ -24,14 +26,16 @@ std::vector<std::string> compile_options(const Target& target) {
             "--ftz=false",
             "--prec-div=true",
             "--prec-sqrt=true",
-            "--fmad=false"};
+            "--fmad=false",
+            "--diag-error=940"};
   }
   std::vector<std::string> options{"--offload-arch=" + target.arch,
                                    "-std=c++20",
                                    "-O3",
                                    "-fno-gpu-flush-denormals-to-zero",
                                    "-fhip-fp32-correctly-rounded-divide-sqrt",
-                                   "-ffp-contract=off"};
+                                   "-ffp-contract=off",
+                                   "-Werror=return-type"};
   // A new clang's default is newer than the first runtimes that served this processor can load.
   if (target.family == Family::gfx942) options.emplace_back("-mcode-object-version=5");
   return options;

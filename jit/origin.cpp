@@ -24,6 +24,24 @@ std::optional<int> take_number(std::string_view& text) {
   return number;
 }
 
+/// Cuts the number from the text on either side of a file's name. NVRTC writes FILE(LINE) and
+/// "line LINE of FILE"; the others write FILE:LINE.
+std::optional<int> take_line_number(std::string_view& before, std::string_view& rest) {
+  const bool bracketed = rest.starts_with('(');
+  if (bracketed || rest.starts_with(':')) {
+    std::string_view after = rest.substr(1);
+    const auto number = take_number(after);
+    if (number) rest = after.substr(bracketed && after.starts_with(')') ? 1 : 0);
+    return number;
+  }
+  const auto word = before.rfind("line ");
+  if (word == std::string_view::npos || !before.ends_with(" of ")) return std::nullopt;
+  std::string_view digits = before.substr(word + 5);
+  const auto number = take_number(digits);
+  if (number) before = before.substr(0, word);
+  return number;
+}
+
 }  // namespace
 
 int Origin::first_line(std::string_view text) const {
@@ -59,19 +77,7 @@ std::string relocate(std::string_view log, std::string_view text, const Origin& 
     for (std::size_t at = 0; (at = rest.find(kUsersFile)) != std::string_view::npos;) {
       std::string_view before = rest.substr(0, at);
       rest.remove_prefix(at + kUsersFile.size());
-      // NVRTC writes FILE(LINE) and "line LINE of FILE"; the others write FILE:LINE.
-      const bool bracketed = rest.starts_with('(');
-      std::optional<int> number;
-      if (bracketed || rest.starts_with(':')) {
-        std::string_view after = rest.substr(1);
-        number = take_number(after);
-        if (number) rest = after.substr(bracketed && after.starts_with(')') ? 1 : 0);
-      } else if (const auto word = before.rfind("line ");
-                 word != std::string_view::npos && before.ends_with(" of ")) {
-        std::string_view digits = before.substr(word + 5);
-        number = take_number(digits);
-        if (number) before = before.substr(0, word);
-      }
+      const std::optional<int> number = take_line_number(before, rest);
       result += before;
       if (number) {
         last = number;

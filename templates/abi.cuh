@@ -11,6 +11,7 @@ using u64 = unsigned long long;
 
 inline constexpr int kMaxRanks = 8;
 inline constexpr int kMaxBlocks = 512;
+inline constexpr int kMaxLinkBlocks = 64;  ///< Of a send, and of a receive.
 inline constexpr int kMaxThreads = 512;
 
 /// The unit in which data moves.
@@ -53,7 +54,7 @@ struct Signals {
   alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
   /// [block][bank][phase][sender]: the sender's fingerprint, until the receiver clears it. Only the
   /// rows of TeamArgs::max_blocks exist.
-  alignas(128) u64 flags[kMaxBlocks][2][2][kMaxRanks];
+  alignas(128) u64 flags[kMaxBlocks][2][3][kMaxRanks];
 };
 
 struct TeamArgs {
@@ -113,7 +114,7 @@ struct NormArgs {
   const float* static_scale;  ///< One for all rows.
   float* token_scales;        ///< Written, one a row.
   u64* statistics;            ///< Two arrays of `statistic_slots`, of this rank alone.
-  u32 statistic_slots;  ///< A power of two.
+  u32 statistic_slots;        ///< A power of two.
   u32 tokens;
   u32 block_rows;  ///< Where each block has whole rows.
   u32 row_packs;

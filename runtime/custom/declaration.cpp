@@ -82,10 +82,26 @@ class Reader {
     role_ == Role::epilogue ? lambda_head() : entry_head();
     while (take(",")) parameter();
     expect(")", "after a parameter, which can have no default");
+    check_braces();
     return std::move(result_);
   }
 
  private:
+  /// The compiler would blame the lines that follow the text. Conditional code is left to it.
+  void check_braces() {
+    if (std::ranges::count(tokens_, "#", &Token::text) != 0) return;
+    std::vector<std::size_t> open;
+    for (at_ = 0; !peek().empty(); ++at_) {
+      if (peek() == "{") open.push_back(at_);
+      if (peek() != "}") continue;
+      if (open.empty()) refuse("this '}' closes nothing");
+      open.pop_back();
+    }
+    if (open.empty()) return;
+    at_ = open.back();
+    refuse("this '{' is never closed");
+  }
+
   [[nodiscard]] std::string_view peek() const { return tokens_[at_].text; }
 
   bool take(std::string_view word) {

@@ -19,7 +19,8 @@ jit::LibrarySearch library_search(const Settings& settings) {
                             .chosen = settings.hip_runtime,
                             .folders = settings.jit.toolchain.library_folders};
   // The caller's streams and buffers mean nothing to a second copy of the runtime.
-  std::ranges::stable_partition(search.sonames, is_loaded);
+  const auto loaded = std::ranges::find_if(search.sonames, is_loaded);
+  if (loaded != search.sonames.end()) std::rotate(search.sonames.begin(), loaded, loaded + 1);
   return search;
 }
 

@@ -12,7 +12,6 @@ namespace jitccl {
 namespace {
 
 constexpr std::size_t kPage = 1024;
-constexpr int kMaxLinkBlocks = 64;
 
 std::size_t pages(std::size_t bytes) { return bytes / kPage * kPage; }
 

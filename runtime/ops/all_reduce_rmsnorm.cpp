@@ -154,8 +154,15 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
   Place source = engine.buffers.find(input, tokens * row_bytes);
   const bool in_place = input == output || input == norm.residual_out;
   const Reach reach = in_place ? Reach::registered_in_place : Reach::registered;
-  const Plan chosen = plan(op, engine.topology,
-                           {tokens * row_bytes, source ? reach : Reach::plain, norm.algorithm});
+  const std::size_t wave = wave_size(engine.topology.family);
+  const std::size_t width = (row_bytes / kPackBytes + wave - 1) / wave * wave;
+  Request request{tokens * row_bytes, source ? reach : Reach::plain, norm.algorithm};
+  Plan chosen = plan(op, engine.topology, request);
+  // A small workspace's mailbox may not hold one row.
+  if (norm.algorithm == automatic && capacity_of(chosen, engine, width, true) == 0) {
+    request.algorithm = two_stage;
+    chosen = plan(op, engine.topology, request);
+  }
   const Algorithm algorithm = chosen.method->algorithm;
   const Kernel& kernel =
       engine.kernels.get({op.id, algorithm, dtype, ReduceOp::sum, channel.world});
@@ -163,8 +170,6 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
   // In place, one stage would overwrite an input that peers are still reading.
   if (pushes || (algorithm == one_stage && in_place)) source = {};
 
-  const std::size_t wave = wave_size(engine.topology.family);
-  const std::size_t width = (row_bytes / kPackBytes + wave - 1) / wave * wave;
   const std::size_t capacity = capacity_of(chosen, engine, width, !source);
   if (capacity == 0)
     refuse(op, "one row does not fit the workspace; JITCCL_WORKSPACE_SIZE sets its size");

@@ -31,6 +31,7 @@ void enqueue_broadcast(Engine& engine, const void* input, void* output, std::siz
   check_rank(kBroadcast, "root", root, channel.world);
   Transfer transfer(engine, kBroadcast, input != nullptr ? input : output, output, dtype,
                     {1, byte_count(kBroadcast, count, dtype)});
+  transfer.pass_input_through_output();  // The other ranks may have given no input.
   std::size_t capacity = channel.mailbox_rows();
   if (transfer.choose(options.algorithm) == two_stage) {
     transfer.share_input();

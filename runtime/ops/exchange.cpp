@@ -13,9 +13,9 @@ constexpr Algorithm kWrite = Algorithm::write;
 constexpr std::array kGatherMethods{Method{kWrite, 1, "exchange_write", Work::message},
                                     Method{kPush, 1, "exchange_push", Work::copy_per_rank}};
 constexpr std::array kSharedGatherRules{
-    Rule{2, 128 * kKiB, kPush, 288, 512},  Rule{2, 512 * kKiB, kPush, 512, 512},
-    Rule{4, 32 * kKiB, kPush, 288, 512},   Rule{4, 256 * kKiB, kPush, 512, 512},
-    Rule{8, 8 * kKiB, kPush, 288, 512},    Rule{8, 64 * kKiB, kPush, 512, 512},
+    Rule{2, 128 * kKiB, kPush, 288, 512}, Rule{2, 512 * kKiB, kPush, 512, 512},
+    Rule{4, 32 * kKiB, kPush, 288, 512},  Rule{4, 256 * kKiB, kPush, 512, 512},
+    Rule{8, 8 * kKiB, kPush, 288, 512},   Rule{8, 64 * kKiB, kPush, 512, 512},
     Rule{8, kAnySize, kWrite, 384, 512},
 };
 

@@ -126,8 +126,9 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
 std::string warm_command(const jit::Target& target, const Specialization& specialization) {
   const auto& [id, algorithm, dtype, reduce, world] = specialization;
   const Operation& op = operation(id);
-  std::string line = fmt::format("jitccl warm --arch {} --op {} --algo {}", target.name(), op.name,
-                                 name(algorithm));
+  std::string line = fmt::format("jitccl warm --arch {} --op {}", target.name(), op.name);
+  // A rank loads all the kernels that send at once.
+  if (id != Op::send_recv) line += fmt::format(" --algo {}", name(algorithm));
   if (op.signature.has_dtype) line += fmt::format(" --dtype {}", name(dtype));
   if (op.signature.has_reduction) line += fmt::format(" --reduce {}", name(reduce));
   if (op.signature.has_world) line += fmt::format(" --world {}", world);

@@ -55,7 +55,8 @@ Plan plan(const Operation& op, const Topology& topology, const Request& request)
   if (method.work == Work::copy_per_rank) packs *= topology.world;
   // A thread a pack, and a spare one: a last wave with no data greets the peers at no cost.
   const std::size_t wanted = packs / rule.threads + 1;
-  const int allowed = std::min(rule.max_blocks, topology.max_blocks);
+  const int allowed = std::min(
+      {rule.max_blocks, topology.max_blocks, op.id == Op::send_recv ? kMaxLinkBlocks : kMaxBlocks});
   return {&method, rule.threads, static_cast<int>(std::min<std::size_t>(wanted, allowed)), &rule,
           line};
 }

@@ -30,6 +30,13 @@ void check_may_load(Engine& engine) {
          "first");
 }
 
+void check_peers(int to, int from, int rank, int world) {
+  if (to != kNoRank) check_rank(kSendRecv, "receiver", to, world);
+  if (from != kNoRank) check_rank(kSendRecv, "sender", from, world);
+  if ((to == rank) != (from == rank))
+    refuse(kSendRecv, "a rank that sends to itself must receive from itself in the same call");
+}
+
 }  // namespace
 
 const Operation kSendRecv{Op::send_recv,
@@ -43,10 +50,7 @@ const Operation kSendRecv{Op::send_recv,
 void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, int from,
                        std::size_t count, DType dtype, const MoveOptions& options, Stream stream) {
   const int rank = engine.group.rank();
-  if (to != kNoRank) check_rank(kSendRecv, "receiver", to, engine.topology.world);
-  if (from != kNoRank) check_rank(kSendRecv, "sender", from, engine.topology.world);
-  if ((to == rank) != (from == rank))
-    refuse(kSendRecv, "a rank that sends to itself must receive from itself in the same call");
+  check_peers(to, from, rank, engine.topology.world);
   const std::array links{to == kNoRank ? nullptr : &engine.workspace.to[to],
                          from == kNoRank ? nullptr : &engine.workspace.from[from]};
   for (Channel* link : links) {
@@ -62,9 +66,8 @@ void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, 
 
   const Channel& either = links[0] != nullptr ? *links[0] : *links[1];
   Place sink = engine.buffers.find(output, bytes);
-  Plan chosen = plan(kSendRecv, engine.topology,
-                     {bytes, sink ? Reach::registered : Reach::plain, options.algorithm});
-  chosen.blocks = std::min<int>(chosen.blocks, either.team.max_blocks);
+  const Plan chosen = plan(kSendRecv, engine.topology,
+                           {bytes, sink ? Reach::registered : Reach::plain, options.algorithm});
   const Kernel& kernel = engine.kernels.get_for_links(chosen.method->algorithm, to, from);
   std::size_t capacity = sink ? kUnlimited : either.sinks.bank_packs;
   if (chosen.method->algorithm == kPush) {

@@ -23,6 +23,14 @@ class Transfer {
   Transfer(Engine& engine, const Operation& op, const void* input, void* output, DType dtype,
            Rows part, Split split = {});
 
+  /// Makes a plain input with a registered output look to peers like a call in place. The kernel
+  /// must then copy the input there.
+  void pass_input_through_output() {
+    if (registered_input_ || !registered_output_) return;
+    registered_input_ = registered_output_;
+    in_place_ = true;
+  }
+
   /// Plans the call and gets its kernel.
   Algorithm choose(Algorithm wanted, ReduceOp reduce = ReduceOp::sum,
                    const custom::CodeRef& code = {});

@@ -77,6 +77,13 @@ class Block {
     std::array<Poll, kKept> last;
   };
 
+  /// To shared memory, and still under way.
+  struct Copy {
+    Pack pack;
+    Pack* to;
+    u32 group;
+  };
+
   struct Thread {
     Fiber fiber;
     ThreadHistory history;
@@ -84,6 +91,8 @@ class Block {
     u16 free_spins = 0;
     Site site{};
     Polls polls;
+    std::vector<Copy> copies;
+    u32 copy_groups = 0;  ///< Committed so far.
   };
 
   struct Barrier {

@@ -153,6 +153,19 @@ struct Primitives {
   }
 
   static void admit_next_kernel() { block().admit_next(); }
+
+  static void start_copy(Pack* to, Pack pack) {
+    *to = {{kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}};
+    thread().copies.push_back({pack, to, thread().copy_groups});
+  }
+  static void commit_copies() { ++thread().copy_groups; }
+  static void await_copies(u32 groups_left) {
+    std::erase_if(thread().copies, [&](const Block::Copy& copy) {
+      const bool lands = copy.group + groups_left < thread().copy_groups;
+      if (lands) *copy.to = copy.pack;
+      return lands;
+    });
+  }
 };
 
 Hooks& hooks() {
@@ -165,7 +178,10 @@ Hooks& hooks() {
                                .pause = Primitives::pause,
                                .clock = Primitives::clock,
                                .await_previous_kernel = Primitives::await_previous_kernel,
-                               .admit_next_kernel = Primitives::admit_next_kernel};
+                               .admit_next_kernel = Primitives::admit_next_kernel,
+                               .start_copy = Primitives::start_copy,
+                               .commit_copies = Primitives::commit_copies,
+                               .await_copies = Primitives::await_copies};
   return table;
 }
 

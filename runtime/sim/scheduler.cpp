@@ -165,7 +165,8 @@ void Scheduler::report_if_deadlocked() const {
   if (std::ranges::any_of(blocks_, &Block::waits_for_clock)) return;
   std::vector<const Block*> sorted(blocks_.size());
   std::ranges::transform(blocks_, sorted.begin(), [](const auto& block) { return block.get(); });
-  std::ranges::stable_sort(sorted, {}, &Block::gpu);
+  std::ranges::sort(sorted, {},
+                    [](const Block* one) { return std::pair(one->gpu(), one->index()); });
   std::vector<std::string> waits;
   for (std::size_t i = 0; i < std::min(sorted.size(), kMaxReportedBlocks); ++i) {
     std::ranges::move(sorted[i]->describe_waits(), std::back_inserter(waits));

@@ -40,6 +40,9 @@ struct Hooks {
   u64 (*clock)();
   void (*await_previous_kernel)(Site site);
   void (*admit_next_kernel)();
+  void (*start_copy)(Pack* to, Pack pack);
+  void (*commit_copies)();
+  void (*await_copies)(u32 groups_left);
 };
 
 /// What every module exports, as `jitccl_module`.

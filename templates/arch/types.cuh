@@ -24,6 +24,10 @@ struct FloatPair {
   float high;
 };
 
+/// How many groups of copies a wait leaves under way.
+template <u32 Groups>
+struct Pending {};
+
 template <class A, class B>
 inline constexpr bool kSame = false;
 template <class A>

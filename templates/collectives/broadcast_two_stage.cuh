@@ -11,9 +11,10 @@ JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   Team<World> team(args.team);
   const Slices slices(ceil_div(args.bytes, kPackBytes), World);
 
-  if (is_staged(args.sources) && team.rank() == args.root) stage_input<u8>(team, args, slices);
+  const bool stages = team.rank() == args.root && args.input != team.at(args.sources, args.root, 0);
+  if (stages) stage_input<u8>(team, args, slices);
   // The root may still be producing its input, and peers reading their outputs.
-  if (!team.meet(Phase::entry, handover_of(args.sources))) return;
+  if (!team.meet(Phase::entry, stages ? Handover::writes : Handover::nothing)) return;
   share_slice<u8, 4>(
       team, args, slices,
       [&](u32 i) {

@@ -94,14 +94,15 @@ JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& arg
       });
 }
 
-/// Copies the input to this rank's staging memory, slice by slice.
+/// Copies the input to where peers will read it, slice by slice.
 template <class T, int World>
 JITCCL_DEVICE void stage_input(Team<World>& team, const CollectiveArgs& args, Slices slices) {
   const SpanOf<T> input(args.input, args.bytes);
   copy_slices(
       team, slices, [&](int owner, u32 i) { return input.get(slices.start(owner) + i); },
       [&](int owner, u32 i, Pack pack) {
-        store(team.at(args.sources, team.rank(), slices.start(owner) + i), pack);
+        const u32 index = slices.start(owner) + i;
+        if (index < slices.total) store(team.at(args.sources, team.rank(), index), pack);
       });
 }
 

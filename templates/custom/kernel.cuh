@@ -81,8 +81,8 @@ class Ranks {
         [&](i64 i, Pack pack) { exact.set_pack(i, pack); });
   }
 
-  // All threads of a block make the next three calls together. After a failure they do nothing, and
-  // the two that wait return false.
+  // All threads of a block make the next four calls together. After a failure they do nothing, and
+  // those that wait return false.
 
   /// Tells `peer` that this block's accesses so far are done.
   JITCCL_DEVICE void signal(int peer) { post(signals_, speaks_to(peer)); }
@@ -96,12 +96,12 @@ class Ranks {
     return await(barriers_, thread_index() < World);
   }
 
-  /// One thread's own wait, under the deadline. A timeout is blamed on `peer`.
+  /// Each thread spins on its own `arrived()`, under the deadline. A timeout is blamed on `peer`.
   template <class Arrived>
   JITCCL_DEVICE bool wait_until(int peer, Arrived arrived) {
     // The closing meeting is more patient, so a rank that skipped its part cannot blame this one.
     if (require(static_cast<u32>(peer) < World)) watch_.wait(Patience::first, peer, arrived);
-    return watch_.healthy();
+    return team_.agree();
   }
 
   /// Workspace of every rank, for the length of the call.
@@ -145,13 +145,12 @@ class Ranks {
   }
 
   JITCCL_DEVICE bool await(Line& line, bool listens) {
-    if (listens) {
-      const u64* const posted = counter(line, rank(), thread_index());
-      ++line.taken;
-      wait_until(static_cast<int>(thread_index()),
-                 [&] { return static_cast<i32>(load_acquire(posted) - line.taken) >= 0; });
-    }
-    return team_.agree();
+    const u32 sender = listens ? thread_index() : 0;
+    const u64* const posted = counter(line, rank(), sender);
+    if (listens) ++line.taken;
+    return wait_until(static_cast<int>(sender), [&] {
+      return !listens || static_cast<i32>(load_acquire(posted) - line.taken) >= 0;
+    });
   }
 
   /// Team::each counts in 32 bits.

@@ -8,6 +8,7 @@
 namespace jitccl::custom {
 
 // In these two a NaN wins.
+// NOLINTBEGIN(misc-redundant-expression)
 template <class A, class B>
 JITCCL_DEVICE auto max(A a, B b) {
   return a > b || a != a ? a : b;
@@ -16,6 +17,7 @@ template <class A, class B>
 JITCCL_DEVICE auto min(A a, B b) {
   return a < b || a != a ? a : b;
 }
+// NOLINTEND(misc-redundant-expression)
 
 template <class V>
 JITCCL_DEVICE V abs(V x) {

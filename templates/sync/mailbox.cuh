@@ -9,6 +9,20 @@ struct Packs {
   Pack of[N];
 };
 
+/// Every rank's pack in rank order, from the peers' and this rank's. Skipping the own rank among
+/// the loads instead would keep them from overlapping.
+template <int World, int Peers>
+JITCCL_DEVICE Packs<World> with_own(const Packs<Peers>& peers, Pack own, int own_rank) {
+  Packs<World> all;
+#pragma unroll
+  for (int rank = 0; rank < World; ++rank) {
+    all.of[rank] = own;
+    if (rank < World - 1 && rank < own_rank) all.of[rank] = peers.of[rank];
+    if (rank > 0 && rank > own_rank) all.of[rank] = peers.of[rank - 1];
+  }
+  return all;
+}
+
 /// Carries packs between ranks with no barrier and no flag: a slot holds kEmptyWord until data
 /// lands in it, and the receiver empties it again. Only single words are assumed to land whole.
 /// A rank's slots form rows, with a column for each peer. A call may use each slot once.
@@ -59,18 +73,11 @@ class Mailbox {
 
   /// Every peer's pack of a row, in rank order, with `own` in this rank's place.
   JITCCL_DEVICE Packs<World> receive_from_peers(u32 row, Pack own) {
-    Packs<World> all = {{own}};
     if constexpr (World > 1) {
-      // Skipping the own rank among the loads instead would keep them from overlapping.
-      const Packs<kPeers> peers = take<kPeers>(first_slot(row), Failure::kSomePeer);
-#pragma unroll
-      for (int rank = 0; rank < World; ++rank) {
-        all.of[rank] = own;
-        if (rank < World - 1 && rank < team_.rank()) all.of[rank] = peers.of[rank];
-        if (rank > 0 && rank > team_.rank()) all.of[rank] = peers.of[rank - 1];
-      }
+      return with_own<World>(take<kPeers>(first_slot(row), Failure::kSomePeer), own, team_.rank());
+    } else {
+      return {{own}};
     }
-    return all;
   }
 
  private:

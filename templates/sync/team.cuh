@@ -5,15 +5,29 @@
 
 namespace jitccl {
 
-/// A call meets its peers at most twice. Each meeting has its own flags, because a fast rank
-/// reaches the second while a slow one still polls the first.
-enum class Phase { entry, exit };
+/// A call meets its peers at most three times. Each meeting has its own flags, because a fast rank
+/// reaches the next while a slow one still polls the one before.
+enum class Phase { entry, exit, last };
 
 /// What a meeting hands over, beyond what earlier kernels wrote.
 enum class Handover {
   nothing,  ///< It only says that this block has arrived, and has used what it loaded.
   writes,   ///< Peers will read what this block has stored.
 };
+
+/// The threads that take part in a meeting are the block's first, and by default all.
+struct WholeBlock {
+  static JITCCL_DEVICE bool all(bool mine) { return block_all(mine); }
+};
+
+/// For the gate. Every thread calls it, last thing.
+JITCCL_DEVICE void count_ended_block(const TeamArgs& args) {
+  if (args.finished == nullptr) return;
+  block_sync();
+  if (thread_index() != 0) return;
+  local_fence();  // A call on another stream starts as soon as the count is complete.
+  local_fetch_add(args.finished, 1);
+}
 
 /// The ranks of one call, as one thread sees them. Every thread of a kernel makes one, first thing.
 ///
@@ -42,11 +56,7 @@ class Team {
     for (u32 copy = block() + thread_index(); copy < end; copy += thread_count()) {
       store_relaxed(&mine.calls[copy], counts_ + 1);
     }
-    if (args_.finished == nullptr) return;
-    block_sync();
-    if (thread_index() != 0) return;
-    local_fence();  // A call on another stream starts as soon as the count is complete.
-    local_fetch_add(args_.finished, 1);
+    count_ended_block(args_);
   }
 
   [[nodiscard]] JITCCL_DEVICE u32 block() const { return block_index() - args_.first_block; }
@@ -55,6 +65,8 @@ class Team {
   [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
   [[nodiscard]] JITCCL_DEVICE Watch& watch() { return watch_; }
   [[nodiscard]] JITCCL_DEVICE u32 bank() const { return watch_.call() % 2; }
+  /// The same on every rank, never zero, and different for every call.
+  [[nodiscard]] JITCCL_DEVICE u64 serial() const { return counts_ + 1; }
 
   /// Counts this call among those that use the row statistics, and returns its number there.
   JITCCL_DEVICE u32 count_statistics_call() {
@@ -88,16 +100,17 @@ class Team {
   }
 
   /// A barrier with the same block of every peer. Returns false, to all threads, after a failure.
-  JITCCL_DEVICE bool meet(Phase phase, Handover handover) {
+  template <class Threads = WholeBlock>
+  JITCCL_DEVICE bool meet(Phase phase, Handover handover, Threads crew = {}) {
     // The threads that signal speak for the whole block, and must not vouch for skipped work.
-    if (!agree()) return false;
+    if (!agree(crew)) return false;
     if (thread_index() < World) {
       if (handover == Handover::writes) fence_release();
       // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
-      if (phase == Phase::exit) watch_.learn();
+      if (phase != Phase::entry) watch_.learn();
       trade_flags(phase, block(), static_cast<int>(thread_index()), true);
     }
-    return agree();
+    return agree(crew);
   }
 
   /// Stands in for the entry meeting in a kernel that has none: it hears from every rank and
@@ -110,8 +123,9 @@ class Team {
   }
 
   /// A barrier of the block. Returns false, to all threads, if any knows of a failure.
-  JITCCL_DEVICE bool agree() {
-    if (block_all(watch_.healthy())) return true;
+  template <class Threads = WholeBlock>
+  JITCCL_DEVICE bool agree(Threads /*crew*/ = {}) {
+    if (Threads::all(watch_.healthy())) return true;
     watch_.learn();
     return false;
   }

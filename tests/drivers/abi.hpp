@@ -83,6 +83,6 @@ class Compared {
   CHECK(alignof(ours) >= alignof(abi::Counterpart<ours>::type))
 #define SAME_FIELD(ours, field, theirs)                                           \
   CHECK(offsetof(ours, field) == offsetof(abi::Counterpart<ours>::type, theirs)); \
-  CHECK(sizeof(ours::field) == sizeof(std::declval<abi::Counterpart<ours>::type>().theirs))
+  CHECK(sizeof(decltype(ours::field)) == sizeof(decltype(abi::Counterpart<ours>::type::theirs)))
 #define SAME_CALL(api, member, symbol) \
   CHECK_MESSAGE((abi::kSameCall<decltype(api::member), decltype(symbol)>), #symbol);

@@ -96,9 +96,9 @@ TEST_SUITE("worker" * doctest::skip()) {
 
   TEST_CASE_FIXTURE(Worker, "no HIP of its own") {
     for (int round = 0; round < 2; ++round) {
-      CHECK(
-          Communicator::join(next_group(), rank, world, {.device = "hip", .workspace_bytes = 2 * kMiB})
-              .device_name() == fmt::format("Stand-in {} (gfx942)", rank));
+      CHECK(Communicator::join(next_group(), rank, world,
+                               {.device = "hip", .workspace_bytes = 2 * kMiB})
+                .device_name() == fmt::format("Stand-in {} (gfx942)", rank));
     }
   }
 

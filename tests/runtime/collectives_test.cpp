@@ -1,10 +1,12 @@
 // All-gather, reduce-scatter, all-to-all, broadcast and barrier, and all operations mixed.
 
 #include <atomic>
+#include <numeric>
 #include <random>
 #include <thread>
 
 #include "tests/runtime/device_test.hpp"
+#include "tests/support/device_array.hpp"
 
 namespace jitccl::test {
 namespace {
@@ -101,6 +103,28 @@ TEST_CASE("parts larger than the workspace go in pieces, by rows and within a ro
     }
   }
   expect_right(ranks, calls);
+}
+
+TEST_CASE("only the root of a broadcast needs an input, though the output is registered") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(3), [](Rank& rank) {
+    std::vector<std::uint32_t> words(1001);
+    std::iota(words.begin(), words.end(), 7);
+    const DeviceArray input(rank, words);
+    words.resize(1100);  // What lies behind the message must stay as it is.
+    const Buffer output = rank.comm.allocate(words.size() * 4);
+    for (const Algorithm algorithm : algorithms(Op::broadcast)) {
+      rank.engine.device->fill(output.data(), 0, words.size(), rank.stream);
+      rank.comm.broadcast(rank.index() == 1 ? input.data() : nullptr, output.data(), 1001,
+                          DType::i32, 1, rank.stream, {.algorithm = algorithm});
+      rank.comm.synchronize(rank.stream);
+      std::vector<std::uint32_t> got(words.size());
+      rank.comm.copy(got.data(), output.data(), output.size(), rank.stream);
+      rank.comm.synchronize(rank.stream);
+      CHECK(got == words);
+    }
+    rank.barrier();
+  });
 }
 
 TEST_CASE("a barrier holds every stream until the last rank comes") {

@@ -9,7 +9,7 @@
 namespace jitccl::test {
 namespace {
 
-enum Fault { no_fault, silence, no_such_rank, long_put };
+enum Fault { no_fault, silence, no_such_rank, long_put, bad_wait };
 
 /// An all-reduce of plain memory through scratch, in which rank 1 may be at fault.
 const CustomKernel& staged_sum() {
@@ -21,6 +21,7 @@ const CustomKernel& staged_sum() {
       if (fault == 1) return;
       if (fault == 2) ranks.signal(World);
       if (fault == 3) ranks.put(output.slice(0, 1), input);
+      if (!ranks.wait_until(fault == 4 && thread_index() == 0 ? World : 0, [] { return true; })) return;
       ranks.put(scratch.on(ranks.rank()), input);
       // Senders run ahead, and leave signals that nobody takes.
       for (int k = 0; k < 3; ++k) ranks.signal((ranks.rank() + 1) % World);
@@ -95,7 +96,7 @@ TEST_CASE("a user's kernel shares the workspace with built-in calls, and has the
 
 TEST_CASE("a rank that is silent, misuses a primitive or disagrees in a user's kernel is named") {
   NEEDS_DEVICE();
-  for (const Fault fault : {silence, no_such_rank, long_put, no_fault}) {
+  for (const Fault fault : {silence, no_such_rank, long_put, bad_wait, no_fault}) {
     harness::run_ranks(with_short_deadline(setup(3)), [&](Rank& rank) {
       const DeviceArray input(rank, halves(rank.index()));
       const DeviceArray output(rank, Halves(kCount));

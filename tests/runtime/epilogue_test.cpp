@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <fstream>
+#include <numbers>
 
 #include "tests/runtime/device_test.hpp"
 #include "tests/support/device_array.hpp"
@@ -147,7 +148,7 @@ TEST_CASE("the math functions are accurate, from subnormals to infinities") {
       [](double x) { return x < 0 ? 0 : x; },
       [](double x) { return std::abs(x) > 6 ? 6 : std::abs(x); },
       [](double x) { return x / (1 + std::exp(-x)); },
-      [](double x) { return x * std::erfc(-x / std::sqrt(2.0)) / 2; },
+      [](double x) { return x * std::erfc(-x / std::numbers::sqrt2) / 2; },
       [](double x) { return x * (1 + std::tanh(0.7978845608 * x * (1 + 0.044715 * x * x))) / 2; },
   };
   constexpr std::size_t kFirstGelu = 8;
@@ -244,6 +245,8 @@ TEST_CASE("the same text is one kernel wherever it stands, and its mistakes are 
     CHECK(error.code() == ErrorCode::compile_failed);
     CHECK_MESSAGE(mentions(error, fmt::format("{}:{}:", __FILE__, line + 3)), error.what());
     CHECK(mentions(error, "misspelt"));
+    const Epilogue unfinished("[](float x, i64) { if (x > 0) return x; }");
+    CHECK(error_of([&] { prepare(unfinished); }).code() == ErrorCode::compile_failed);
 
     prepare(Epilogue("[](float x, i64) {\n  return -x;\n}"));
     const Counters before = rank.comm.counters();
@@ -268,6 +271,8 @@ TEST_CASE("a wrong declaration is refused at once, with its line") {
       {"[](float x, i64 i, Output<T> o) {}", "found 'Output'"},
       {"[](float x, i64 i, float a = 1) {}", "no default"},
       {"[](float x, i64 i, Tensor<", "found the end"},
+      {"[](float x, i64 i)\n{ return '}';", "f:11: this '{' is never closed"},
+      {"[](float x, i64 i) { return x; }\n}", "f:11: this '}' closes nothing"},
       {"#include <cmath>\n[](float x, i64 i) {}", "no headers"},
   };
   for (const auto& row : epilogues) refusal([&] { Epilogue(row.first, {"f", 10}); }, row.second);

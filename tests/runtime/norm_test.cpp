@@ -101,6 +101,13 @@ TEST_CASE("more tokens than the workspace holds go in pieces") {
   expect_right(ranks, every_way(call));
 }
 
+TEST_CASE("the longest row fits the smallest workspace") {
+  NEEDS_DEVICE();
+  Setup small = setup(8);
+  small.settings.workspace_bytes = Workspace::kMinBytes;
+  expect_right(small, {{.op = Op::all_reduce_rmsnorm, .count = 16384, .dtype = DType::f32}});
+}
+
 TEST_CASE("a rank that stays away from the fused norm is named") {
   NEEDS_DEVICE();
   Call call = norm(3, 2048);

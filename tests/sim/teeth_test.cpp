@@ -73,11 +73,11 @@ void gate_after_replay(Rank& rank, Batch& batch, Stream side) {
 
 /// A call reads what one on another stream wrote. All-to-all is its own inverse.
 void feeding_across_streams(Rank& rank, Batch& batch, Stream side) {
-  void* const input = batch.inputs(0)[0];
+  void* const there = batch.inputs(0)[0];
   void* const spare = batch.outputs(0)[0];
-  rank.comm.all_to_all(input, spare, kUsualCount, DType::bf16, side);
+  rank.comm.all_to_all(there, spare, kUsualCount, DType::bf16, side);
   batch.scribble(0, side);
-  rank.comm.all_to_all(spare, input, kUsualCount, DType::bf16, side);
+  rank.comm.all_to_all(spare, there, kUsualCount, DType::bf16, side);
   batch.enqueue();
 }
 

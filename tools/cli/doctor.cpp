@@ -90,6 +90,7 @@ void examine_compilers(const Settings& settings, Report& report) {
   jit::Jit jit(std::move(config));
   std::vector<Row> rows;
   std::vector<jit::Target> targets;
+  targets.reserve(jit::kFamilies.size() + 1);
   for (const jit::Family family : jit::kFamilies)
     targets.push_back(jit::parse_target(name(family)));
   targets.push_back(jit::simulated(jit::Family::sm90));

@@ -99,6 +99,7 @@ harness::Call with_shape(harness::Call call, const Extents& extents, int dim, in
   if (call.op == Op::all_reduce_rmsnorm) dim = -1;
   call.count = part_of(op, shape, 0, 1, call.dtype).total() / size_of(call.dtype);
   call.rows = part_of(op, shape, dim, splits_input(call.op) ? world : 1, call.dtype).count;
+  if (call.op == Op::all_reduce_rmsnorm && call.count == 0 && extents.back() != 0) call.rows = 0;
   return call;
 }
 

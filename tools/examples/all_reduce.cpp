@@ -7,10 +7,12 @@
 #include <thread>
 #include <vector>
 
+namespace {
+
 constexpr int kRanks = 2;
 constexpr std::size_t kCount = 1 << 16;
 
-static bool run_rank(const std::string& group, int rank) {
+bool run_rank(const std::string& group, int rank) {
   auto comm = jitccl::Communicator::join(group, rank, kRanks);
   // Ranks that share a GPU must not share its default stream.
   const auto stream = comm.make_stream();
@@ -28,6 +30,8 @@ static bool run_rank(const std::string& group, int rank) {
               static_cast<int>(comm.counters().compiles));
   return values == std::vector<float>(kCount, 3);
 }
+
+}  // namespace
 
 int main() {
   const std::string group = jitccl::Communicator::unique_group();

@@ -8,7 +8,7 @@ namespace {
 
 /// Cuts a range at multiples of `length`, and calls `write(run, offset within it, piece)`.
 template <class Write>
-Content in_runs(std::size_t length, Write write) {
+Content in_runs(std::size_t length, const Write& write) {
   return [=](std::size_t offset, std::span<std::byte> part) {
     while (!part.empty()) {
       const std::size_t size = std::min(part.size(), length - offset % length);
