@@ -31,12 +31,15 @@ void validate(const KernelSpec& spec) {
 std::string instantiate(const KernelSpec& spec) {
   std::string arguments;
   for (const std::string& argument : spec.template_arguments) {
-    arguments += (arguments.empty() ? "<" : ", ") + argument;
+    arguments += (arguments.empty() ? "<" : argument.starts_with('\n') ? "," : ", ") + argument;
   }
   if (!arguments.empty()) arguments += '>';
-  std::string text =
-      fmt::format("// {}, {}\n#include \"arch/{}.cuh\"\n#include \"{}\"\n", spec.title,
-                  spec.target.code_name(), spec.target.primitives(), spec.header);
+  std::string text = fmt::format("// {}, {}\n#include \"arch/{}.cuh\"\n", spec.title,
+                                 spec.target.code_name(), spec.target.primitives());
+  if (!spec.more_primitives.empty()) {
+    text += fmt::format("#include \"arch/{}.cuh\"\n", spec.more_primitives);
+  }
+  text += fmt::format("#include \"{}\"\n", spec.header);
   if (const auto& user = spec.user) {
     // The blank line is for a text that ends in a backslash.
     text += fmt::format("{}#line 1 \"{}\"\n{}\n\n", user->before, kUsersFile, user->text);

@@ -237,9 +237,12 @@ Resources Jit::resources(const KernelSpec& spec) {
                 fmt::format("{} takes no resources of a GPU. Ask about {} instead.",
                             spec.target.name(), name(spec.target.family)));
   }
-  return vendor(spec.target.family) == Vendor::nvidia
-             ? resources_from_ptxas_log(state_->compile_afresh(spec).log, spec.name)
-             : resources_from_code_object(get(spec).image, spec.name);
+  if (vendor(spec.target.family) == Vendor::amd) {
+    return resources_from_code_object(get(spec).image, spec.name);
+  }
+  Resources found = resources_from_ptxas_log(state_->compile_afresh(spec).log, spec.name);
+  found.shared_bytes += spec.shared_bytes;
+  return found;
 }
 
 CompilerInfo Jit::compiler_for(const Target& target) {

@@ -30,6 +30,8 @@ struct KernelSpec {
   int max_threads = 512;
   int min_blocks = 1;  ///< Blocks that must fit on one multiprocessor; bounds the registers.
   std::optional<UsersText> user;
+  std::string more_primitives;   ///< A second file under arch/, without ".cuh", if any.
+  std::size_t shared_bytes = 0;  ///< That a launch gives each block.
 };
 
 }  // namespace jitccl::jit

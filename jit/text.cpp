@@ -125,6 +125,17 @@ std::int64_t parse_integer(std::string_view text, std::string_view what, std::in
   return value;
 }
 
+std::vector<std::size_t> parse_extents(std::string_view text, std::string_view what,
+                                       std::int64_t least, std::int64_t most) {
+  std::vector<std::size_t> extents;
+  for (std::size_t start = 0; start <= text.size();) {
+    const std::size_t end = std::min(text.find_first_of("xX*", start), text.size());
+    extents.push_back(parse_integer(text.substr(start, end - start), what, least, most));
+    start = end + 1;
+  }
+  return extents;
+}
+
 std::string format_size(std::uint64_t bytes) {
   constexpr std::array kNames{"B", "KiB", "MiB", "GiB", "TiB"};
   auto value = static_cast<double>(bytes);

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace jitccl::text {
 
@@ -29,6 +30,9 @@ bool parse_flag(std::string_view text, std::string_view what);
 /// A whole number from `least` to `most`.
 std::int64_t parse_integer(std::string_view text, std::string_view what, std::int64_t least,
                            std::int64_t most);
+/// Such numbers with an 'x' or a '*' between them: "128x8192".
+std::vector<std::size_t> parse_extents(std::string_view text, std::string_view what,
+                                       std::int64_t least, std::int64_t most);
 
 /// "512 B", "8 KiB", "1.5 MiB".
 std::string format_size(std::uint64_t bytes);

@@ -19,6 +19,12 @@ add_library(jitccl STATIC
   device/hip_api.cpp
   engine.cpp
   environment.cpp
+  gemm/call.cpp
+  gemm/enqueue.cpp
+  gemm/launch.cpp
+  gemm/operations.cpp
+  gemm/plan.cpp
+  gemm/tilings.cpp
   kernel_table.cpp
   log.cpp
   memory/buffer_table.cpp

@@ -6,6 +6,7 @@
 #include "runtime/custom/launch.hpp"
 #include "runtime/device/backend.hpp"
 #include "runtime/engine.hpp"
+#include "runtime/gemm/enqueue.hpp"
 #include "runtime/ops/collectives.hpp"
 
 namespace jitccl {
@@ -82,6 +83,12 @@ void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
     engine_->kernels.prepare_links();
     return;
   }
+  if (operation(op).fusion != nullptr) {
+    constexpr GemmShape kEmpty{0, 16, 16};
+    gemm::prepare(*engine_, op, kEmpty, dtype,
+                  {.epilogue = options.epilogue, .algorithm = options.algorithm});
+    return;
+  }
   const auto algorithms = options.algorithm == Algorithm::automatic
                               ? reachable_algorithms(operation(op), engine_->topology)
                               : std::vector{options.algorithm};
@@ -94,6 +101,11 @@ void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
 void Communicator::prepare(const CustomKernel& kernel, DType dtype) {
   const auto call = engine().begin();
   custom::prepare_kernel(*engine_, kernel, dtype);
+}
+
+void Communicator::prepare(Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
+  const auto call = engine().begin();
+  gemm::prepare(*engine_, op, largest, dtype, options);
 }
 
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
@@ -142,6 +154,44 @@ void Communicator::launch(const CustomKernel& kernel, DType dtype, Stream stream
                           const LaunchOptions& options) {
   const auto call = engine().begin_collective();
   custom::enqueue_kernel(*engine_, kernel, dtype, options, stream);
+}
+
+void Communicator::gemm(const void* input, const void* weight, void* output, GemmShape shape,
+                        DType dtype, Stream stream, const GemmOptions& options) {
+  const auto call = engine().begin();
+  gemm::enqueue(*engine_, Op::gemm, input, weight, output, shape, dtype, options, stream);
+}
+
+void Communicator::all_gather_gemm(const void* input, const void* weight, void* output,
+                                   GemmShape shape, DType dtype, Stream stream,
+                                   const GemmOptions& options) {
+  const auto call = engine().begin_collective();
+  gemm::enqueue(*engine_, Op::all_gather_gemm, input, weight, output, shape, dtype, options,
+                stream);
+}
+
+void Communicator::gemm_reduce_scatter(const void* input, const void* weight, void* output,
+                                       GemmShape shape, DType dtype, Stream stream,
+                                       const GemmOptions& options) {
+  const auto call = engine().begin_collective();
+  gemm::enqueue(*engine_, Op::gemm_reduce_scatter, input, weight, output, shape, dtype, options,
+                stream);
+}
+
+void Communicator::gemm_all_to_all(const void* input, const void* weight, void* output,
+                                   GemmShape shape, DType dtype, Stream stream,
+                                   const GemmOptions& options) {
+  const auto call = engine().begin_collective();
+  gemm::enqueue(*engine_, Op::gemm_all_to_all, input, weight, output, shape, dtype, options,
+                stream);
+}
+
+void Communicator::gemm_all_reduce(const void* input, const void* weight, void* output,
+                                   GemmShape shape, DType dtype, Stream stream,
+                                   const GemmOptions& options) {
+  const auto call = engine().begin_collective();
+  gemm::enqueue(*engine_, Op::gemm_all_reduce, input, weight, output, shape, dtype, options,
+                stream);
 }
 
 void Communicator::send(const void* input, std::size_t count, DType dtype, int to, Stream stream,

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "jit/text.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
 #include "runtime/tuning/agreement.hpp"
@@ -26,6 +27,7 @@ struct Introduction {
   Transport transport;
   std::size_t workspace_bytes;
   pid_t process;
+  std::size_t shared_bytes;
 };
 
 void check_settings(const Settings& settings) {
@@ -68,16 +70,17 @@ void check_alike(const Introduction& mine, const Introduction& theirs, int rank,
 
 Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
                            const Settings& settings) {
-  const Introduction mine{device.target.family,     device.uuid,
-                          device.multiprocessors,   device.usable_multiprocessors,
-                          settings.max_blocks,      settings.transport,
-                          settings.workspace_bytes, ::getpid()};
+  const Introduction mine{
+      device.target.family,          device.uuid,         device.multiprocessors,
+      device.usable_multiprocessors, settings.max_blocks, settings.transport,
+      settings.workspace_bytes,      ::getpid(),          gemm::shared_limit(device.target)};
   std::vector<Introduction> all;
   for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
     all.push_back(bootstrap::decode<Introduction>(message));
   }
 
   Topology topology{.family = mine.family, .world = group.world(), .max_blocks = kMaxBlocks};
+  topology.shared_bytes = std::ranges::min(all, {}, &Introduction::shared_bytes).shared_bytes;
   topology.ranks_in_process =
       static_cast<int>(std::ranges::count(all, mine.process, &Introduction::process));
   for (int peer = 0; peer < group.world(); ++peer) {
@@ -145,6 +148,7 @@ Engine::~Engine() {
     workspace.region.unmap_peers(group.rank());
   };
   const auto release = [&] {
+    scratch = {};
     buffers.clear();
     kernels.clear();
     sequencer.release();

@@ -3,6 +3,7 @@
 #include <jitccl/communicator.hpp>
 #include <mutex>
 
+#include "runtime/gemm/scratch.hpp"
 #include "runtime/memory/buffer_table.hpp"
 #include "runtime/sequencer.hpp"
 
@@ -42,6 +43,7 @@ class Engine {
   Topology topology;
   Workspace workspace;
   BufferTable buffers;
+  gemm::Scratch scratch;
   KernelTable kernels;
   Sequencer sequencer;
 

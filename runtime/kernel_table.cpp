@@ -13,13 +13,19 @@ namespace {
 /// A rank that has said it is compiling gets this long, on top of the usual deadline.
 constexpr std::chrono::minutes kCompileAllowance{15};
 
+const Kernel* find_in(const std::deque<Kernel>& kernels, const Specialization& wanted,
+                      const custom::CodeRef& code) {
+  for (const Kernel& kernel : kernels) {
+    if (kernel.specialization == wanted && kernel.code == code) return &kernel;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 const Kernel& KernelTable::get(const Specialization& specialization, const custom::CodeRef& code) {
   const Specialization wanted = canonical(specialization, code);
-  for (const Kernel& kernel : kernels_) {
-    if (kernel.specialization == wanted && kernel.code == code) return kernel;
-  }
+  if (const Kernel* found = find_in(kernels_, wanted, code)) return *found;
   validate(specialization, code);
   const jit::KernelSpec spec = kernel_spec(device_.info().target, wanted, code);
   // Loading waits for running kernels. Once all ranks are here, those can all end; and none starts
@@ -32,11 +38,23 @@ const Kernel& KernelTable::get(const Specialization& specialization, const custo
   return kernels_.emplace_back(std::move(kernel));
 }
 
+const Kernel& KernelTable::get_alone(const Specialization& specialization,
+                                     const custom::CodeRef& code) {
+  const Specialization wanted = canonical(specialization, code);
+  for (const auto* kernels : {&own_kernels_, &kernels_}) {
+    if (const Kernel* found = find_in(*kernels, wanted, code)) return *found;
+  }
+  validate(specialization, code);
+  return own_kernels_.emplace_back(load(wanted, code));
+}
+
 Kernel KernelTable::load(const Specialization& specialization, const custom::CodeRef& code) {
   const jit::KernelSpec spec = kernel_spec(device_.info().target, specialization, code);
   const std::array<std::string, 2> entry_points{spec.name, "jitccl_gate"};
   const auto functions = device_.load(fetch(spec, specialization, code).image, entry_points);
-  return {specialization, cache::digest({spec.name}).low, functions[0], functions[1], code};
+  if (spec.shared_bytes != 0) device_.allow_shared_memory(functions[0].get(), spec.shared_bytes);
+  return {specialization,   cache::digest({spec.name}).low, functions[0], functions[1], code,
+          spec.shared_bytes};
 }
 
 void KernelTable::load_link_kernels() {

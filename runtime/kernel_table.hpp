@@ -18,9 +18,10 @@ struct Kernel {
   Function entry;
   Function gate;
   custom::CodeRef code;  ///< A user's, if it holds any.
+  std::size_t shared_bytes = 0;
 };
 
-/// The kernels that a communicator has loaded. Every rank holds the same ones.
+/// The kernels that a communicator has loaded.
 class KernelTable {
  public:
   KernelTable(bootstrap::Group& group, Device& device, const Settings& settings)
@@ -28,6 +29,8 @@ class KernelTable {
 
   /// Collective at the first use of a kernel, and a short search after that.
   const Kernel& get(const Specialization& specialization, const custom::CodeRef& code = {});
+  /// The same with no other rank, for a kernel that meets none. Ranks must not share a context.
+  const Kernel& get_alone(const Specialization& specialization, const custom::CodeRef& code);
   /// The same for send and receive, in which only the ranks `to` and `from` need take part. Each
   /// may be negative for none.
   const Kernel& get_for_links(Algorithm algorithm, int to, int from);
@@ -38,6 +41,7 @@ class KernelTable {
   [[nodiscard]] Counters counters();
   void clear() {
     kernels_.clear();
+    own_kernels_.clear();
     link_kernels_.clear();
   }
 
@@ -54,6 +58,7 @@ class KernelTable {
   jit::Jit jit_;
   std::optional<std::filesystem::path> record_;
   std::deque<Kernel> kernels_;
+  std::deque<Kernel> own_kernels_;  ///< Which peers may lack.
   std::vector<Kernel> link_kernels_;
   // The peers known to have loaded theirs, for each direction.
   bootstrap::RankMask receivers_ready_ = 0;

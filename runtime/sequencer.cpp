@@ -68,6 +68,11 @@ void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, c
   team.lets_ahead = can_let_ahead(topology_, plan);
 }
 
+void Sequencer::enlist_alone(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered) {
+  if (ordered) follow(kernel, stream);
+  team = {.finished = ordered && !capturing_ ? team_.finished : nullptr, .timeout = team_.timeout};
+}
+
 void Sequencer::check() {
   group_.check();
   const u64 word = std::atomic_ref(*team_.host_failure).load(std::memory_order_relaxed);

@@ -29,13 +29,21 @@ class Sequencer {
   void enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan, u64 call,
               Stream stream);
 
+  /// The same for a kernel that meets no peer. Only one that is `ordered` follows other streams.
+  void enlist_alone(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered);
+
   /// Launches a kernel whose teams have been enlisted.
   template <class Args>
   void launch(const Kernel& kernel, int blocks, int threads, const Args& args, Stream stream,
               std::span<const Extent> buffers) {
-    device_.launch(
-        {kernel.entry.get(), blocks, threads, std::as_bytes(std::span(&args, 1)), stream, buffers});
-    if (!capturing_) counted_blocks_ += blocks;
+    launch(
+        {kernel.entry.get(), blocks, threads, std::as_bytes(std::span(&args, 1)), stream, buffers},
+        true);
+  }
+  /// A kernel is `counted` unless it was enlisted alone and not ordered.
+  void launch(const Launch& what, bool counted) {
+    device_.launch(what);
+    if (counted && !capturing_) counted_blocks_ += what.blocks;
   }
 
   /// Throws if a kernel or a step on the host has failed.

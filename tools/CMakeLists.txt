@@ -1,7 +1,10 @@
 add_library(jitccl_harness STATIC
   harness/batch.cpp
   harness/content.cpp
+  harness/cublas.cpp
   harness/elements.cpp
+  harness/gemm_timing.cpp
+  harness/gemm_workload.cpp
   harness/norm_workload.cpp
   harness/ranks.cpp
   harness/search.cpp
@@ -15,7 +18,7 @@ target_link_libraries(jitccl_harness PUBLIC jitccl PRIVATE fmt::fmt)
 
 add_subdirectory(cli)
 
-foreach(example all_reduce epilogue ring)
+foreach(example all_reduce epilogue mlp ring)
   add_executable(example_${example} examples/${example}.cpp)
   target_link_libraries(example_${example} PRIVATE jitccl::jitccl)
 endforeach()

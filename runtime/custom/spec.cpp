@@ -6,6 +6,8 @@
 #include <cctype>
 #include <jitccl/error.hpp>
 
+#include "runtime/custom/binding.hpp"
+#include "runtime/gemm/operations.hpp"
 #include "runtime/ops/collectives.hpp"
 #include "runtime/ops/names.hpp"
 #include "templates/abi.cuh"
@@ -72,14 +74,19 @@ jit::UsersText snippet(const Code& code, const jit::Target& target, DType dtype)
   return user;
 }
 
-jit::KernelSpec with_epilogue(jit::KernelSpec spec, const Code& code, DType dtype) {
+jit::KernelSpec with_epilogue(jit::KernelSpec spec, const Code& code,
+                              const Specialization& kernel) {
   spec.title += ", with an epilogue";
   spec.name += suffix(code);
+  spec.user = snippet(code, spec.target, result_dtype(kernel));
+  if (operation(kernel.op).fusion != nullptr) {
+    spec.template_arguments.emplace_back("jitccl::custom::Snippet");
+    return spec;
+  }
   spec.args_type = "jitccl::EpilogueArgs";
   // The arguments are the dtype, the reduction and the world size.
   std::string& reduction = spec.template_arguments.at(1);
   reduction = fmt::format("jitccl::custom::Then<{}, jitccl::custom::Snippet>", reduction);
-  spec.user = snippet(code, spec.target, dtype);
   return spec;
 }
 
@@ -128,7 +135,8 @@ std::string shell_word(std::string_view text) {
 }  // namespace
 
 bool takes_epilogue(const Operation& op, DType dtype) {
-  return op.signature.has_reduction && std::ranges::count(kFloatDTypes, dtype) != 0;
+  return op.fusion != nullptr ||
+         (op.signature.has_reduction && std::ranges::count(kFloatDTypes, dtype) != 0);
 }
 
 Specialization canonical(const Specialization& specialization, const custom::CodeRef& code) {
@@ -144,9 +152,10 @@ void validate(const Specialization& specialization, const custom::CodeRef& code)
     validate(specialization);
     const Operation& op = operation(specialization.op);
     if (!code || takes_epilogue(op, dtype)) return;
-    refuse(*code, fmt::format("cannot follow {} of {}. Epilogues are for all_reduce and "
-                              "reduce_scatter of f32, f16 and bf16",
-                              op.name, name(dtype)));
+    refuse(*code,
+           fmt::format("cannot follow {} of {}. Epilogues are for GEMMs, and for all_reduce and "
+                       "reduce_scatter of f32, f16 and bf16",
+                       op.name, name(dtype)));
   }
   if (code->has_dtype() && std::ranges::count(kReducibleDTypes, dtype) == 0) {
     refuse(*code, fmt::format("does not take {}. Valid values: f32, f16, bf16, i32", name(dtype)));
@@ -165,7 +174,7 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
     return users_kernel(target, *code, specialization.dtype, specialization.world);
   }
   jit::KernelSpec spec = kernel_spec(target, specialization);
-  return code ? with_epilogue(std::move(spec), *code, specialization.dtype) : spec;
+  return code ? with_epilogue(std::move(spec), *code, specialization) : spec;
 }
 
 std::string warm_command(const jit::Target& target, const Specialization& specialization,
@@ -174,6 +183,12 @@ std::string warm_command(const jit::Target& target, const Specialization& specia
   std::string line = is_users_kernel(code) ? fmt::format("jitccl warm --arch {} --world {}",
                                                          target.name(), specialization.world)
                                            : warm_command(target, specialization);
+  for (const Activation activation : kActivations) {
+    const bool adds_bias = operation(specialization.op).fusion == nullptr;
+    if (code == custom::Access::code(gemm::activation_epilogue(activation, adds_bias))) {
+      return fmt::format("{} --activation {}", line, name(activation));
+    }
+  }
   if (code->has_dtype()) line += fmt::format(" --dtype {}", name(specialization.dtype));
   if (!code->constants().empty()) line += " --constant " + code->constants();
   line += fmt::format(" --{} ", name(code->role));

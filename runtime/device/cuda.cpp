@@ -42,20 +42,40 @@ class CudaDevice final : public gpu::GpuDevice {
     cuda_.copy(to, from, bytes, stream);
   }
 
-  void launch(const Launch& launch) override {
-    // Only sm90 kernels wait for their predecessor themselves.
-    if (info().target.family != jit::Family::sm90) {
-      GpuDevice::launch(launch);
-      return;
-    }
+  void allow_shared_memory(void* function, std::size_t bytes) override {
     const Current current(*this);
-    LaunchAttribute overlap{.id = kLaunchProgrammaticSerialization, .value = {1}};
+    cuda_.set_function_attribute(function, kFunctionMaxDynamicSharedBytes, static_cast<int>(bytes));
+  }
+
+  void describe(void* map, const Matrix& matrix) override {
+    if (info().target.family != jit::Family::sm90) return;
+    const Current current(*this);
+    const std::array<std::uint64_t, 2> extents{matrix.row_bytes, matrix.rows};
+    const std::array<std::uint32_t, 2> box{128, static_cast<std::uint32_t>(matrix.box_rows)};
+    const std::array<std::uint32_t, 2> steps{1, 1};
+    cuda_.describe_tensor(static_cast<TensorMap*>(map), kTensorOfBytes, 2,
+                          const_cast<void*>(matrix.data), extents.data(), &matrix.row_bytes,
+                          box.data(), steps.data(), kTensorNotInterleaved, kTensorSwizzle128,
+                          kTensorPromote256, kTensorFillZeros);
+  }
+
+  void launch(const Launch& launch) override {
+    const Current current(*this);
+    std::array<LaunchAttribute, 2> attributes;
+    unsigned count = 0;
+    // Only sm90 kernels wait for their predecessor themselves.
+    if (info().target.family == jit::Family::sm90 && launch.may_start_early) {
+      attributes[count++] = {.id = kLaunchProgrammaticSerialization, .value = {1}};
+    }
+    if (launch.cluster > 1) {
+      attributes[count++] = {.id = kLaunchClusterDimension, .value = {launch.cluster, 1, 1}};
+    }
     const LaunchConfig config{.grid = {static_cast<unsigned>(launch.blocks), 1, 1},
                               .block = {static_cast<unsigned>(launch.threads), 1, 1},
-                              .shared_bytes = 0,
+                              .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
                               .stream = launch.stream,
-                              .attributes = &overlap,
-                              .attribute_count = 1};
+                              .attributes = attributes.data(),
+                              .attribute_count = count};
     void* args = const_cast<std::byte*>(launch.args.data());
     cuda_.launch_with_attributes(&config, launch.function, &args, nullptr);
   }

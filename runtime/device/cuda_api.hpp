@@ -4,6 +4,7 @@
 
 #include "runtime/device/gpu_api.hpp"
 #include "runtime/environment.hpp"
+#include "templates/gemm_abi.cuh"
 
 namespace jitccl::cuda {
 
@@ -12,6 +13,13 @@ using gpu::Handle;
 inline constexpr int kAttributeMultiprocessors = 16;
 inline constexpr int kAttributeCapabilityMajor = 75;
 inline constexpr int kAttributeCapabilityMinor = 76;
+inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
+inline constexpr int kTensorOfBytes = 0;
+inline constexpr int kTensorNotInterleaved = 0;
+inline constexpr int kTensorSwizzle128 = 3;
+inline constexpr int kTensorPromote256 = 3;
+inline constexpr int kTensorFillZeros = 0;
+inline constexpr int kLaunchClusterDimension = 4;
 inline constexpr int kLaunchProgrammaticSerialization = 6;
 inline constexpr int kResourceMultiprocessors = 1;
 inline constexpr unsigned kSplitIgnoringClusters = 1;
@@ -47,6 +55,8 @@ struct alignas(8) Resource {
   X(context_device, cuCtxGetDevice, int*) \
   X(enable_peer_access, cuCtxEnablePeerAccess, Handle, unsigned) \
   X(copy, cuMemcpyAsync, void*, const void*, std::size_t, Handle) \
+  X(set_function_attribute, cuFuncSetAttribute, Handle, int, int) \
+  X(describe_tensor, cuTensorMapEncodeTiled, TensorMap*, int, std::uint32_t, void*, const std::uint64_t*, const std::uint64_t*, const std::uint32_t*, const std::uint32_t*, int, int, int, int) \
   X(launch_with_attributes, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)
 
 // Green contexts came with CUDA 12.4; on an older driver these stay unbound.

@@ -68,6 +68,17 @@ struct Launch {
   Stream stream = nullptr;
   /// All of the caller's memory that the kernel may access. Only the simulator looks at it.
   std::span<const Extent> buffers{};
+  std::size_t shared_bytes = 0;  ///< Where the launch sets them, as on NVIDIA.
+  int cluster = 1;
+  bool may_start_early = true;  ///< The kernel itself awaits the one before it.
+};
+
+/// A dense matrix that a kernel copies in boxes of 128 bytes by `box_rows`.
+struct Matrix {
+  const void* data;
+  std::size_t rows;
+  std::size_t row_bytes;
+  int box_rows;
 };
 
 /// A stream that jitccl's own tools and tests make, with graphs and timing.
@@ -111,6 +122,10 @@ class Device {
   /// Loads machine code. This waits for every kernel that is running in the context.
   virtual std::vector<Function> load(std::string_view image,
                                      std::span<const std::string> entry_points) = 0;
+  /// Lets launches of a function have this much shared memory.
+  virtual void allow_shared_memory(void* /*function*/, std::size_t /*bytes*/) {}
+  /// Fills in a TensorMap, where the family has a copy engine that needs one.
+  virtual void describe(void* /*map*/, const Matrix& /*matrix*/) {}
   virtual void launch(const Launch& launch) = 0;
 
   /// Identifies the graph capture that the stream is in; zero if it is in none.

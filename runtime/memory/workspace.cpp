@@ -25,6 +25,7 @@ struct Layout {
     take(signal_bytes(blocks));
     link_signals = take(signal_bytes(link_blocks), 2 * links);
     statistics = take(std::bit_floor(bytes / 64));
+    arrivals = take(pages(world * blocks * sizeof(u64)) + kPage);
     zeroed_bytes = used_;
 
     const std::size_t room = bytes - used_;
@@ -47,6 +48,7 @@ struct Layout {
   int links;
   Areas link_signals{};  ///< A sender's and a receiver's for each peer.
   Areas statistics{};
+  Areas arrivals{};
   Areas mailbox{};
   Areas link_mailboxes{};
   Areas link_staging{};
@@ -104,6 +106,7 @@ void open_channels(Workspace& workspace, const Layout& layout, int rank, int wor
     workspace.to[peer] = link(region, layout, rank, peer, rank);
     workspace.from[peer] = link(region, layout, peer, rank, rank);
   }
+  workspace.arrivals = region.window(layout.arrivals.start);
   workspace.statistics = {reinterpret_cast<u64*>(region.on[rank].get() + layout.statistics.start),
                           layout.statistics.bytes / sizeof(u64)};
 }

@@ -30,6 +30,7 @@ struct Workspace {
   std::array<Channel, kMaxRanks> to;    ///< For sending to each peer.
   std::array<Channel, kMaxRanks> from;  ///< For receiving from each peer.
   std::span<u64> statistics;            ///< For NormArgs.
+  Window arrivals{};                    ///< For GemmArgs.
 
   [[nodiscard]] Signals* signals(int rank) const { return all.team.signals[rank]; }
 };

@@ -41,6 +41,15 @@ constexpr std::array kAlgorithms{
     Spellings{"one_stage", "1stage", "oneshot"},
     Spellings{"two_stage", "2stage", "twoshot"},
     Spellings{"write", "writemode"},
+    Spellings{"fused"},
+    Spellings{"unfused", "plain"},
+};
+constexpr std::array kLayouts{Spellings{"nk", "nxk"}, Spellings{"kn", "kxn"}};
+constexpr std::array kActivationNames{
+    Spellings{"none", "identity"},
+    Spellings{"gelu"},
+    Spellings{"gelu_tanh", "gelunew", "gelupytorchtanh"},
+    Spellings{"silu", "swish"},
 };
 constexpr std::array kTransports{
     Spellings{"auto", "automatic"},
@@ -82,6 +91,12 @@ std::string_view name(ReduceOp reduce) {
 std::string_view name(Algorithm algorithm) {
   return kAlgorithms[row_of(algorithm, kAlgorithms.size(), "algorithm")][0];
 }
+std::string_view name(WeightLayout layout) {
+  return kLayouts[row_of(layout, kLayouts.size(), "layout")][0];
+}
+std::string_view name(Activation activation) {
+  return kActivationNames[row_of(activation, kActivationNames.size(), "activation")][0];
+}
 std::string_view name(Transport transport) {
   return kTransports[row_of(transport, kTransports.size(), "transport")][0];
 }
@@ -92,6 +107,12 @@ ReduceOp parse_reduce(std::string_view text) {
 }
 Algorithm parse_algorithm(std::string_view text) {
   return parse<Algorithm>(kAlgorithms, text, "algorithm");
+}
+WeightLayout parse_layout(std::string_view text) {
+  return parse<WeightLayout>(kLayouts, text, "layout");
+}
+Activation parse_activation(std::string_view text) {
+  return parse<Activation>(kActivationNames, text, "activation");
 }
 Transport parse_transport(std::string_view text) {
   return parse<Transport>(kTransports, text, "transport");

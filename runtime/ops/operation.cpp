@@ -7,6 +7,7 @@
 #include <jitccl/error.hpp>
 
 #include "jit/text.hpp"
+#include "runtime/gemm/operations.hpp"
 #include "runtime/ops/collectives.hpp"
 #include "runtime/ops/names.hpp"
 #include "templates/abi.cuh"
@@ -14,8 +15,10 @@
 namespace jitccl {
 namespace {
 
-constexpr std::array kOperations{&kAllReduce, &kAllGather, &kReduceScatter, &kAllToAll,
-                                 &kBroadcast, &kSendRecv,  &kBarrier,       &kAllReduceRmsNorm};
+constexpr std::array kOperations{
+    &kAllReduce,         &kAllGather,    &kReduceScatter,    &kAllToAll, &kBroadcast,
+    &kSendRecv,          &kBarrier,      &kAllReduceRmsNorm, &kGemm,     &kAllGatherGemm,
+    &kGemmReduceScatter, &kGemmAllToAll, &kGemmAllReduce};
 
 template <class Range, class Name>
 [[noreturn]] void refuse(const std::string& problem, const Range& valid, Name name_of) {
@@ -48,6 +51,10 @@ const Method& Operation::method(Algorithm algorithm) const {
 
 std::span<const Operation* const> operations() { return kOperations; }
 
+std::span<const Operation* const> collectives() {
+  return operations().first(static_cast<std::size_t>(Op::gemm));
+}
+
 const Operation& operation(Op id) {
   const auto* const found = std::ranges::find(kOperations, id, &Operation::id);
   if (found != kOperations.end()) return **found;
@@ -66,10 +73,17 @@ const Operation& parse_operation(std::string_view text) {
 Specialization canonical(Specialization specialization) {
   constexpr Specialization kUsual;
   const Operation& op = operation(specialization.op);
+  if (op.fusion != nullptr) return gemm::canonical(specialization);
   if (!op.signature.has_dtype) specialization.dtype = kUsual.dtype;
   if (op.reductions.empty()) specialization.reduce = kUsual.reduce;
   if (!op.signature.has_world) specialization.world = 2;
   return specialization;
+}
+
+DType result_dtype(const Specialization& specialization) {
+  return operation(specialization.op).fusion != nullptr
+             ? gemm::canonical(specialization).gemm.output
+             : specialization.dtype;
 }
 
 void validate(const Specialization& specialization) {
@@ -82,11 +96,13 @@ void validate(const Specialization& specialization) {
                 fmt::format("{} does not take {} ranks. Valid values: 1 to {}", op.name,
                             specialization.world, kMaxRanks));
   }
+  if (op.fusion != nullptr) gemm::validate(specialization);
 }
 
 jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization) {
-  const auto& [id, algorithm, dtype, reduce, world] = specialization;
+  const auto& [id, algorithm, dtype, reduce, world, form] = specialization;
   const Operation& op = operation(id);
+  if (op.fusion != nullptr) return gemm::kernel_spec(target, specialization);
   const Method& method = op.method(algorithm);
   const Signature& signature = op.signature;
   jit::KernelSpec spec{
@@ -124,7 +140,7 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
 }
 
 std::string warm_command(const jit::Target& target, const Specialization& specialization) {
-  const auto& [id, algorithm, dtype, reduce, world] = specialization;
+  const auto& [id, algorithm, dtype, reduce, world, form] = specialization;
   const Operation& op = operation(id);
   std::string line = fmt::format("jitccl warm --arch {} --op {}", target.name(), op.name);
   // A rank loads all the kernels that send at once.
@@ -132,7 +148,7 @@ std::string warm_command(const jit::Target& target, const Specialization& specia
   if (op.signature.has_dtype) line += fmt::format(" --dtype {}", name(dtype));
   if (op.signature.has_reduction) line += fmt::format(" --reduce {}", name(reduce));
   if (op.signature.has_world) line += fmt::format(" --world {}", world);
-  return line;
+  return op.fusion != nullptr ? line + gemm::warm_options(specialization) : line;
 }
 
 }  // namespace jitccl

@@ -20,7 +20,7 @@ struct Method {
   Algorithm algorithm;
   int stages;
   std::string_view function;  ///< Defined in collectives/<function>.cuh.
-  Work work;
+  Work work = Work::message;
 };
 
 /// Whether all ranks have a GPU of their own.
@@ -63,6 +63,13 @@ struct Signature {
 };
 inline constexpr Signature kReducing{.has_dtype = true, .has_reduction = true};
 
+/// What a GEMM operation is made of.
+struct Fusion {
+  std::string_view prologue;
+  std::string_view epilogue;
+  Op collective;  ///< Of the unfused pair.
+};
+
 /// All that the tools and the runtime know about an operation.
 struct Operation {
   Op id;
@@ -73,15 +80,26 @@ struct Operation {
   std::span<const Method> methods;
   RuleTable (*rules)(jit::Family family, Placement placement);
   Signature signature;
+  const Fusion* fusion = nullptr;  ///< Only GEMMs have one, and they have no rules.
 
   /// Throws, with the valid values, if the operation has no such algorithm.
   [[nodiscard]] const Method& method(Algorithm algorithm) const;
 };
 
 std::span<const Operation* const> operations();
+/// Those that are no GEMM.
+std::span<const Operation* const> collectives();
 const Operation& operation(Op id);
 /// Accepts the usual spellings; throws with the valid values.
 const Operation& parse_operation(std::string_view text);
+
+struct GemmForm {
+  WeightLayout layout = WeightLayout::nk;
+  DType output = DType::bf16;
+  Tiling tiling{};
+
+  bool operator==(const GemmForm&) const = default;
+};
 
 /// What a kernel is compiled for, apart from its target.
 struct Specialization {
@@ -90,12 +108,15 @@ struct Specialization {
   DType dtype = DType::bf16;
   ReduceOp reduce = ReduceOp::sum;
   int world = 1;
+  GemmForm gemm{};
 
   bool operator==(const Specialization&) const = default;
 };
 
 /// The one specialisation that stands for all that share its kernel.
 Specialization canonical(Specialization specialization);
+/// That of its output.
+DType result_dtype(const Specialization& specialization);
 /// Throws Error{invalid_argument}, with the valid values, unless the operation has this kernel.
 void validate(const Specialization& specialization);
 jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "jit/text.hpp"
+#include "runtime/gemm/plan.hpp"
 #include "runtime/ops/names.hpp"
 #include "templates/abi.cuh"
 
@@ -13,12 +14,6 @@ namespace {
 
 RuleTable built_in(const Operation& op, const Topology& topology) {
   return op.rules(topology.family, topology.placement);
-}
-
-std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology) {
-  const auto found = topology.own_rules.find(&op);
-  if (found == topology.own_rules.end()) return {};
-  return found->second;
 }
 
 bool admits(const Rule& rule, const Topology& topology, const Request& request) {
@@ -46,7 +41,14 @@ std::pair<const Rule&, int> find_rule(const Operation& op, const Topology& topol
 
 }  // namespace
 
+std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology) {
+  const auto found = topology.own_rules.find(&op);
+  if (found == topology.own_rules.end()) return {};
+  return found->second;
+}
+
 Plan plan(const Operation& op, const Topology& topology, const Request& request) {
+  if (op.fusion != nullptr) return gemm::plan(op, topology, request);
   const auto [rule, line] = find_rule(op, topology, request);
   const Method& method =
       op.method(request.algorithm == Algorithm::automatic ? rule.algorithm : request.algorithm);
@@ -62,6 +64,7 @@ Plan plan(const Operation& op, const Topology& topology, const Request& request)
 }
 
 std::string explain(const Operation& op, const Topology& topology, const Request& request) {
+  if (op.fusion != nullptr) return gemm::explain(op, topology, request);
   const Plan chosen = plan(op, topology, request);
   if (request.algorithm != Algorithm::automatic) {
     return fmt::format("{} was asked for", name(request.algorithm));

@@ -21,10 +21,8 @@ constexpr std::array kSharedRules{
 /// Loading waits for every kernel in the context, and a third thread's may be waiting for this one.
 void check_may_load(Engine& engine) {
   const Topology& topology = engine.topology;
-  if (engine.kernels.has_link_kernels() || topology.world <= 2 ||
-      topology.placement != Placement::shared || topology.ranks_in_process == 1) {
+  if (engine.kernels.has_link_kernels() || topology.world <= 2 || !topology.shares_context())
     return;
-  }
   refuse(kSendRecv,
          "more than two ranks that are threads sharing a GPU must all call prepare(Op::send_recv) "
          "first");

@@ -20,6 +20,7 @@
 #include "cache/unique_fd.hpp"
 #include "jit/files.hpp"
 #include "jit/text.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
 #include "templates/abi.cuh"
@@ -59,6 +60,13 @@ std::string to_line(const WarmItem& item) {
     line["algo"] = name(kernel.algorithm);
     if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
     if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
+    if (op.fusion != nullptr) {
+      line["output_dtype"] = name(result_dtype(kernel));
+      line["layout"] = name(kernel.gemm.layout);
+      line["tile"] = gemm::tile_name(kernel.gemm.tiling);
+      line["stages"] = kernel.gemm.tiling.stages;
+      line["cluster"] = kernel.gemm.tiling.cluster;
+    }
   }
   line["world"] = kernel.world;
   if (code) line[std::string(name(code->role))] = code->text;
@@ -93,7 +101,7 @@ nlohmann::json parse_object(std::string_view object) {
 /// A field as text, so that 8, 8.0 and "8" read alike.
 std::string field(const nlohmann::json& entry, std::string_view key) {
   for (const auto& [spelling, value] : entry.items()) {
-    if (text::fold(spelling) != key) continue;
+    if (text::fold(spelling) != text::fold(key)) continue;
     if (value.is_string()) return value.get<std::string>();
     if (value.is_number()) return fmt::format("{}", value.get<double>());
     refuse(fmt::format(R"("{}" must be one word or number)", key));
@@ -114,6 +122,14 @@ custom::CodeRef code_field(const nlohmann::json& entry, custom::Role role) {
   return custom::make_code(role, field(entry, name(role)), {"recorded code"});
 }
 
+GemmForm gemm_fields(const nlohmann::json& entry) {
+  GemmForm form{parse_layout(field(entry, "layout")), parse_dtype(field(entry, "output_dtype")),
+                gemm::parse_tile(field(entry, "tile"))};
+  form.tiling.stages = integer_field(entry, "stages", gemm::kMaxStages);
+  form.tiling.cluster = integer_field(entry, "cluster", gemm::kMaxCluster);
+  return form;
+}
+
 WarmItem to_item(const nlohmann::json& entry) {
   if (const int version = integer_field(entry, "version", INT_MAX); version > kVersion) {
     refuse(fmt::format("this jitccl reads version {} of the format, not {}; use a newer jitccl",
@@ -130,11 +146,14 @@ WarmItem to_item(const nlohmann::json& entry) {
     kernel = {op.id, parse_algorithm(field(entry, "algo"))};
     if (!op.dtypes.empty()) kernel.dtype = parse_dtype(field(entry, "dtype"));
     if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
+    if (op.fusion != nullptr) kernel.gemm = gemm_fields(entry);
     if (has_field(entry, "epilogue")) code = code_field(entry, custom::Role::epilogue);
   }
   kernel.world = integer_field(entry, "world", kMaxRanks);
   validate(kernel, code);
-  return {jit::parse_target(field(entry, "arch")), kernel, code};
+  const jit::Target target = jit::parse_target(field(entry, "arch"));
+  static_cast<void>(kernel_spec(target, kernel, code));  // Refuses a tiling that the target lacks.
+  return {target, kernel, code};
 }
 
 /// Skips blanks, comments, and the byte order marks that concatenation leaves anywhere.

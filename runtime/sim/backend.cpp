@@ -79,8 +79,9 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
               .entry = static_cast<Entry*>(launch.function)->shared_from_this(),
               .blocks = static_cast<u32>(launch.blocks),
               .threads = static_cast<u32>(launch.threads),
-              .args = std::vector<Pack>(launch.args.size() / kPackBytes + 1),
-              .buffers = {launch.buffers.begin(), launch.buffers.end()}};
+              .args = std::vector<Work::Line>(launch.args.size() / sizeof(Work::Line) + 1),
+              .buffers = {launch.buffers.begin(), launch.buffers.end()},
+              .may_start_early = launch.may_start_early};
     std::ranges::copy(launch.args, reinterpret_cast<std::byte*>(work.args.data()));
     machine_.enqueue(launch.stream, std::move(work));
   }

@@ -115,8 +115,8 @@ bool Scheduler::end_a_kernel() {
 
 bool Scheduler::may_start(const Work& work) const {
   if (all_done(work.after)) return true;
-  return work.entry && work.host->overlaps_kernels && mood_.overlaps && work.after.size() == 1 &&
-         work.after.front()->admits_next;
+  return work.may_start_early && work.host->overlaps_kernels && mood_.overlaps &&
+         work.after.size() == 1 && work.after.front()->admits_next;
 }
 
 void Scheduler::start_work() {

@@ -36,8 +36,12 @@ struct Work {
   std::shared_ptr<Entry> entry;
   u32 blocks = 0;
   u32 threads = 0;
-  std::vector<Pack> args;
+  struct alignas(64) Line {
+    std::array<std::byte, 64> bytes;
+  };
+  std::vector<Line> args;
   std::vector<Extent> buffers;
+  bool may_start_early = false;
   Works after;  ///< What it follows, on its stream or through an event.
 
   Mappings mappings;

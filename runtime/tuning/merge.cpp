@@ -34,8 +34,9 @@ template <class Alike>
 std::vector<Finding> joined(std::span<const Finding> findings, Alike alike) {
   std::vector<Finding> runs;
   for (const Finding& next : findings) {
-    if (!runs.empty() && runs.back().reach == next.reach && next.min_bytes != 0 &&
-        runs.back().max_bytes == next.min_bytes - 1 && alike(runs.back(), next)) {
+    if (!runs.empty() && runs.back().reach == next.reach && runs.back().product == next.product &&
+        next.min_bytes != 0 && runs.back().max_bytes == next.min_bytes - 1 &&
+        alike(runs.back(), next)) {
       runs.back().max_bytes = next.max_bytes;
     } else {
       runs.push_back(next);
@@ -45,8 +46,8 @@ std::vector<Finding> joined(std::span<const Finding> findings, Alike alike) {
 }
 
 bool overlaps(const OwnRule& rule, const Finding& finding) {
-  return (rule.reaches & bit_of(finding.reach)) != 0 && rule.min_bytes <= finding.max_bytes &&
-         finding.min_bytes <= rule.max_bytes;
+  return (rule.reaches & bit_of(finding.reach)) != 0 && rule.product == finding.product &&
+         rule.min_bytes <= finding.max_bytes && finding.min_bytes <= rule.max_bytes;
 }
 
 /// The parts of a rule that no finding covers.
@@ -109,7 +110,7 @@ std::string merged_list(std::string_view text, std::string_view source, const No
   const auto same_choice = [](const Finding& a, const Finding& b) { return a.choice == b.choice; };
   for (const Finding& finding : joined(findings, same_choice)) {
     if (!finding.choice) continue;
-    OwnRule rule(*finding.choice);
+    OwnRule rule(*finding.choice, finding.product);
     rule.reaches = bit_of(finding.reach);
     rule.min_bytes = finding.min_bytes;
     rule.max_bytes = finding.max_bytes;

@@ -7,6 +7,7 @@
 #include <jitccl/error.hpp>
 
 #include "jit/text.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/names.hpp"
 #include "templates/abi.cuh"
 
@@ -18,6 +19,8 @@ using Kind = Node::Kind;
 constexpr std::array<std::string_view, 2> kPlacements{"separate", "shared"};
 constexpr std::array<std::string_view, 7> kRuleKeys{"buffers", "above",  "up_to", "algorithm",
                                                     "threads", "blocks", "note"};
+constexpr std::array<std::string_view, 10> kGemmKeys{
+    "n", "k", "fp8", "above", "up_to", "algorithm", "tile", "stages", "cluster", "note"};
 constexpr std::size_t kMaxWarnings = 20;
 
 std::size_t index_among(std::span<const std::string_view> words, std::string_view word) {
@@ -90,9 +93,13 @@ struct Reader {
   }
 };
 
-const Node* unknown_key(const Node& rule) {
-  const auto found = std::ranges::find_if(rule.children, [](const Node& member) {
-    return index_among(kRuleKeys, member.key) == kRuleKeys.size();
+std::span<const std::string_view> keys_of(const Operation& op) {
+  return op.fusion != nullptr ? std::span<const std::string_view>(kGemmKeys) : kRuleKeys;
+}
+
+const Node* unknown_key(const Node& rule, const Operation& op) {
+  const auto found = std::ranges::find_if(rule.children, [&](const Node& member) {
+    return index_among(keys_of(op), member.key) == keys_of(op).size();
   });
   return found == rule.children.end() ? nullptr : &*found;
 }
@@ -128,14 +135,49 @@ Profile read_profile(const Node& node, Tuning& tuning) {
       if (const auto rule = read_rule(item, *op, profile.machine.family, tuning.source)) {
         profile.rules[op].push_back(*rule);
       } else {
-        const Node& key = *unknown_key(item);
+        const Node& key = *unknown_key(item, *op);
         warn(tuning, key,
              fmt::format("a rule with the unknown key {} is ignored. Valid keys: {}",
-                         text::quote(key.key), fmt::join(kRuleKeys, ", ")));
+                         text::quote(key.key), fmt::join(keys_of(*op), ", ")));
       }
     }
   }
   return profile;
+}
+
+OwnRule read_grid(const Reader& reader, const Node& rule, jit::Family family) {
+  const auto parse_threads = [&](std::string_view word) {
+    const auto threads = static_cast<int>(text::parse_integer(word, "threads", 1, kMaxThreads));
+    check_threads(threads, family);
+    return threads;
+  };
+  // The plan bounds the blocks further, to those that can be resident together.
+  return OwnRule(Choice{.threads = reader.value(rule, "threads", parse_threads),
+                        .max_blocks = reader.integer(rule, "blocks", kMaxBlocks)});
+}
+
+OwnRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) {
+  const auto parse_fp8 = [](std::string_view word) { return text::parse_flag(word, "fp8"); };
+  const Product product{static_cast<std::size_t>(reader.integer(rule, "n", INT_MAX)),
+                        static_cast<std::size_t>(reader.integer(rule, "k", INT_MAX)),
+                        rule.find("fp8") != nullptr && reader.value(rule, "fp8", parse_fp8)};
+  const int stages = reader.integer(rule, "stages", gemm::kMaxStages);
+  const int cluster =
+      rule.find("cluster") != nullptr ? reader.integer(rule, "cluster", gemm::kMaxCluster) : 1;
+  const auto parse_tiling = [&](std::string_view word) {
+    Tiling wanted = gemm::parse_tile(word);
+    wanted.stages = stages;
+    wanted.cluster = cluster;
+    // A rule is passed over on a processor with too little shared memory for it.
+    const std::size_t most = gemm::shared_limit(jit::parse_target("sm90"));
+    for (const gemm::Offer& offer : gemm::offers(family, product.fp8)) {
+      const Tiling tiling{offer.tiling.m, offer.tiling.n, offer.tiling.k, stages, cluster};
+      if (gemm::matches(tiling, wanted) && gemm::can_run(family, tiling, product.fp8, most))
+        return tiling;
+    }
+    gemm::refuse_tiling(family, wanted, product.fp8, most);
+  };
+  return OwnRule(Choice{.tiling = reader.value(rule, "tile", parse_tiling)}, product);
 }
 
 /// Exact, unlike text::format_size.
@@ -198,22 +240,16 @@ std::optional<OwnRule> read_rule(const Node& rule, const Operation& op, jit::Fam
   const Reader reader{source};
   reader.expect(rule, Kind::object, "a rule");
   // It may be a condition, without which the rule would take calls that it is not meant for.
-  if (unknown_key(rule) != nullptr) return std::nullopt;
+  if (unknown_key(rule, op) != nullptr) return std::nullopt;
 
   const auto parse_method = [&](std::string_view word) {
     return op.method(parse_algorithm(word)).algorithm;
   };
-  const auto parse_threads = [&](std::string_view word) {
-    const auto threads = static_cast<int>(text::parse_integer(word, "threads", 1, kMaxThreads));
-    check_threads(threads, family);
-    return threads;
-  };
-  // The plan bounds the blocks further, to those that can be resident together.
-  OwnRule own(Choice{reader.value(rule, "algorithm", parse_method),
-                     reader.value(rule, "threads", parse_threads),
-                     reader.integer(rule, "blocks", kMaxBlocks)});
+  OwnRule own =
+      op.fusion != nullptr ? read_tiling(reader, rule, family) : read_grid(reader, rule, family);
+  own.algorithm = reader.value(rule, "algorithm", parse_method);
   own.line = rule.line;
-  own.reaches = reader.reaches(rule);
+  own.reaches = op.fusion != nullptr ? bit_of(Reach::plain) : reader.reaches(rule);
   own.max_bytes = reader.size(rule, "up_to").value_or(kAnySize);
   if (const auto above = reader.size(rule, "above")) {
     if (*above >= own.max_bytes) refuse_at(source, rule.line, "'above' must be less than 'up_to'");
@@ -229,12 +265,23 @@ std::string format_rule(const OwnRule& rule) {
     kinds.push_back(fmt::format(R"("{}")", kReachNames.at(i)));
   }
   std::string line = "{";
+  const bool is_gemm = rule.product.n != 0;
+  if (is_gemm) {
+    line += fmt::format(R"("n": {}, "k": {}, {})", rule.product.n, rule.product.k,
+                        rule.product.fp8 ? R"("fp8": true, )" : "");
+    kinds.clear();
+  }
   if (kinds.size() == 1) line += fmt::format(R"("buffers": {}, )", kinds[0]);
   if (kinds.size() == 2) line += fmt::format(R"("buffers": [{}], )", fmt::join(kinds, ", "));
   if (rule.min_bytes != 0)
     line += fmt::format(R"("above": {}, )", size_literal(rule.min_bytes - 1));
   if (rule.max_bytes != kAnySize)
     line += fmt::format(R"("up_to": {}, )", size_literal(rule.max_bytes));
+  if (is_gemm) {
+    return line + fmt::format(R"("algorithm": "{}", "tile": "{}", "stages": {}, "cluster": {}}})",
+                              name(rule.algorithm), gemm::tile_name(rule.tiling),
+                              rule.tiling.stages, rule.tiling.cluster);
+  }
   return line + fmt::format(R"("algorithm": "{}", "threads": {}, "blocks": {}}})",
                             name(rule.algorithm), rule.threads, rule.max_blocks);
 }

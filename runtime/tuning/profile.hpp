@@ -11,7 +11,7 @@ namespace jitccl::tuning {
 
 inline constexpr int kVersion = 1;
 /// Of one profile, which must fit a message between ranks.
-inline constexpr std::size_t kMaxRules = 500;
+inline constexpr std::size_t kMaxRules = 250;
 
 /// What a profile is for.
 struct Machine {

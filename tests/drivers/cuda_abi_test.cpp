@@ -15,6 +15,7 @@ COUNTERPART(jitccl::gpu::AccessDescription, CUmemAccessDesc);
 COUNTERPART(jitccl::cuda::LaunchAttribute, CUlaunchAttribute);
 COUNTERPART(jitccl::cuda::LaunchConfig, CUlaunchConfig);
 COUNTERPART(jitccl::cuda::Resource, CUdevResource);
+COUNTERPART(jitccl::TensorMap, CUtensorMap);
 #endif
 
 namespace jitccl::test {
@@ -54,6 +55,13 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_VALUE(cuda::kAttributeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   SAME_VALUE(cuda::kLaunchProgrammaticSerialization,
              CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  SAME_VALUE(cuda::kLaunchClusterDimension, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+  SAME_VALUE(cuda::kFunctionMaxDynamicSharedBytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  SAME_VALUE(cuda::kTensorOfBytes, CU_TENSOR_MAP_DATA_TYPE_UINT8);
+  SAME_VALUE(cuda::kTensorNotInterleaved, CU_TENSOR_MAP_INTERLEAVE_NONE);
+  SAME_VALUE(cuda::kTensorSwizzle128, CU_TENSOR_MAP_SWIZZLE_128B);
+  SAME_VALUE(cuda::kTensorPromote256, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  SAME_VALUE(cuda::kTensorFillZeros, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   SAME_VALUE(cuda::kResourceMultiprocessors, CU_DEV_RESOURCE_TYPE_SM);
   SAME_VALUE(cuda::kSplitIgnoringClusters, CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING);
   SAME_VALUE(cuda::kGreenContextDefaultStream, CU_GREEN_CTX_DEFAULT_STREAM);

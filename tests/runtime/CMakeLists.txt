@@ -3,13 +3,15 @@ jitccl_test_program(test_runtime
           collectives_test.cpp norm_test.cpp send_recv_test.cpp
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
           sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
+          gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp
   LIBRARIES jitccl_harness)
 
 jitccl_test(runtime test_runtime --test-suite=host)
 
 # Runs SUITES on a device, as JITCCL_DEVICE names it. They are skipped where it is missing.
 function(jitccl_device_test device suites)
-  string(REPLACE ":" "_" name "runtime_${device}")
+  string(REGEX MATCH "^[a-z]+" first "${suites}")
+  string(REPLACE ":" "_" name "${first}_${device}")
   jitccl_test(${name} test_runtime --test-suite=${suites})
   set_tests_properties(${name} PROPERTIES ${ARGN}
     ENVIRONMENT "JITCCL_DEVICE=${device};JITCCL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache")
@@ -17,13 +19,19 @@ endfunction()
 
 jitccl_device_test(cuda device,hardware,cuda LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(cuda:sm80 device,hardware LABELS gpu RESOURCE_LOCK gpu)
+jitccl_device_test(hip device,hardware LABELS gpu RESOURCE_LOCK gpu)
+foreach(device cuda cuda:sm80 hip)
+  jitccl_device_test(${device} "gemm,gemm hardware" LABELS gpu RESOURCE_LOCK gpu)
+endforeach()
 
 # Each family gets a seed of its own, since three of them run the same binaries.
 set(seed 0)
 foreach(family sm80 sm90 gfx942 gfx1250)
   math(EXPR seed "${seed} + 1")
-  jitccl_device_test(sim:${family} device LABELS sim
-                     ENVIRONMENT_MODIFICATION JITCCL_SIM_SEED=set:${seed})
+  foreach(suite device gemm)
+    jitccl_device_test(sim:${family} ${suite} LABELS sim
+                       ENVIRONMENT_MODIFICATION JITCCL_SIM_SEED=set:${seed})
+  endforeach()
 endforeach()
 
 # jitccl_example_test(NAME [ARGS...]) runs an example on the simulator, and on a GPU if there is one.
@@ -38,4 +46,5 @@ function(jitccl_example_test name)
 endfunction()
 
 jitccl_example_test(epilogue)
+jitccl_example_test(mlp)
 jitccl_example_test(ring "${PROJECT_SOURCE_DIR}/tools/examples/ring.cuh")

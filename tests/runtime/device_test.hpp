@@ -76,6 +76,10 @@ class DeviceProxy : public Device {
   std::vector<Function> load(std::string_view image, std::span<const std::string> names) override {
     return real_->load(image, names);
   }
+  void allow_shared_memory(void* function, std::size_t bytes) override {
+    real_->allow_shared_memory(function, bytes);
+  }
+  void describe(void* map, const Matrix& matrix) override { real_->describe(map, matrix); }
   void launch(const Launch& launch) override { real_->launch(launch); }
   std::uint64_t capture_id(Stream stream) override { return real_->capture_id(stream); }
   void order(Stream earlier, Stream later) override { real_->order(earlier, later); }

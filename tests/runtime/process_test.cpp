@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "runtime/device/backend.hpp"
-#include "tests/runtime/device_test.hpp"
+#include "tests/runtime/gemm_test.hpp"
 
 namespace jitccl::test {
 namespace {
@@ -86,6 +86,21 @@ TEST_SUITE("worker" * doctest::skip()) {
     everyone.together("end", [] {});
   }
 
+  TEST_CASE("fused GEMMs") {
+    NEEDS_DEVICE();
+    const auto job = bootstrap::from_launcher(environment_variable);
+    for (const Transport transport : {Transport::ipc, Transport::vmm}) {
+      Setup ranks = setup(job.world);
+      ranks.settings.transport = transport;
+      Rank rank =
+          join(job.group + (transport == Transport::ipc ? "/ipc" : "/vmm"), job.rank, ranks);
+      std::vector<Call> calls(kFusedOps.size());
+      std::ranges::transform(kFusedOps, calls.begin(),
+                             [](Op op) { return gemm_call(op, {6, 72, 24}); });
+      expect_right(rank, calls, /*in_graph=*/transport == Transport::vmm);
+    }
+  }
+
   TEST_CASE("public constructors") {
     auto first = Communicator::from_env();
     auto second = Communicator::from_env({.transport = Transport::vmm});
@@ -140,5 +155,10 @@ TEST_CASE("a process that dies is named, and the others make a new communicator"
 }
 
 TEST_SUITE_END();
+
+TEST_CASE("processes run the fused GEMMs over both transports" * doctest::test_suite("gemm")) {
+  NEEDS_DEVICE();
+  CHECK(run_workers(2, "fused GEMMs") == std::vector(2, 0));
+}
 
 }  // namespace jitccl::test

@@ -175,7 +175,7 @@ constexpr int kMutantRounds = 600;
 
 /// Small blocks, since a thread costs the same whether it has data or not.
 void shrink_grids(Rank& rank) {
-  for (const Operation* op : operations()) {
+  for (const Operation* op : collectives()) {
     for (const Method& method : op->methods) {
       rank.engine.topology.own_rules[op].emplace_back(Choice{method.algorithm, 64, 2});
     }

@@ -117,7 +117,7 @@ std::vector<Specialization> sample(std::size_t compiler) {
   constexpr std::array kOddWorlds{7, 5, 7, 3, 7, 1};
   std::vector<Specialization> chosen;
   std::size_t methods = compiler;
-  for (const Operation* op : operations()) {
+  for (const Operation* op : collectives()) {
     for (const Method& method : op->methods) {
       const auto choose = [&](int world) {
         const std::size_t turn = compiler + chosen.size();

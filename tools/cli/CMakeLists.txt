@@ -1,6 +1,6 @@
 add_executable(jitccl_cli
-  main.cpp command.cpp output.cpp progress.cpp selection.cpp users_code.cpp call.cpp
-  doctor.cpp warm.cpp show.cpp explain.cpp cache.cpp trial.cpp check.cpp bench.cpp
+  main.cpp command.cpp output.cpp progress.cpp selection.cpp gemm_selection.cpp users_code.cpp
+  call.cpp doctor.cpp warm.cpp show.cpp explain.cpp cache.cpp trial.cpp check.cpp bench.cpp
   tune.cpp tune_job.cpp tuned.cpp)
 set_target_properties(jitccl_cli PROPERTIES OUTPUT_NAME jitccl)
 target_link_libraries(jitccl_cli PRIVATE jitccl_harness fmt::fmt nlohmann_json::nlohmann_json

@@ -3,10 +3,12 @@
 #include <nlohmann/json.hpp>
 
 #include "jit/text.hpp"
+#include "runtime/gemm/operations.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/names.hpp"
 #include "tools/cli/output.hpp"
 #include "tools/cli/trial.hpp"
-#include "tools/harness/timing.hpp"
+#include "tools/harness/gemm_timing.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -37,17 +39,56 @@ Json time_call(harness::Rank& rank, harness::Call call, bool buffers_named, doub
           {"device", describe_place(rank)}};
 }
 
-void print_table(const Json& results) {
-  std::vector<Row> rows{
+Json time_gemm(harness::Rank& rank, const harness::Call& call) {
+  const Operation& op = operation(call.op);
+  const GemmShape shape = call.gemm.shape;
+  const Plan chosen = plan(op, rank.engine.topology,
+                           {.bytes = shape.m,
+                            .algorithm = call.algorithm,
+                            .product = {shape.n, shape.k, gemm::is_fp8(call.dtype)},
+                            .tiling = call.gemm.tiling});
+  const harness::GemmMeasurement measured = measure_gemm(rank, call);
+  const auto or_null = [](std::optional<double> us) { return us ? Json(*us) : Json(); };
+  return {{"op", op.name},
+          {"dtype", name(call.dtype)},
+          {"world", rank.world()},
+          {"shape", harness::describe(shape)},
+          {"layout", name(call.gemm.layout)},
+          {"algorithm", name(chosen.method->algorithm)},
+          {"tile", gemm::tile_name(chosen.tiling)},
+          {"stages", chosen.tiling.stages},
+          {"cluster", chosen.tiling.cluster},
+          {"us", measured.us},
+          {"cublas_us", or_null(measured.cublas_us)},
+          {"unfused_us", or_null(measured.unfused_us)},
+          {"wrong", measured.wrong},
+          {"device", describe_place(rank)}};
+}
+
+std::string time_of(const Json& us) {
+  return us.is_null() ? "-" : fmt::format("{:.2f}", us.get<double>());
+}
+
+void print_tables(const Json& results) {
+  std::vector<Row> collectives{
       {"op", "dtype", "ranks", "size", "buffers", "algorithm", "us", "floor", "wrong"}};
-  for (const Json& result : results) {
-    rows.push_back(
-        {result["op"], result["dtype"], result["world"].dump(), text::format_size(result["bytes"]),
-         result["buffers"], result["algorithm"], fmt::format("{:.2f}", result["us"].get<double>()),
-         fmt::format("{:.2f}", result["floor_us"].get<double>()), result["wrong"].dump()});
+  std::vector<Row> gemms{{"op", "dtype", "ranks", "shape", "layout", "algorithm", "tile", "stages",
+                          "cluster", "us", "cuBLASLt", "unfused", "wrong"}};
+  for (const Json& one : results) {
+    if (one.contains("shape")) {
+      gemms.push_back({one["op"], one["dtype"], one["world"].dump(), one["shape"], one["layout"],
+                       one["algorithm"], one["tile"], one["stages"].dump(), one["cluster"].dump(),
+                       time_of(one["us"]), time_of(one["cublas_us"]), time_of(one["unfused_us"]),
+                       one["wrong"].dump()});
+    } else {
+      collectives.push_back({one["op"], one["dtype"], one["world"].dump(),
+                             text::format_size(one["bytes"]), one["buffers"], one["algorithm"],
+                             time_of(one["us"]), time_of(one["floor_us"]), one["wrong"].dump()});
+    }
   }
-  print(fmt::format("{}ran on {}\n", table(rows, "llrrllrrr"),
-                    results.back()["device"].get<std::string>()));
+  if (collectives.size() > 1) print(table(collectives, "llrrllrrr"));
+  if (gemms.size() > 1) print(table(gemms, "llrrlllrrrrrr"));
+  print(fmt::format("ran on {}\n", results.back()["device"].get<std::string>()));
 }
 
 Status bench(const Arguments& arguments, const Settings& settings) {
@@ -56,8 +97,11 @@ Status bench(const Arguments& arguments, const Settings& settings) {
   Json results = Json::array();
   double bandwidth = 0;
   bool right = true;
-  for (Trial& trial : read_trials(arguments, settings, sizes)) {
-    if (bandwidth == 0) {
+  for (Trial& trial : read_trials(arguments, settings, sizes, {4096, 6144, 12288})) {
+    const auto is_gemm = [](const harness::Call& call) {
+      return operation(call.op).fusion != nullptr;
+    };
+    if (bandwidth == 0 && !std::ranges::all_of(trial.calls, is_gemm)) {
       harness::run_ranks({1, trial.setup.settings}, [&](harness::Rank& rank) {
         bandwidth = harness::copy_bandwidth(*rank.engine.device);
       });
@@ -65,14 +109,16 @@ Status bench(const Arguments& arguments, const Settings& settings) {
     trial.setup.partition = true;
     harness::run_ranks(trial.setup, [&](harness::Rank& rank) {
       for (const harness::Call& call : trial.calls) {
-        const Json result = time_call(rank, call, arguments.has("--buffers"), bandwidth);
+        const Json result = is_gemm(call)
+                                ? time_gemm(rank, call)
+                                : time_call(rank, call, arguments.has("--buffers"), bandwidth);
         if (rank.index() != 0) continue;
         right = right && result["wrong"] == 0;
         results.push_back(result);
       }
     });
   }
-  arguments.json() ? print_json(results) : print_table(results);
+  arguments.json() ? print_json(results) : print_tables(results);
   return right ? Status::done : Status::failed;
 }
 

@@ -6,7 +6,12 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/device/survey.hpp"
+#include "runtime/gemm/call.hpp"
+#include "runtime/gemm/operations.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/names.hpp"
+#include "templates/abi.cuh"
+#include "tools/cli/gemm_selection.hpp"
 #include "tools/cli/selection.hpp"
 #include "tools/cli/tuned.hpp"
 
@@ -36,7 +41,7 @@ Value pick(const std::vector<Value>& chosen, std::span<const Value> offered, Val
 Algorithm forced_algorithm(const Selection& selection, const Operation& op) {
   const Algorithm named =
       selection.algorithms.empty() ? Algorithm::automatic : selection.algorithms.front();
-  if (selection.stages.empty()) return named;
+  if (selection.stages.empty() || op.fusion != nullptr) return named;
   const int stages = selection.stages.front();
   for (const Method& method : op.methods) {
     if (method.stages != stages) continue;
@@ -46,11 +51,57 @@ Algorithm forced_algorithm(const Selection& selection, const Operation& op) {
                           op.method(named).stages, stages));
 }
 
+/// Those of an A100, an H100, an MI300X and, for gfx1250, a guess.
+constexpr std::array kUsualMultiprocessors{108, 132, 304, 256};
+
+void plan_gemm(Call& call, const Arguments& arguments, const Selection& selection) {
+  constexpr std::size_t kDefaultRows = 4096;
+  Topology& topology = call.topology;
+  if (arguments.has("--bytes")) usage_error("a GEMM takes --shape MxNxK, not --bytes");
+  const int sharers = topology.placement == Placement::shared ? topology.world : 1;
+  topology.max_blocks =
+      arguments.integer("--multiprocessors", 1, kMaxBlocks)
+          .value_or(kUsualMultiprocessors.at(static_cast<int>(topology.family)) / sharers);
+  topology.shared_bytes = gemm::shared_limit(call.target);
+  const DType dtype = pick(selection.dtypes, call.op->dtypes, DType::bf16);
+  GemmOptions options{.layout = or_else(selection.layouts, {WeightLayout::nk}).front(),
+                      .algorithm = call.request.algorithm,
+                      .tiling = tilings_of(selection).front()};
+  if (!selection.output_dtypes.empty()) options.output_dtype = selection.output_dtypes.front();
+  const GemmShape usual{kDefaultRows / topology.world * topology.world, 8192, 8192};
+  const gemm::Call product(*call.op, arguments.value("--shape", parse_gemm_shape).value_or(usual),
+                           dtype, options, topology.world);
+  call.request = product.request();
+  call.plan = plan(*call.op, topology, call.request);
+  call.plan.threads = gemm::threads_of(call.target, call.plan.tiling);
+  call.specialization = product.specialization(call.plan.choice());
+  if (gemm::reduces(*call.op) && topology.world > 1 &&
+      call.specialization.algorithm == Algorithm::unfused) {
+    call.activation = {};
+  }
+}
+
+void describe_gemm(const Call& call, Json& json) {
+  const GemmForm& form = call.specialization.gemm;
+  json.erase("bytes");
+  json.erase("buffers");
+  json["shape"] =
+      fmt::format("{}x{}x{}", call.request.bytes, call.request.product.n, call.request.product.k);
+  json["output_dtype"] = name(form.output);
+  json["layout"] = name(form.layout);
+  json["tile"] = gemm::tile_name(form.tiling);
+  json["stages"] = form.tiling.stages;
+  json["cluster"] = form.tiling.cluster;
+}
+
 }  // namespace
 
 std::vector<Option> call_options() {
   std::vector<Option> options = selector_options(Option::Kind::value);
   options.push_back({"--bytes", "Size of one rank's input, such as 8K or 64MiB (default 1M)"});
+  options.push_back({"--shape", "One rank's product in a GEMM, as MxNxK (default 4096x8192x8192)"});
+  options.push_back(
+      {"--multiprocessors", "Those that a rank has for a GEMM (default: the family's usual)"});
   options.push_back({"--buffers", "plain (default), registered or registered-in-place"});
   options.push_back({"--placement", "separate: a GPU a rank (default); shared: ranks share GPUs"});
   options.insert(options.end(), {tuning_file_option(), gpu_option()});
@@ -72,13 +123,19 @@ Call read_call(const Arguments& arguments, const Settings& settings) {
                    .world = selection.worlds.empty() ? kDefaultWorld : selection.worlds.front(),
                    .placement = shared ? Placement::shared : Placement::separate};
   apply_tuning(call.topology, arguments, settings);
+  call.activation = code_for(selection, op);
+  if (op.fusion != nullptr) {
+    plan_gemm(call, arguments, selection);
+    return call;
+  }
+  if (arguments.has("--shape")) usage_error(fmt::format("{} takes --bytes, not --shape", op.name));
   call.plan = plan(op, call.topology, call.request);
   call.specialization = {.op = op.id,
                          .algorithm = call.plan.method->algorithm,
                          .dtype = pick(selection.dtypes, op.dtypes, kUsual.dtype),
                          .reduce = pick(selection.reductions, op.reductions, kUsual.reduce),
                          .world = call.topology.world};
-  validate(call.specialization);
+  validate(call.specialization, call.activation);
   return call;
 }
 
@@ -94,7 +151,8 @@ Json describe(const Call& call) {
   json["target"] = call.target.arch;
   json["algorithm"] = name(call.specialization.algorithm);
   json["stages"] = call.plan.method->stages;
-  json["kernel"] = kernel_spec(call.target, call.specialization).name;
+  if (call.op->fusion != nullptr) describe_gemm(call, json);
+  json["kernel"] = kernel_spec(call.target, call.specialization, call.activation).name;
   return json;
 }
 

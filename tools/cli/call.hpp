@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "runtime/custom/spec.hpp"
 #include "runtime/ops/plan.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/output.hpp"
@@ -17,6 +18,7 @@ struct Call {
   Request request;
   Plan plan;
   Specialization specialization;
+  custom::CodeRef activation;  ///< If one was selected, and this kernel applies it.
 };
 
 std::vector<Option> call_options();

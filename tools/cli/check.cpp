@@ -16,10 +16,15 @@ std::vector<harness::Call> forms_of(const harness::Call& call, bool buffers_name
   std::vector<harness::Call> forms(2, call);
   forms[1].in_place = true;
   forms[1].data = harness::Data::awkward;
-  if (buffers_named) return forms;
-  for (const std::size_t plain : {0, 1}) {
-    forms.push_back(forms[plain]);
-    forms.back().buffers = harness::Buffers::registered;
+  harness::GemmCall& gemm = forms[1].gemm;
+  gemm.has_bias = gemm.keeps_input = gemm.has_scale_vectors = true;
+  if (!buffers_named) {
+    vary(forms, &harness::Call::buffers, {harness::Buffers::plain, harness::Buffers::registered});
+  }
+  // A shape that is quick to check would seldom get the fused kernel unasked.
+  const Operation& op = operation(call.op);
+  if (op.fusion != nullptr && op.id != Op::gemm && call.algorithm == Algorithm::automatic) {
+    vary(forms, &harness::Call::algorithm, {Algorithm::fused, Algorithm::unfused});
   }
   return forms;
 }
@@ -54,7 +59,8 @@ void check_trial(const Trial& trial, bool buffers_named, Tally& tally) {
 
 Status check(const Arguments& arguments, const Settings& settings) {
   Tally tally;
-  for (const Trial& trial : read_trials(arguments, settings, {8 * kKiB, 2 * kMiB})) {
+  for (const Trial& trial :
+       read_trials(arguments, settings, {8 * kKiB, 2 * kMiB}, {840, 272, 144})) {
     check_trial(trial, arguments.has("--buffers"), tally);
   }
   const std::size_t failed = tally.failed.size();

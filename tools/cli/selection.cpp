@@ -7,8 +7,12 @@
 #include <span>
 
 #include "jit/text.hpp"
+#include "runtime/custom/binding.hpp"
+#include "runtime/gemm/operations.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/names.hpp"
 #include "templates/abi.cuh"
+#include "tools/cli/gemm_selection.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -43,8 +47,12 @@ Selection offered_by(const std::vector<const Operation*>& ops) {
     all.dtypes.insert(all.dtypes.end(), op->dtypes.begin(), op->dtypes.end());
     all.reductions.insert(all.reductions.end(), op->reductions.begin(), op->reductions.end());
     for (const Method& method : op->methods) {
-      all.stages.push_back(method.stages);
+      if (op->fusion == nullptr) all.stages.push_back(method.stages);
       all.algorithms.push_back(method.algorithm);
+    }
+    for (int depth = gemm::kMinStages; op->fusion != nullptr && depth <= gemm::kMaxStages;
+         ++depth) {
+      all.stages.push_back(depth);
     }
   }
   std::ranges::sort(all.stages);
@@ -81,15 +89,8 @@ std::vector<Algorithm> algorithms_for(const Selection& selection, const Operatio
                                       jit::Family family, int world) {
   std::vector<Algorithm> wanted = selection.algorithms;
   if (leaves_algorithm_open(selection)) {
-    for (const Placement placement : {Placement::separate, Placement::shared}) {
-      std::ranges::copy(reachable_algorithms(op, {family, world, placement}),
-                        std::back_inserter(wanted));
-    }
-    for (const auto& [machine, rules, line] : selection.profiles) {
-      if (machine.family != family || machine.world != world) continue;
-      const Topology tuned{
-          .family = family, .world = world, .placement = machine.placement, .own_rules = rules};
-      std::ranges::copy(reachable_algorithms(op, tuned), std::back_inserter(wanted));
+    for (const Topology& topology : topologies_of(selection, family, world)) {
+      std::ranges::copy(reachable_algorithms(op, topology), std::back_inserter(wanted));
     }
   }
   std::vector<Algorithm> algorithms;
@@ -110,19 +111,29 @@ std::vector<Algorithm> algorithms_for(const Selection& selection, const Operatio
   return algorithms;
 }
 
-std::vector<Specialization> specializations(const Selection& selection, const Operation& op,
-                                            jit::Family family, int world) {
+std::vector<WarmItem> expand_collective(const Selection& selection, const jit::Target& target,
+                                        const Operation& op, int world) {
   constexpr Specialization kDefault;
-  std::vector<Specialization> all;
-  for (const Algorithm algorithm : algorithms_for(selection, op, family, world)) {
+  const custom::CodeRef code = code_for(selection, op);
+  std::vector<WarmItem> all;
+  for (const Algorithm algorithm : algorithms_for(selection, op, target.family, world)) {
     for (const DType dtype : chosen_of(op.dtypes, selection.dtypes, kDefault.dtype)) {
+      if (code && !is_users_kernel(code) && !takes_epilogue(op, dtype)) continue;
       for (const ReduceOp reduce :
            chosen_of(op.reductions, selection.reductions, kDefault.reduce)) {
-        all.push_back({op.id, algorithm, dtype, reduce, world});
+        const Specialization kernel{op.id, algorithm, dtype, reduce, world};
+        all.push_back({target, code ? canonical(kernel, code) : kernel, code});
       }
     }
   }
   return all;
+}
+
+bool admits_form(const Selection& selection, const GemmForm& form) {
+  return allows(selection.layouts, form.layout) && allows(selection.output_dtypes, form.output) &&
+         std::ranges::any_of(tilings_of(selection), [&](const Tiling& wanted) {
+           return gemm::matches(form.tiling, wanted);
+         });
 }
 
 std::vector<jit::Target> targets_of(const Selection& selection) {
@@ -144,16 +155,21 @@ std::vector<int> worlds_of(const Selection& selection) {
 
 std::vector<Option> selector_options(Option::Kind kind) {
   const Selection all = offered_by({});
-  return {
+  std::vector<Option> options{
       {"--arch", fmt::format("Target: {}, or a GPU's own, such as sm86", names_of(jit::kFamilies)),
        kind},
       {"--op", "Operation: " + names_of(operations()), kind},
       {"--dtype", "Element type: " + names_of(all.dtypes), kind},
       {"--reduce", "Reduction: " + names_of(all.reductions), kind},
       {"--world", fmt::format("Number of ranks: 1 to {}", kMaxRanks), kind},
-      {"--stages", "Stage count: " + names_of(all.stages), kind},
+      {"--stages",
+       fmt::format("Stage count: 1 or 2; of a GEMM's pipeline, {} to {}", gemm::kMinStages,
+                   gemm::kMaxStages),
+       kind},
       {"--algo", "Algorithm: " + names_of(all.algorithms), kind},
   };
+  add_gemm_options(options, kind);
+  return options;
 }
 
 Selection read_selection(const Arguments& arguments, const Operation* default_op) {
@@ -173,21 +189,42 @@ Selection read_selection(const Arguments& arguments, const Operation* default_op
   selection.reductions = read_among(arguments, "--reduce", parse_reduce, valid.reductions);
   selection.stages = read_among(arguments, "--stages", parse_stages, valid.stages);
   selection.algorithms = read_among(arguments, "--algo", parse_algorithm, valid.algorithms);
+  read_gemm_selection(arguments, selection);
   return selection;
+}
+
+custom::CodeRef code_for(const Selection& selection, const Operation& op) {
+  if (!selection.activation) return selection.code;
+  return custom::Access::code(
+      gemm::activation_epilogue(*selection.activation, op.fusion == nullptr));
+}
+
+std::vector<Topology> topologies_of(const Selection& selection, jit::Family family, int world) {
+  std::vector<Topology> all{{family, world, Placement::separate},
+                            {family, world, Placement::shared}};
+  for (const auto& [machine, rules, line] : selection.profiles) {
+    if (machine.family != family || machine.world != world) continue;
+    all.push_back(
+        {.family = family, .world = world, .placement = machine.placement, .own_rules = rules});
+  }
+  return all;
 }
 
 std::vector<WarmItem> expand(const Selection& selection) {
   std::vector<WarmItem> items;
+  std::optional<Error> refusal;
   for (const jit::Target& target : targets_of(selection)) {
     for (const Operation* op : operations()) {
       if (!allows(selection.ops, op)) continue;
       for (const int world : worlds_of(selection)) {
-        for (const Specialization& kernel : specializations(selection, *op, target.family, world)) {
-          items.push_back({target, kernel});
-        }
+        std::ranges::move(op->fusion != nullptr
+                              ? expand_gemm(selection, target, *op, world, refusal)
+                              : expand_collective(selection, target, *op, world),
+                          std::back_inserter(items));
       }
     }
   }
+  if (items.empty() && refusal) throw Error(*refusal);
   return items;
 }
 
@@ -200,10 +237,11 @@ bool admits(const Selection& selection, const WarmItem& item) {
   }
   const Operation& op = operation(kernel.op);
   return allows(selection.targets, item.target) && allows(selection.ops, &op) &&
-         allows(selection.worlds, kernel.world) &&
+         (op.id == Op::gemm || allows(selection.worlds, kernel.world)) &&
          (op.dtypes.empty() || allows(selection.dtypes, kernel.dtype)) &&
          (op.reductions.empty() || allows(selection.reductions, kernel.reduce)) &&
-         allows(selection.stages, op.method(kernel.algorithm).stages) &&
+         (op.fusion != nullptr ? admits_form(selection, kernel.gemm)
+                               : allows(selection.stages, op.method(kernel.algorithm).stages)) &&
          (leaves_algorithm_open(selection) || contains(selection.algorithms, kernel.algorithm));
 }
 

@@ -12,7 +12,8 @@ Status show(const Arguments& arguments, const Settings& settings) {
                                                "asm",    "key",      "resources"};
   const std::size_t listing = arguments.choice("--emit", listings).value_or(0);
   const Call call = read_call(arguments, settings);
-  const custom::CodeRef code = read_users_code(arguments);
+  custom::CodeRef code = read_users_code(arguments);
+  if (!code) code = call.activation;
   validate(call.specialization, code);
   const jit::KernelSpec spec = kernel_spec(call.target, call.specialization, code);
   const std::string text = jit::Jit(settings.jit).list(spec, static_cast<jit::Listing>(listing));

@@ -6,8 +6,10 @@
 #include <numeric>
 
 #include "jit/text.hpp"
+#include "runtime/gemm/call.hpp"
 #include "runtime/ops/arguments.hpp"
 #include "runtime/ops/names.hpp"
+#include "tools/cli/gemm_selection.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -21,15 +23,13 @@ bool splits_input(Op op) { return op == Op::reduce_scatter || op == Op::all_to_a
 using Extents = std::vector<std::size_t>;
 
 Extents parse_shape(std::string_view text) {
-  Extents shape;
-  std::int64_t room = kMaxElements;
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::size_t end = std::min(text.find_first_of("xX*", start), text.size());
-    const std::int64_t extent = text::parse_integer(
-        text.substr(start, end - start), "a dimension of a shape such as 128x8192", 0, room);
-    room /= std::max<std::int64_t>(extent, 1);
-    shape.push_back(extent);
-    start = end + 1;
+  Extents shape =
+      text::parse_extents(text, "a dimension of a shape such as 128x8192", 0, kMaxElements);
+  std::size_t room = kMaxElements;
+  for (const std::size_t extent : shape) {
+    if (extent > room)
+      usage_error(fmt::format("{} has more than 2^36 elements", text::quote(text)));
+    room /= std::max<std::size_t>(extent, 1);
   }
   return shape;
 }
@@ -41,23 +41,6 @@ harness::Buffers parse_buffers(std::string_view text) {
       fmt::format("unknown buffers {}; valid values: plain, registered", text::quote(text)));
 }
 
-template <class T>
-std::vector<T> or_else(const std::vector<T>& values, T usual) {
-  return values.empty() ? std::vector{usual} : values;
-}
-
-/// Replaces each call by one for every value.
-template <class T>
-void vary(std::vector<harness::Call>& calls, T harness::Call::* field,
-          const std::vector<T>& values) {
-  if (values.empty()) return;
-  std::vector<harness::Call> varied;
-  for (const harness::Call& call : calls) {
-    for (const T& value : values) varied.emplace_back(call).*field = value;
-  }
-  calls = std::move(varied);
-}
-
 std::vector<Algorithm> algorithms_of(const Selection& selection, const Operation& op) {
   std::vector<Algorithm> algorithms;
   const auto& named = selection.algorithms;
@@ -67,7 +50,7 @@ std::vector<Algorithm> algorithms_of(const Selection& selection, const Operation
     const bool wanted = std::ranges::count(named, method.algorithm) != 0 ||
                         (left_open && !selection.stages.empty());
     if (wanted &&
-        std::ranges::count(or_else(selection.stages, method.stages), method.stages) != 0) {
+        std::ranges::count(or_else(selection.stages, {method.stages}), method.stages) != 0) {
       algorithms.push_back(method.algorithm);
     }
   }
@@ -114,6 +97,7 @@ std::vector<T> offered(const std::vector<T>& chosen, std::span<const T> valid) {
 std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection& selection,
                                     const Operation& op, int world,
                                     const std::vector<std::uint64_t>& usual_sizes) {
+  if (selection.activation) usage_error("--activation is only for GEMMs here");
   const int most = Shape::kMaxDims;
   const int dim = arguments.integer("--dim", -most, most - 1).value_or(0);
   std::vector<harness::Call> calls;
@@ -138,6 +122,34 @@ std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection&
   return calls;
 }
 
+std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selection& selection,
+                                         const Operation& op, int world, GemmShape usual) {
+  using harness::GemmCall;
+  if (arguments.has("--bytes")) usage_error("a GEMM takes --shape MxNxK, not --bytes");
+  usual.m -= usual.m % world;
+  std::vector<GemmCall> forms{{.activation = selection.activation.value_or(Activation::none)}};
+  vary(forms, &GemmCall::shape, or_else(arguments.list("--shape", parse_gemm_shape), {usual}));
+  vary(forms, &GemmCall::layout, selection.layouts);
+  vary(forms, &GemmCall::fp8_output, selection.output_dtypes);
+  vary(forms, &GemmCall::tiling, tilings_of(selection));
+  std::vector<harness::Call> calls{{.op = op.id}};
+  vary(calls, &harness::Call::gemm, forms);
+  vary(calls, &harness::Call::dtype, selection.dtypes);
+  vary(calls, &harness::Call::buffers, arguments.list("--buffers", parse_buffers));
+  vary(calls, &harness::Call::algorithm, selection.algorithms);
+  std::erase_if(calls, [&](const harness::Call& call) {
+    return std::ranges::count(op.dtypes, call.dtype) == 0 ||
+           (call.algorithm != Algorithm::automatic &&
+            std::ranges::count(op.methods, call.algorithm, &Method::algorithm) == 0);
+  });
+  // A wrong shape is refused before any memory is allocated for it.
+  for (const harness::Call& call : calls) {
+    static_cast<void>(
+        gemm::Call(op, call.gemm.shape, call.dtype, {.layout = call.gemm.layout}, world));
+  }
+  return calls;
+}
+
 }  // namespace
 
 std::vector<Option> trial_options() {
@@ -146,7 +158,8 @@ std::vector<Option> trial_options() {
   options.insert(
       options.end(),
       {{"--device", "auto (default), cuda, hip, or sim:FAMILY; cuda:sm80 picks other templates"},
-       {"--shape", "One rank's input, such as 128x8192", Option::Kind::list},
+       {"--shape", "One rank's input, such as 128x8192; of a GEMM, its product as MxNxK",
+        Option::Kind::list},
        {"--bytes", "Size of one rank's input, such as 8K,64M", Option::Kind::list},
        {"--dim", "The dimension of --shape to join or split; -1 is the last (default 0)"},
        {"--fp8", "For all_reduce_rmsnorm: none (default), static or token"},
@@ -156,7 +169,8 @@ std::vector<Option> trial_options() {
 }
 
 std::vector<Trial> read_trials(const Arguments& arguments, const Settings& settings,
-                               const std::vector<std::uint64_t>& usual_sizes) {
+                               const std::vector<std::uint64_t>& usual_sizes,
+                               GemmShape usual_shape) {
   harness::allow_many_streams();
   const Selection selection = read_selection(arguments, &operation(Op::all_reduce));
   harness::Setup setup{.settings = settings};
@@ -167,11 +181,14 @@ std::vector<Trial> read_trials(const Arguments& arguments, const Settings& setti
       arguments.value("--transport", parse_transport).value_or(settings.transport);
 
   std::vector<Trial> trials;
-  for (const int world : or_else(selection.worlds, 2)) {
+  const int usual_world = selection.ops == std::vector{&operation(Op::gemm)} ? 1 : 2;
+  for (const int world : or_else(selection.worlds, {usual_world})) {
     setup.world = world;
     Trial& trial = trials.emplace_back(setup);
     for (const Operation* op : selection.ops) {
-      std::ranges::copy(calls_of(arguments, selection, *op, world, usual_sizes),
+      std::ranges::copy(op->fusion != nullptr
+                            ? gemm_calls_of(arguments, selection, *op, world, usual_shape)
+                            : calls_of(arguments, selection, *op, world, usual_sizes),
                         std::back_inserter(trial.calls));
     }
     if (trial.calls.empty())

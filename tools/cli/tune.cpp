@@ -6,6 +6,8 @@
 #include <thread>
 
 #include "jit/text.hpp"
+#include "runtime/gemm/plan.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/names.hpp"
 #include "runtime/tuning/file.hpp"
 #include "tools/cli/output.hpp"
@@ -24,13 +26,24 @@ using harness::Verdict;
 
 /// Fills the cache on all cores. The ranks would compile one kernel at a time.
 void compile_kernels(const TuneJob& job) {
+  const jit::Target& target = job.device->info().target;
   std::vector<jit::KernelSpec> specs;
   for (const int world : job.worlds) {
-    for (const auto& [op, reaches] : job.ops) {
-      for (const Method& method : op->methods) {
-        const Specialization kernel{
-            .op = op->id, .algorithm = method.algorithm, .dtype = job.dtype, .world = world};
-        specs.push_back(kernel_spec(job.device->info().target, canonical(kernel)));
+    for (const Series& series : job.series) {
+      const Operation& op = *series.op;
+      std::vector<Choice> choices;
+      for (const Method& method : op.methods) choices.push_back({method.algorithm});
+      if (op.fusion != nullptr) {
+        const Topology any{
+            .family = target.family, .world = world, .shared_bytes = gemm::shared_limit(target)};
+        choices = gemm::candidates(op, any, series.product.fp8);
+      }
+      for (const Choice& choice : choices) {
+        const Specialization kernel{op.id, choice.algorithm,         job.dtype, ReduceOp::sum,
+                                    world, {.tiling = choice.tiling}};
+        jit::KernelSpec spec = kernel_spec(target, canonical(kernel));
+        if (std::ranges::count(specs, spec.name, &jit::KernelSpec::name) == 0)
+          specs.push_back(std::move(spec));
       }
     }
   }
@@ -48,34 +61,53 @@ void compile_kernels(const TuneJob& job) {
 }
 
 std::size_t count_steps(const TuneJob& job) {
-  std::size_t series = 0;
-  for (const auto& [op, reaches] : job.ops) series += reaches.size();
-  return series * job.worlds.size() * job.sizes.size();
+  std::size_t steps = 0;
+  for (const Series& series : job.series)
+    steps += (series.rows.empty() ? job.sizes : series.rows).size();
+  return steps * job.worlds.size();
 }
 
 Json with_sample(Json json, const Sample& sample) {
   json["algorithm"] = name(sample.choice.algorithm);
-  json["threads"] = sample.choice.threads;
+  if (const Tiling& tiling = sample.choice.tiling; tiling.m != 0) {
+    json["tile"] = gemm::tile_name(tiling);
+    json["stages"] = tiling.stages;
+    json["cluster"] = tiling.cluster;
+  } else {
+    json["threads"] = sample.choice.threads;
+  }
   json["blocks"] = sample.blocks;
   json["us"] = sample.us;
   return json;
 }
 
-std::string summary_of(const Sample& sample) {
-  return fmt::format("{} {}x{}", name(sample.choice.algorithm), sample.blocks,
-                     sample.choice.threads);
+std::string summary_of(const Choice& choice, int blocks) {
+  const Tiling& tiling = choice.tiling;
+  if (tiling.m == 0) return fmt::format("{} {}x{}", name(choice.algorithm), blocks, choice.threads);
+  return fmt::format("{} {} s{} c{}", name(choice.algorithm), gemm::tile_name(tiling),
+                     tiling.stages, tiling.cluster);
+}
+std::string summary_of(const Sample& sample) { return summary_of(sample.choice, sample.blocks); }
+
+std::string size_of(const Series& series, std::size_t size) {
+  if (series.rows.empty()) return text::format_size(size);
+  return harness::describe(GemmShape{size, series.product.n, series.product.k});
 }
 
 Json call_of(const Series& series, int world, std::size_t bytes) {
-  return {{"op", series.op->name},
-          {"world", world},
-          {"bytes", bytes},
-          {"buffers", kReachNames.at(static_cast<int>(series.reach))}};
+  Json call{{"op", series.op->name}, {"world", world}};
+  if (series.rows.empty()) {
+    call["bytes"] = bytes;
+  } else {
+    call["shape"] = size_of(series, bytes);
+  }
+  call["buffers"] = kReachNames.at(static_cast<int>(series.reach));
+  return call;
 }
 
 std::string describe(const Series& series, int world, std::size_t bytes) {
   return fmt::format("{}, {}, {}, {}", series.op->name, count_of(world, "rank"),
-                     kReachNames.at(static_cast<int>(series.reach)), text::format_size(bytes));
+                     kReachNames.at(static_cast<int>(series.reach)), size_of(series, bytes));
 }
 
 /// What rank 0 has seen, in both forms at once.
@@ -97,7 +129,7 @@ class Report {
     result["device"] = describe_place(rank);
     results_.push_back(std::move(result));
     rows_.push_back({call["op"], std::to_string(rank.world()), call["buffers"],
-                     text::format_size(verdict.bytes), summary_of(verdict.built_in),
+                     size_of(series, verdict.bytes), summary_of(verdict.built_in),
                      fmt::format("{:.2f}", verdict.built_in.us),
                      verdict.winner ? summary_of(best) : "-",
                      verdict.winner ? fmt::format("{:.2f}", best.us) : "-"});
@@ -115,11 +147,9 @@ class Report {
       where = describe(*setback.series, world, setback.bytes);
     }
     if (const auto& choice = setback.choice) {
-      failure["algorithm"] = name(choice->algorithm);
-      failure["threads"] = choice->threads;
-      failure["blocks"] = choice->max_blocks;
-      where += fmt::format(", {} with {} threads and up to {}", name(choice->algorithm),
-                           choice->threads, count_of(choice->max_blocks, "block"));
+      failure = with_sample(failure, {*choice, choice->max_blocks});
+      failure.erase("us");
+      where += ", " + summary_of(*choice, choice->max_blocks);
     }
     failure["error"] = setback.error;
     failures_.push_back(std::move(failure));
@@ -135,8 +165,9 @@ class Report {
                   {"results", results_},
                   {"measurements", measurements_}});
     } else if (!results_.empty()) {
-      print(fmt::format("{}shapes are blocks x threads; ran on {}\n", table(rows_, "lrlrlrlr"),
-                        results_.back()["device"].get<std::string>()));
+      print(fmt::format(
+          "{}shapes are blocks x threads, or a tile with its stages and cluster; ran on {}\n",
+          table(rows_, "lrlrlrlr"), results_.back()["device"].get<std::string>()));
       if (!saved_.empty()) print(fmt::format("wrote {}\n", saved_));
     }
     return failures_.empty() ? Status::done : Status::failed;
@@ -157,9 +188,10 @@ void save(const std::string& path, const tuning::Machine& machine, const std::ve
   tuning::update(path, [&](std::string_view old) {
     std::string text(old);
     for (const Series& series : all) {
-      const bool is_whole = series.verdicts.size() == job.sizes.size();
-      text = tuning::merge(text, path, machine, *series.op,
-                           findings_of(series.verdicts, series.reach, job.open_ended && is_whole));
+      const bool is_whole = series.rows.empty() && series.verdicts.size() == job.sizes.size();
+      text = tuning::merge(
+          text, path, machine, *series.op,
+          findings_of(series.verdicts, series.reach, job.open_ended && is_whole, series.product));
     }
     return text;
   });
@@ -179,10 +211,7 @@ void start_ranks(const TuneJob& job, int world, const std::function<void(harness
 /// Returns whether this process saw the sweep through without a setback.
 bool tune_world(const TuneJob& job, int world, Report& report) {
   const int lead = job.membership ? job.membership->rank : 0;
-  std::vector<Series> all;
-  for (const auto& [op, reaches] : job.ops) {
-    for (const Reach reach : reaches) all.push_back({op, reach});
-  }
+  std::vector<Series> all = job.series;
   std::optional<tuning::Machine> machine;
   bool smooth = true;
   const auto on_verdict = [&](const harness::Rank& rank, const Series& series) {
@@ -195,7 +224,8 @@ bool tune_world(const TuneJob& job, int world, Report& report) {
     report.add(world, setback);
   };
   const auto make_stopwatch = [&](harness::Rank& rank, const Series& series) {
-    return std::make_unique<harness::DeviceStopwatch>(rank, *series.op, job.dtype, series.reach);
+    return std::make_unique<harness::DeviceStopwatch>(rank, *series.op, job.dtype, series.reach,
+                                                      series.product);
   };
   run_sweep({.sizes = job.sizes,
              .space = job.space,

@@ -6,9 +6,11 @@
 
 #include "jit/text.hpp"
 #include "runtime/device/backend.hpp"
+#include "runtime/gemm/call.hpp"
+#include "runtime/gemm/operations.hpp"
 #include "runtime/ops/names.hpp"
 #include "runtime/tuning/file.hpp"
-#include "tools/cli/selection.hpp"
+#include "tools/cli/gemm_selection.hpp"
 #include "tools/harness/stopwatch.hpp"
 
 namespace jitccl::cli {
@@ -46,25 +48,66 @@ std::vector<Reach> reaches_of(const Arguments& arguments) {
   return sorted_set(arguments.list("--buffers", tuning::parse_reach));
 }
 
+/// A series for each N and K of --shape.
+void add_gemm(const Operation& op, const std::vector<GemmShape>& shapes, TuneJob& job) {
+  const std::size_t first = job.series.size();
+  for (const GemmShape& shape : shapes) {
+    if (shape.m == 0) usage_error("--shape needs at least one row");
+    const Product product{shape.n, shape.k, gemm::is_fp8(job.dtype)};
+    const auto own = std::span(job.series).subspan(first);
+    const auto found = std::ranges::find(own, product, &harness::Series::product);
+    harness::Series& series = found != own.end() ? *found : job.series.emplace_back(&op);
+    series.product = product;
+    series.rows.push_back(shape.m);
+    series.rows = sorted_set(series.rows);
+  }
+}
+
 void choose_operations(const Arguments& arguments, const Selection& selection, TuneJob& job) {
   const auto& named = job.space.algorithms;
   const auto is_wanted = [&](const Method& method) {
     return named.empty() || std::ranges::count(named, method.algorithm) != 0;
   };
+  const auto shapes = arguments.list("--shape", parse_gemm_shape);
   for (const Operation* op : operations()) {
     const bool is_named = std::ranges::count(selection.ops, op) != 0;
     if (!is_named && !selection.ops.empty()) continue;
     std::vector<Reach> reaches = reaches_of(arguments);
     std::erase_if(reaches, [&](Reach reach) { return !harness::can_have(op->id, reach); });
     std::string_view obstacle;
-    if (reaches.empty()) obstacle = "has no rules for these --buffers";
-    if (std::ranges::none_of(op->methods, is_wanted)) obstacle = "has no such --algo";
-    if (std::ranges::count(op->dtypes, job.dtype) == 0) obstacle = "does not take this --dtype";
-    if (op->methods.size() < 2) obstacle = "has one form, so there is nothing to tune";
-    if (obstacle.empty()) job.ops.emplace_back(op, reaches);
-    if (!obstacle.empty() && is_named) usage_error(fmt::format("{} {}", op->name, obstacle));
+    if (op->fusion != nullptr) {
+      if (shapes.empty()) obstacle = "needs --shape MxNxK";
+    } else if (op->methods.size() < 2) {
+      obstacle = "has one form, so there is nothing to tune";
+    } else if (reaches.empty()) {
+      obstacle = "has no rules for these --buffers";
+    } else if (!shapes.empty() && !arguments.has("--bytes")) {
+      obstacle = "takes --bytes, not --shape";
+    }
+    if (obstacle.empty() && std::ranges::none_of(op->methods, is_wanted))
+      obstacle = "has no such --algo";
+    if (obstacle.empty() && std::ranges::count(op->dtypes, job.dtype) == 0)
+      obstacle = "does not take this --dtype";
+    if (!obstacle.empty()) {
+      if (is_named) usage_error(fmt::format("{} {}", op->name, obstacle));
+    } else if (op->fusion != nullptr) {
+      add_gemm(*op, shapes, job);
+    } else {
+      for (const Reach reach : reaches) job.series.push_back({op, reach});
+    }
   }
-  if (job.ops.empty()) usage_error("no operation matches all of --dtype, --algo and --buffers");
+  if (job.series.empty()) usage_error("no operation matches all of --dtype, --algo and --buffers");
+}
+
+void check_shapes(const TuneJob& job) {
+  for (const harness::Series& series : job.series) {
+    for (const std::size_t rows : series.rows) {
+      for (const int world : job.worlds) {
+        static_cast<void>(gemm::Call(*series.op, {rows, series.product.n, series.product.k},
+                                     job.dtype, {}, world));
+      }
+    }
+  }
 }
 
 std::optional<std::filesystem::path> output_of(const Arguments& arguments,
@@ -112,6 +155,7 @@ std::vector<Option> tune_options() {
       options.end(),
       {{"--dtype", "The element type to time with (default bf16); the rules serve all"},
        {"--bytes", "Sizes of one rank's input, such as 8K,64M (default: 4K to 64M)", list},
+       {"--shape", "One rank's products in GEMMs, such as 4096x6144x12288", list},
        {"--buffers", "plain, registered, registered-in-place (default: the first two)", list},
        {"--threads", "Threads a block to try, such as 96,256,512", list},
        {"--blocks", "Bounds on the number of blocks to try, such as 16,32", list},
@@ -157,6 +201,7 @@ TuneJob read_tune_job(const Arguments& arguments, const Settings& settings) {
   job.worlds = sorted_set(selection.worlds.empty() ? usual_worlds(choice.backend->device_count())
                                                    : selection.worlds);
   if (job.membership) job.worlds = {job.membership->world};
+  check_shapes(job);
   if (job.output) tuning::check_updatable(*job.output);
   return job;
 }

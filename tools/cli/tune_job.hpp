@@ -5,7 +5,7 @@
 #include "runtime/bootstrap/launcher.hpp"
 #include "runtime/device/device.hpp"
 #include "tools/cli/command.hpp"
-#include "tools/harness/search.hpp"
+#include "tools/harness/sweep.hpp"
 
 namespace jitccl::cli {
 
@@ -16,7 +16,7 @@ struct TuneJob {
   /// If a launcher started this process as one of several ranks.
   std::optional<bootstrap::Membership> membership;
   std::vector<int> worlds;
-  std::vector<std::pair<const Operation*, std::vector<Reach>>> ops;
+  std::vector<harness::Series> series;
   std::vector<std::size_t> sizes;  ///< In rising order.
   bool open_ended = false;         ///< They stand for all sizes.
   DType dtype = DType::bf16;

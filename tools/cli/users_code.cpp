@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 namespace jitccl::cli {
 namespace {
 
@@ -25,18 +27,20 @@ CodeRef read_file(const Arguments& arguments, Role role,
 }  // namespace
 
 void add_code_options(std::vector<Option>& options) {
-  options.push_back({"--epilogue", "A file with an epilogue to compile into the reduction, or -"});
+  options.push_back(
+      {"--epilogue", "A file with an epilogue to compile into a reduction or GEMM, or -"});
   options.push_back({"--kernel", "A file with a kernel template of your own, or -"});
   options.push_back(
       {"--constant", "NAME=NUMBER: an int parameter of that template", Option::Kind::list});
 }
 
 CodeRef read_users_code(const Arguments& arguments) {
-  CodeRef kernel = read_file(arguments, Role::kernel,
-                             {"--epilogue", "--from", "--op", "--reduce", "--stages", "--algo"});
+  CodeRef kernel =
+      read_file(arguments, Role::kernel,
+                {"--epilogue", "--from", "--op", "--reduce", "--stages", "--algo", "--activation"});
   if (!kernel) {
     if (arguments.has("--constant")) usage_error("--constant needs --kernel");
-    return read_file(arguments, Role::epilogue, {"--from"});
+    return read_file(arguments, Role::epilogue, {"--from", "--activation"});
   }
   const auto set = [&](std::string_view item) { return kernel = with_constants(kernel, item); };
   static_cast<void>(arguments.list("--constant", set));
@@ -46,7 +50,12 @@ CodeRef read_users_code(const Arguments& arguments) {
 std::vector<WarmItem> expand(Selection selection, const CodeRef& code) {
   // What is asked for by name must be possible. What is left open narrows to what is.
   constexpr Specialization kUsual;
-  for (const DType dtype : selection.dtypes) validate({.dtype = dtype}, code);
+  const bool has_gemm =
+      selection.ops.empty() || std::ranges::any_of(selection.ops, &Operation::fusion);
+  for (const DType dtype : selection.dtypes) {
+    if (is_users_kernel(code) || !has_gemm || dtype != DType::f8_e4m3)
+      validate({.dtype = dtype}, code);
+  }
   for (const Operation* op : selection.ops) {
     validate({op->id, op->methods.front().algorithm}, code);
   }
@@ -57,13 +66,8 @@ std::vector<WarmItem> expand(Selection selection, const CodeRef& code) {
     selection.algorithms = {kUsual.algorithm};
     selection.reductions = {kUsual.reduce};
   }
-  std::vector<WarmItem> items;
-  for (const auto& [target, kernel, none] : expand(selection)) {
-    if (is_users_kernel(code) || takes_epilogue(operation(kernel.op), kernel.dtype)) {
-      items.push_back({target, canonical(kernel, code), code});
-    }
-  }
-  return items;
+  selection.code = code;
+  return expand(selection);
 }
 
 }  // namespace jitccl::cli

@@ -132,6 +132,13 @@ void Batch::enqueue() {
   for (std::size_t call = 0; call < size(); ++call) enqueue(call, rank_.stream);
 }
 
+void Batch::rehearse() {
+  for (std::size_t call = 0; call < size(); ++call) {
+    if (operation(jobs_[call].call.op).fusion != nullptr) enqueue(call, rank_.stream);
+  }
+  rank_.comm.synchronize(rank_.stream);
+}
+
 void Batch::scribble(std::size_t call, Stream stream) {
   const Job& job = jobs_[call];
   if (job.call.in_place || job.call.offset != 0 || job.inputs.empty()) return;
@@ -205,6 +212,7 @@ std::vector<Mistake> Batch::run(std::uint64_t seed, bool in_graph) {
     enqueue();
     return verify();
   }
+  rehearse();
   const Queue::Replay replay = rank_.queue->capture([&] { enqueue(); });
   std::vector<Mistake> mistakes;
   for (const std::uint64_t round : {seed, ~seed}) {

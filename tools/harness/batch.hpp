@@ -35,6 +35,8 @@ class Batch {
   void enqueue(std::size_t call, Stream stream);
   /// Enqueues every call on the rank's stream.
   void enqueue();
+  /// Runs the GEMMs once, as their workspace cannot grow during a capture. It spoils the outputs.
+  void rehearse();
   /// Enqueues junk over a call's input, as a caller may once the call is over.
   void scribble(std::size_t call, Stream stream);
   /// Waits for the rank's stream, and compares every output and guard byte.

@@ -111,6 +111,13 @@ Bits to_e4m3(double value, bool fnuz) {
   return std::signbit(value) && (!fnuz || code != 0) ? code | 0x80 : code;
 }
 
+double from_e4m3(Bits bits, bool fnuz) {
+  const auto exponent = static_cast<int>(bits >> 3 & 15);
+  const double magnitude =
+      std::ldexp((bits & 7) + (exponent != 0 ? 8 : 0), std::max(exponent, 1) - (fnuz ? 11 : 10));
+  return (bits & 0x80) != 0 ? -magnitude : magnitude;
+}
+
 bool is_nan(Bits bits, DType dtype) {
   return dtype != DType::i32 && std::isnan(to_double(bits, dtype));
 }

@@ -21,6 +21,8 @@ double to_double(Bits bits, DType dtype);
 Bits from_double(double value, DType dtype);
 /// The same for e4m3, saturating.
 Bits to_e4m3(double value, bool fnuz);
+/// Not for its NaN.
+double from_e4m3(Bits bits, bool fnuz);
 bool is_nan(Bits bits, DType dtype);
 
 /// Element `index` of a rank's input: a pure function, so every rank knows every input.

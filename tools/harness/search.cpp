@@ -6,6 +6,8 @@
 #include <limits>
 #include <utility>
 
+#include "runtime/gemm/plan.hpp"
+
 namespace jitccl::harness {
 namespace {
 
@@ -22,7 +24,7 @@ std::vector<int> usual_threads(jit::Family family) {
 
 bool same_launch(const Sample& a, const Sample& b) {
   return a.choice.algorithm == b.choice.algorithm && a.choice.threads == b.choice.threads &&
-         a.blocks == b.blocks;
+         a.choice.tiling == b.choice.tiling && a.blocks == b.blocks;
 }
 
 bool beats(const Sample& challenger, const Sample& built_in, double margin = kMargin) {
@@ -32,10 +34,11 @@ bool beats(const Sample& challenger, const Sample& built_in, double margin = kMa
 }  // namespace
 
 Search::Search(const Operation& op, Topology topology, Reach reach, Space space,
-               Stopwatch& stopwatch, std::vector<Algorithm> broken)
+               Stopwatch& stopwatch, std::vector<Algorithm> broken, Product product)
     : op_(op),
       topology_(std::move(topology)),
       reach_(reach),
+      product_(product),
       space_(std::move(space)),
       stopwatch_(stopwatch),
       broken_(std::move(broken)),
@@ -59,14 +62,10 @@ Verdict Search::at(std::size_t bytes) {
   const bool is_first = verdict_.bytes == 0;
   stopwatch_.load(bytes);
   verdict_ = {.bytes = bytes};
-  const Rule& rule = *plan(op_, topology_, {bytes, reach_}).rule;
-  const Choice usual{rule.algorithm, rule.threads, rule.max_blocks};
+  const Choice usual = plan(op_, topology_, request()).choice();
   const bool is_broken = std::ranges::count(broken_, usual.algorithm) != 0;
   verdict_.built_in = is_broken ? untimed(usual) : time(usual, Effort::quick);
-  for (const Algorithm algorithm : space_.algorithms) try_threads(algorithm);
-  if (space_.blocks.empty()) {
-    for (const Algorithm algorithm : space_.algorithms) try_fewer_blocks(algorithm);
-  }
+  op_.fusion != nullptr ? try_tilings() : try_grids();
   if (last_winner_) screen(*last_winner_);
   hold_final();
   last_winner_.reset();
@@ -80,9 +79,9 @@ Verdict Search::at(std::size_t bytes) {
 
 Sample Search::untimed(const Choice& choice) const {
   Topology forced = topology_;
-  forced.own_rules[&op_] = {OwnRule(choice)};
+  forced.own_rules[&op_] = {OwnRule(choice, product_)};
   return {.choice = choice,
-          .blocks = plan(op_, forced, {verdict_.bytes, reach_}).blocks,
+          .blocks = plan(op_, forced, request()).blocks,
           .us = std::numeric_limits<double>::quiet_NaN()};
 }
 
@@ -122,6 +121,23 @@ std::vector<Sample> Search::ranking(Algorithm algorithm) const {
   return samples;
 }
 
+Request Search::request() const {
+  return {.bytes = verdict_.bytes, .reach = reach_, .product = product_};
+}
+
+void Search::try_grids() {
+  for (const Algorithm algorithm : space_.algorithms) try_threads(algorithm);
+  if (space_.blocks.empty()) {
+    for (const Algorithm algorithm : space_.algorithms) try_fewer_blocks(algorithm);
+  }
+}
+
+void Search::try_tilings() {
+  for (const Choice& choice : gemm::candidates(op_, topology_, product_.fp8)) {
+    if (std::ranges::count(space_.algorithms, choice.algorithm) != 0) screen(choice);
+  }
+}
+
 void Search::try_threads(Algorithm algorithm) {
   const auto bounds = space_.blocks.empty() ? std::vector{topology_.max_blocks} : space_.blocks;
   const double first = screen({algorithm, space_.threads.front(), bounds.front()});
@@ -144,14 +160,12 @@ void Search::try_fewer_blocks(Algorithm algorithm) {
 }
 
 std::vector<Choice> Search::finalists() const {
-  const std::optional<Sample> last =
-      last_winner_ ? std::optional(untimed(*last_winner_)) : std::nullopt;
   std::vector<Choice> choices;
   for (const Sample& sample : ranking()) {
     // Quick timings are rough, so half the margin will do here.
     if (!beats(sample, verdict_.built_in, kMargin / 2)) break;
-    if (last && same_launch(sample, *last)) {
-      choices.push_back(last->choice);
+    if (last_winner_ && same_launch(sample, untimed(*last_winner_))) {
+      choices.push_back(*last_winner_);
     } else if (choices.size() < kFinalists) {
       choices.push_back(sample.choice);
     }
@@ -180,14 +194,14 @@ void Search::hold_final() {
 }
 
 std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, Reach reach,
-                                         bool open_ended) {
+                                         bool open_ended, Product product) {
   std::vector<tuning::Finding> findings;
   std::size_t before = 0;
   for (const Verdict& verdict : verdicts) {
     const std::size_t above = before >= verdict.bytes / 4 ? before : verdict.bytes / 2;
     before = verdict.bytes;
     if (std::isnan(verdict.built_in.us)) continue;
-    findings.push_back({reach, above + 1, verdict.bytes});
+    findings.push_back({reach, above + 1, verdict.bytes, std::nullopt, product});
     if (verdict.winner) findings.back().choice = verdict.winner->choice;
     if (open_ended && &verdict == &verdicts.front()) findings.back().min_bytes = 0;
     if (open_ended && &verdict == &verdicts.back()) findings.back().max_bytes = kAnySize;

@@ -55,7 +55,7 @@ class Search {
  public:
   /// The `broken` algorithms are never run, even as the built-in choice.
   Search(const Operation& op, Topology topology, Reach reach, Space space, Stopwatch& stopwatch,
-         std::vector<Algorithm> broken = {});
+         std::vector<Algorithm> broken = {}, Product product = {});
 
   /// Sizes must come in rising order.
   Verdict at(std::size_t bytes);
@@ -70,6 +70,9 @@ class Search {
   double screen(const Choice& choice);
   /// The quick samples, fastest first: of one algorithm, or of all.
   [[nodiscard]] std::vector<Sample> ranking(Algorithm algorithm = Algorithm::automatic) const;
+  [[nodiscard]] Request request() const;
+  void try_grids();
+  void try_tilings();
   void try_threads(Algorithm algorithm);
   void try_fewer_blocks(Algorithm algorithm);
   [[nodiscard]] std::vector<Choice> finalists() const;
@@ -78,6 +81,7 @@ class Search {
   const Operation& op_;
   Topology topology_;
   Reach reach_;
+  Product product_;
   Space space_;
   Stopwatch& stopwatch_;
   Verdict verdict_;
@@ -90,6 +94,6 @@ class Search {
 /// The sizes that each verdict speaks for: down to the size before it or, if that is less than a
 /// quarter of its own, to half its own. With `open_ended`, the first and last have no outer bound.
 std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, Reach reach,
-                                         bool open_ended);
+                                         bool open_ended, Product product = {});
 
 }  // namespace jitccl::harness

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "tools/harness/timing.hpp"
+#include "tools/harness/gemm_timing.hpp"
 
 namespace jitccl::harness {
 namespace {
@@ -18,13 +18,15 @@ constexpr std::size_t kCarefulFactor = 4;
 }  // namespace
 
 bool can_have(Op op, Reach reach) {
-  return reach != Reach::registered_in_place || op == Op::all_reduce || op == Op::all_to_all ||
-         op == Op::broadcast;
+  return reach != Reach::registered_in_place || op == Op::all_reduce ||
+         op == Op::all_reduce_rmsnorm || op == Op::all_to_all || op == Op::broadcast;
 }
 
-DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach)
+DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach,
+                                 Product product)
     : rank_(rank),
       op_(op),
+      product_(product),
       call_{.op = op.id,
             .dtype = dtype,
             .buffers = reach == Reach::plain ? Buffers::plain : Buffers::registered,
@@ -40,21 +42,28 @@ void DeviceStopwatch::load(std::size_t bytes) {
   call_.count = bytes_ / size_of(call_.dtype);
   if (op_.id == Op::all_reduce_rmsnorm)
     call_.rows = call_.count / std::gcd(call_.count, kUsualHidden);
+  call_.gemm.shape = {bytes, product_.n, product_.k};
   batch_.reset();
   batch_ = std::make_unique<Batch>(rank_, std::vector{call_});
   batch_->load(1);
 }
 
 void DeviceStopwatch::impose(const Choice& choice) {
-  rank_.engine.topology.own_rules[&op_] = {OwnRule(choice)};
+  rank_.engine.topology.own_rules[&op_] = {OwnRule(choice, product_)};
   // The kernel is loaded before the capture starts. The batch has loaded those that send.
-  if (op_.id != Op::send_recv) rank_.comm.prepare(op_.id, call_.dtype);
+  if (op_.fusion != nullptr) {
+    batch_->rehearse();
+  } else if (op_.id != Op::send_recv) {
+    rank_.comm.prepare(op_.id, call_.dtype);
+  }
 }
 
 double DeviceStopwatch::time(const Choice& choice, Effort effort) {
   impose(choice);
-  const std::size_t calls = std::clamp(kQuickGraphBytes / bytes_, kFewestCalls, kMostCalls) *
-                            (effort == Effort::careful ? kCarefulFactor : 1);
+  std::size_t calls = op_.fusion != nullptr
+                          ? repeats_for(call_.gemm.shape, rank_.world()) / kCarefulFactor + 1
+                          : std::clamp(kQuickGraphBytes / bytes_, kFewestCalls, kMostCalls);
+  if (effort == Effort::careful) calls *= kCarefulFactor;
   return time_in_graph(rank_, static_cast<int>(calls), [&] { batch_->enqueue(); });
 }
 

@@ -15,7 +15,7 @@ bool can_have(Op op, Reach reach);
 /// steps are collective.
 class DeviceStopwatch final : public Stopwatch {
  public:
-  DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach);
+  DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach, Product product = {});
   DeviceStopwatch(const DeviceStopwatch&) = delete;
   DeviceStopwatch& operator=(const DeviceStopwatch&) = delete;
   ~DeviceStopwatch() override;
@@ -29,6 +29,7 @@ class DeviceStopwatch final : public Stopwatch {
 
   Rank& rank_;
   const Operation& op_;
+  Product product_;
   Call call_;
   std::size_t bytes_ = 0;
   std::unique_ptr<Batch> batch_;

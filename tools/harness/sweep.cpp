@@ -18,9 +18,9 @@ void search_the_rest(const Sweep& sweep, Rank& rank, std::vector<Series>& all, P
     if (leads) position.series = &all[index];
     const auto stopwatch = sweep.make_stopwatch(rank, series);
     Search search(*series.op, rank.engine.topology, series.reach, sweep.space, *stopwatch,
-                  series.broken);
+                  series.broken, series.product);
     try {
-      for (const std::size_t bytes : std::span(sweep.sizes).subspan(series.verdicts.size())) {
+      for (const std::size_t bytes : sweep.sizes_of(series).subspan(series.verdicts.size())) {
         Verdict verdict = search.at(bytes);
         if (!leads) continue;
         all[index].verdicts.push_back(std::move(verdict));
@@ -44,9 +44,9 @@ void run_sweep(const Sweep& sweep, std::vector<Series>& all) {
       return;
     } catch (const std::exception& error) {
       Series* const series = position.series;
-      const std::size_t done = series != nullptr ? series->verdicts.size() : sweep.sizes.size();
-      sweep.on_setback({series, done < sweep.sizes.size() ? sweep.sizes[done] : 0, position.choice,
-                        error.what()});
+      const auto left = series != nullptr ? sweep.sizes_of(*series).subspan(series->verdicts.size())
+                                          : std::span<const std::size_t>();
+      sweep.on_setback({series, left.empty() ? 0 : left.front(), position.choice, error.what()});
       if (series == nullptr || !sweep.can_restart) return;
       if (position.choice) series->broken.push_back(position.choice->algorithm);
       series->given_up = !position.choice;

@@ -14,6 +14,9 @@ struct Series {
   std::vector<Verdict> verdicts;  ///< Of the first sizes.
   std::vector<Algorithm> broken;  ///< They failed once, and each try could cost a deadline.
   bool given_up = false;
+  // A GEMM has these, and its rows take the place of the sweep's sizes.
+  Product product{};
+  std::vector<std::size_t> rows{};
 };
 
 struct Setback {
@@ -35,6 +38,10 @@ struct Sweep {
   /// Called by the lead, as a series gets another verdict.
   std::function<void(const Rank&, const Series&)> on_verdict;
   std::function<void(const Setback&)> on_setback;
+
+  [[nodiscard]] std::span<const std::size_t> sizes_of(const Series& series) const {
+    return series.rows.empty() ? sizes : series.rows;
+  }
 };
 
 /// Fills in the series. After a failure it goes on without the algorithm that was running or, if

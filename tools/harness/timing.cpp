@@ -43,15 +43,55 @@ double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enque
   return median(times) / repeats;
 }
 
-Measurement measure(Rank& rank, Batch& batch, int repeats) {
-  batch.load(1);
-  Measurement result;
-  result.us = time_in_graph(rank, repeats, [&] { batch.enqueue(0, rank.stream); });
+std::vector<double> time_in_turns(Rank& rank, int repeats,
+                                  std::span<const std::function<void()>> rivals) {
+  // Each rival follows each of the others equally often, and inherits its clock.
+  constexpr std::size_t kTurns = 12;
+  std::vector<Queue::Replay> replays;
+  for (const auto& enqueue : rivals) {
+    replays.push_back(rank.queue->capture([&] {
+      for (int i = 0; i < repeats; ++i) enqueue();
+    }));
+  }
+  rank.comm.prepare(Op::barrier, DType::u8);
+  rank.barrier();
+  for (const Queue::Replay& replay : replays) replay();
+  rank.comm.synchronize(rank.stream);
+  rank.barrier();
+
+  std::vector<std::vector<std::size_t>> starts(rivals.size());
+  for (std::size_t turn = 0; turn < kTurns; ++turn) {
+    for (std::size_t k = 0; k < rivals.size(); ++k) {
+      const std::size_t rival = turn < kTurns / 2 ? k : rivals.size() - 1 - k;
+      rank.comm.barrier(rank.stream);
+      starts[rival].push_back(rank.queue->stamp());
+      replays[rival]();
+      rank.queue->stamp();
+    }
+  }
+  rank.comm.synchronize(rank.stream);
+  std::vector<double> medians;
+  for (const auto& stamps : starts) {
+    std::vector<double> times(stamps.size());
+    std::ranges::transform(stamps, times.begin(), [&](std::size_t start) {
+      return std::ranges::max(rank.gather(rank.queue->elapsed_us(start, start + 1)));
+    });
+    medians.push_back(median(times) / repeats);
+  }
+  return medians;
+}
+
+std::size_t count_wrong(Rank& rank, Batch& batch) {
   std::size_t wrong = 0;
   for (const Mistake& mistake : batch.verify()) wrong += mistake.wrong;
   const std::vector<double> all = rank.gather(static_cast<double>(wrong));
-  result.wrong = static_cast<std::size_t>(std::accumulate(all.begin(), all.end(), 0.0));
-  return result;
+  return static_cast<std::size_t>(std::accumulate(all.begin(), all.end(), 0.0));
+}
+
+Measurement measure(Rank& rank, Batch& batch, int repeats) {
+  batch.load(1);
+  const double us = time_in_graph(rank, repeats, [&] { batch.enqueue(0, rank.stream); });
+  return {us, count_wrong(rank, batch)};
 }
 
 double copy_bandwidth(Device& device) {

@@ -11,6 +11,10 @@ namespace jitccl::harness {
 /// rank's times.
 double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enqueue);
 
+/// The same for several at once, whose replays take turns. The ranks start each replay together.
+std::vector<double> time_in_turns(Rank& rank, int repeats,
+                                  std::span<const std::function<void()>> rivals);
+
 /// How many calls a benchmark puts in a graph.
 inline int repeats_for(std::size_t bytes) { return bytes > 1 * kMiB ? 20 : 500; }
 
@@ -18,6 +22,9 @@ struct Measurement {
   double us = 0;
   std::size_t wrong = 0;  ///< Over all ranks, in the results that the timed calls left.
 };
+
+/// Collective: the wrong elements in all ranks' outputs.
+std::size_t count_wrong(Rank& rank, Batch& batch);
 
 /// Collective: times the first call of a batch.
 Measurement measure(Rank& rank, Batch& batch, int repeats);

@@ -108,9 +108,19 @@ std::function<bool(Bits, Bits)> any_nan(DType dtype) {
   return [=](Bits got, Bits expected) { return is_nan(got, dtype) && is_nan(expected, dtype); };
 }
 
+std::string describe(GemmShape shape) { return fmt::format("{}x{}x{}", shape.m, shape.n, shape.k); }
+
 std::string describe(const Call& call) {
   constexpr std::array kBuffers{"plain", "registered", "registered input", "registered output",
                                 "plain VMM"};
+  if (operation(call.op).fusion != nullptr) {
+    const GemmCall& gemm = call.gemm;
+    return fmt::format("{} of {} {}, {}, {}, {}, tile {}x{}{}{}{}", operation(call.op).name,
+                       describe(gemm.shape), name(call.dtype), name(gemm.layout),
+                       name(call.algorithm), kBuffers[static_cast<int>(call.buffers)],
+                       gemm.tiling.m, gemm.tiling.n, gemm.has_bias ? ", bias" : "",
+                       gemm.keeps_input ? ", input kept" : "", call.in_place ? ", in place" : "");
+  }
   return fmt::format("{} of {} x {} {}, {}, {}, {}{}{}{}", operation(call.op).name, call.rows,
                      call.count / std::max<std::size_t>(call.rows, 1), name(call.dtype),
                      name(call.reduce), name(call.algorithm),
@@ -121,6 +131,7 @@ std::string describe(const Call& call) {
 
 Workload workload(const Call& call, int rank, const Topology& topology) {
   if (call.op == Op::all_reduce_rmsnorm) return norm_workload(call, rank, topology);
+  if (operation(call.op).fusion != nullptr) return gemm_workload(call, rank, topology);
   const Scene scene{call, rank, topology.world};
   const std::size_t bytes = call.op == Op::barrier ? 0 : scene.bytes();
   std::size_t output_bytes = bytes;

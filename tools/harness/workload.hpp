@@ -16,6 +16,17 @@ enum class Buffers { plain, registered, registered_input, registered_output, pla
 enum class Fp8 { none, static_scale, token_scales };
 inline constexpr float kNormEpsilon = 1e-5F;
 
+struct GemmCall {
+  GemmShape shape{};
+  WeightLayout layout = WeightLayout::nk;
+  bool has_bias = false;
+  Activation activation = Activation::none;
+  bool keeps_input = false;  ///< The gathered one, which is then the first output.
+  bool has_scale_vectors = false;
+  DType fp8_output = DType::bf16;
+  Tiling tiling{};
+};
+
 /// One call of an operation, the same on every rank.
 struct Call {
   Op op = Op::all_reduce;
@@ -34,9 +45,12 @@ struct Call {
   bool has_residual = true;
   bool one_plus_weight = false;
   Fp8 fp8 = Fp8::none;
+  GemmCall gemm{};  ///< In place of `count` and `rows`.
 };
 
 std::string describe(const Call& call);
+/// "4096x6144x12288"
+std::string describe(GemmShape shape);
 
 /// A buffer that a call reads or writes, with what it must hold before or after.
 struct Operand {
@@ -63,6 +77,11 @@ struct Workload {
 
 Workload workload(const Call& call, int rank, const Topology& topology);
 Workload norm_workload(const Call& call, int rank, const Topology& topology);
+Workload gemm_workload(const Call& call, int rank, const Topology& topology);
+
+/// Calls the communicator's function for one of the GEMM operations.
+void enqueue_gemm(Communicator& comm, Op op, const void* input, const void* weight, void* output,
+                  GemmShape shape, DType dtype, Stream stream, const GemmOptions& options);
 
 /// Accepts any NaN for a NaN.
 std::function<bool(Bits, Bits)> any_nan(DType dtype);

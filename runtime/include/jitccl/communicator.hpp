@@ -5,6 +5,7 @@
 #include <functional>
 #include <jitccl/counters.hpp>
 #include <jitccl/custom.hpp>
+#include <jitccl/gemm.hpp>
 #include <jitccl/types.hpp>
 #include <memory>
 #include <optional>
@@ -141,6 +142,9 @@ class Communicator {
   /// Loads every kernel that `op` can need for this dtype, so that no later call waits for one.
   void prepare(Op op, DType dtype, const ReduceOptions& options = {});
   void prepare(const CustomKernel& kernel, DType dtype);
+  /// The same for a GEMM operation. It also allocates the workspace that shapes up to `largest`
+  /// need.
+  void prepare(Op op, GemmShape largest, DType dtype, const GemmOptions& options = {});
 
   /// Every rank's `output` becomes the reduction of all inputs. It may be the same as `input`.
   void all_reduce(const void* input, void* output, std::size_t count, DType dtype, Stream stream,
@@ -170,6 +174,24 @@ class Communicator {
   /// Runs the caller's own kernel, with its arguments, on all ranks. `dtype` is its type parameter.
   void launch(const CustomKernel& kernel, DType dtype, Stream stream,
               const LaunchOptions& options = {});
+
+  // In the GEMMs, `shape` is the rank's own product, and `dtype` that of the input and the weight.
+  // Matrices are dense, row-major and aligned to 16 bytes.
+  /// output = input x weight. No other rank takes part.
+  void gemm(const void* input, const void* weight, void* output, GemmShape shape, DType dtype,
+            Stream stream, const GemmOptions& options = {});
+  /// `input` is this rank's m / world_size rows of the product's input.
+  void all_gather_gemm(const void* input, const void* weight, void* output, GemmShape shape,
+                       DType dtype, Stream stream, const GemmOptions& options = {});
+  /// `output` becomes this rank's m / world_size rows of the sum of all ranks' products.
+  void gemm_reduce_scatter(const void* input, const void* weight, void* output, GemmShape shape,
+                           DType dtype, Stream stream, const GemmOptions& options = {});
+  /// Part p of the rows of rank r's `output` becomes part r of the rows of rank p's product.
+  void gemm_all_to_all(const void* input, const void* weight, void* output, GemmShape shape,
+                       DType dtype, Stream stream, const GemmOptions& options = {});
+  /// `output` becomes the sum of all ranks' products.
+  void gemm_all_reduce(const void* input, const void* weight, void* output, GemmShape shape,
+                       DType dtype, Stream stream, const GemmOptions& options = {});
 
   // Only the two ranks concerned make these calls. A send holds its stream until the receive has
   // started, so ranks that send in a circle must use send_recv.

@@ -4,5 +4,6 @@
 #include <jitccl/counters.hpp>
 #include <jitccl/custom.hpp>
 #include <jitccl/error.hpp>
+#include <jitccl/gemm.hpp>
 #include <jitccl/log.hpp>
 #include <jitccl/types.hpp>

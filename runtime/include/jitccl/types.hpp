@@ -31,6 +31,11 @@ enum class Op {
   send_recv,
   barrier,
   all_reduce_rmsnorm,
+  gemm,
+  all_gather_gemm,
+  gemm_reduce_scatter,
+  gemm_all_to_all,
+  gemm_all_reduce,
 };
 
 /// Every algorithm gives the same bits; they differ in speed alone.
@@ -41,6 +46,22 @@ enum class Algorithm {
   one_stage,       ///< Every rank reads every input.
   two_stage,       ///< Every rank reads one slice of every input, and writes every output.
   write,           ///< Ranks write into each other, and never read from a peer.
+  fused,           ///< One kernel multiplies and communicates.
+  unfused,         ///< The plain GEMM, and the plain collective if there is one.
+};
+
+/// How a GEMM's weight is stored: a row for each of the output's columns, or the transpose.
+enum class WeightLayout { nk, kn };
+
+/// How a GEMM kernel divides its work. The dispatcher picks what is left at zero.
+struct Tiling {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  int stages = 0;   ///< Of the pipeline, each `k` deep.
+  int cluster = 0;  ///< Blocks that share their loads of the weight.
+
+  bool operator==(const Tiling&) const = default;
 };
 
 /// How ranks map each other's memory.

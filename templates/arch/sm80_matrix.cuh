@@ -1,0 +1,49 @@
+#pragma once
+
+// The primitives of sm80's main loop. docs/architecture.md states what each must do.
+
+#include "arch/nvidia_shared.cuh"
+
+namespace jitccl {
+
+JITCCL_DEVICE void start_copy(SharedAddress to, const u8* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+JITCCL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <u32 Groups>
+JITCCL_DEVICE void await_copies(Pending<Groups> /*allowed*/) {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
+}
+
+template <bool Transposed>
+JITCCL_DEVICE Pack load_matrices(SharedAddress row) {
+  Pack p;
+#define JITCCL_LOAD_MATRICES(form)                                                        \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(p.word[0]), "=r"(p.word[1]), "=r"(p.word[2]), "=r"(p.word[3])       \
+               : "r"(row)                                                                 \
+               : "memory")
+  if constexpr (Transposed) {
+    JITCCL_LOAD_MATRICES(".trans");
+  } else {
+    JITCCL_LOAD_MATRICES("");
+  }
+#undef JITCCL_LOAD_MATRICES
+  return p;
+}
+
+#define JITCCL_WAVE_PRODUCT(type)                                                           \
+  JITCCL_DEVICE void wave_product(type, float (&sums)[4], Pack a, u32 b0, u32 b1) {         \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type                   \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])               \
+                 : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), \
+                   "r"(b1));                                                                \
+  }
+JITCCL_WAVE_PRODUCT(f16)
+JITCCL_WAVE_PRODUCT(bf16)
+#undef JITCCL_WAVE_PRODUCT
+
+}  // namespace jitccl

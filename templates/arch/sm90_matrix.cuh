@@ -1,0 +1,184 @@
+#pragma once
+
+// The primitives of sm90's main loop: barriers in shared memory, the copy engine, and products by a
+// group of four waves.
+
+#include "arch/nvidia_shared.cuh"
+#include "gemm_abi.cuh"
+
+namespace jitccl {
+
+/// Tells the compiler that the wave's lanes have the same value.
+JITCCL_DEVICE u32 uniform(u32 value) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xFFFFFFFF;" : "+r"(value));
+  return value;
+}
+
+// Barriers with a vote, as block_all is.
+JITCCL_DEVICE bool wave_all(bool mine) {
+  u32 vote = mine;
+  asm volatile(
+      "{.reg .pred p; bar.warp.sync 0xFFFFFFFF; setp.ne.u32 p, %0, 0;"
+      "vote.sync.all.pred p, p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}"
+      : "+r"(vote)::"memory");
+  return vote != 0;
+}
+template <u32 Threads>
+JITCCL_DEVICE bool first_threads_all(bool mine) {
+  u32 vote = mine;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, 1, %1, p;"
+      "selp.u32 %0, 1, 0, p;}"
+      : "+r"(vote)
+      : "n"(Threads)
+      : "memory");
+  return vote != 0;
+}
+
+template <u32 Blocks>
+JITCCL_DEVICE void cluster_sync() {
+  if constexpr (Blocks == 1) {
+    block_sync();
+  } else {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+}
+/// It hands over no stores.
+JITCCL_DEVICE void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+JITCCL_DEVICE void make_barrier(SharedAddress barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+JITCCL_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+JITCCL_DEVICE void arrive(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+JITCCL_DEVICE void arrive_in_block(SharedAddress barrier, u32 block_of_cluster) {
+  asm volatile(
+      "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1;"
+      "mbarrier.arrive.shared::cluster.b64 _, [a];}" ::"r"(barrier),
+      "r"(block_of_cluster)
+      : "memory");
+}
+/// Arrives, and holds the phase open until the copy engine has brought this much.
+JITCCL_DEVICE void expect_bytes(SharedAddress barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+JITCCL_DEVICE bool phase_has_ended(SharedAddress barrier, u32 parity) {
+  u32 ended;
+  asm volatile(
+      "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+      : "=r"(ended)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return ended != 0;
+}
+/// Only a defect can outlast `patience`, and that stops the kernel.
+JITCCL_DEVICE void await_phase(SharedAddress barrier, u32 parity, u64 patience) {
+  if (phase_has_ended(barrier, parity)) return;
+  const u64 start = clock_ticks();
+#pragma unroll 1
+  while (!phase_has_ended(barrier, parity)) {
+    if (clock_ticks() - start > patience) asm volatile("trap;");
+  }
+}
+
+/// Lets the copy engine see what this thread has acquired.
+JITCCL_DEVICE void admit_copy_engine() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+/// Copies the map's box at (`byte`, `row`) to the same place in each of the cluster's `Blocks`.
+template <u32 Blocks>
+JITCCL_DEVICE void copy_box(SharedAddress to, const TensorMap* map, u32 byte, u32 row,
+                            SharedAddress barrier) {
+#define JITCCL_COPY_BOX \
+  "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if constexpr (Blocks == 1) {
+    asm volatile(JITCCL_COPY_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(byte),
+                 "r"(row), "r"(barrier)
+                 : "memory");
+  } else {
+    asm volatile(JITCCL_COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                 "l"(map), "r"(byte), "r"(row), "r"(barrier), "h"(u16{(1 << Blocks) - 1})
+                 : "memory");
+  }
+#undef JITCCL_COPY_BOX
+}
+
+/// The reverse of sm80's load_matrices.
+JITCCL_DEVICE void store_matrices(SharedAddress row, Pack p) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(p.word[0]), "r"(p.word[1]), "r"(p.word[2]), "r"(p.word[3])
+               : "memory");
+}
+
+/// Swizzled rows of 128 bytes. Adding 1 moves the start by 16 bytes.
+JITCCL_DEVICE u64 describe_operand(SharedAddress start, u32 panel_bytes) {
+  constexpr u64 kEightRows = u64{1024 / 16} << 32;
+  constexpr u64 kSwizzle128 = u64{1} << 62;
+  return kSwizzle128 | kEightRows | (panel_bytes / 16 << 16 | (start & 0x3FFFF) / 16);
+}
+
+JITCCL_DEVICE void begin_group_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+JITCCL_DEVICE void commit_group_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int Pending>
+JITCCL_DEVICE void await_group_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+/// Keeps the compiler from reading sums before the wait for them.
+template <u32 Count>
+JITCCL_DEVICE void take_up(float (&sums)[Count]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// The instruction names each sum's register. The other operands come first, as outputs, so that
+// their numbers are the same at every width.
+// clang-format off
+#define JITCCL_NAMES_64 \
+  "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18" \
+  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define JITCCL_NAMES_128 JITCCL_NAMES_64 \
+  ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define JITCCL_NAMES_192 JITCCL_NAMES_128 \
+  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
+  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define JITCCL_NAMES_256 JITCCL_NAMES_192 \
+  ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
+  ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define JITCCL_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define JITCCL_16(i) JITCCL_4(i), JITCCL_4((i) + 4), JITCCL_4((i) + 8), JITCCL_4((i) + 12)
+#define JITCCL_SUMS_64 JITCCL_16(0), JITCCL_16(16)
+#define JITCCL_SUMS_128 JITCCL_SUMS_64, JITCCL_16(32), JITCCL_16(48)
+#define JITCCL_SUMS_192 JITCCL_SUMS_128, JITCCL_16(64), JITCCL_16(80)
+#define JITCCL_SUMS_256 JITCCL_SUMS_192, JITCCL_16(96), JITCCL_16(112)
+#define JITCCL_WGMMA(n, types, transposes) \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
+               " {" JITCCL_NAMES_##n "}, %0, %1, p, 1, 1" transposes ";}" \
+               : "+l"(a), "+l"(b), "+r"(adds), JITCCL_SUMS_##n)
+/// Starts sums = A x B, or += if it `adds`, for 64 rows, n columns and 32 bytes of depth.
+#define JITCCL_GROUP_PRODUCT(n) \
+  template <class T, bool TransposedB> \
+  JITCCL_DEVICE void group_product(float (&sums)[(n) / 2], u64 a, u64 b, u32 adds) { \
+    if constexpr (kSame<T, f8>) JITCCL_WGMMA(n, "k32.f32.e4m3.e4m3", ""); \
+    else if constexpr (kSame<T, f16> && TransposedB) JITCCL_WGMMA(n, "k16.f32.f16.f16", ", 0, 1"); \
+    else if constexpr (kSame<T, f16>) JITCCL_WGMMA(n, "k16.f32.f16.f16", ", 0, 0"); \
+    else if constexpr (TransposedB) JITCCL_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 1"); \
+    else JITCCL_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0"); \
+  }
+JITCCL_GROUP_PRODUCT(64)
+JITCCL_GROUP_PRODUCT(128)
+JITCCL_GROUP_PRODUCT(192)
+JITCCL_GROUP_PRODUCT(256)
+// clang-format on
+
+}  // namespace jitccl

@@ -1,0 +1,73 @@
+#pragma once
+
+#include "gemm/epilogues.cuh"
+#include "gemm/prologues.cuh"
+
+namespace jitccl::gemm {
+
+/// What a main loop is given to do.
+template <class Job, class Prologue, class Epilogue>
+class Work {
+ public:
+  JITCCL_DEVICE explicit Work(Job& job) : job_(job), prologue_(job), epilogue_(job) {}
+
+  [[nodiscard]] JITCCL_DEVICE u32 tiles() const { return job_.order.count(); }
+  [[nodiscard]] JITCCL_DEVICE Tile tile(u32 step) const { return job_.order.at(step); }
+
+  /// For the threads that load a tile's input. It returns once that is there.
+  template <class Loaders>
+  JITCCL_DEVICE Source source(const Tile& tile, Loaders loaders) {
+    return prologue_.source(tile, loaders);
+  }
+
+  /// For the crew. `product(tile)` returns once the tile is in shared memory at `staged`, rounded
+  /// and in swizzled rows; `done()` says that this thread has finished with it.
+  template <class Product, class Done>
+  JITCCL_DEVICE void serve(SharedAddress staged, Product product, Done done) {
+    if constexpr (Prologue::kCommunicates || Epilogue::kCommunicates) {
+      // Peers may still be reading their inboxes or their outputs.
+      job_.team.meet(Phase::entry, Handover::nothing, typename Job::Crew{});
+    }
+#pragma unroll 1
+    for (u32 step = 0; step < tiles(); ++step) {
+      const Tile next = tile(step);
+      prologue_.before(next);
+      epilogue_.before(next);
+      product(next);
+      epilogue_.deliver(next, staged);
+      done();
+    }
+    prologue_.end();
+    epilogue_.end();
+  }
+
+ private:
+  Job& job_;
+  Prologue prologue_;
+  Epilogue epilogue_;
+};
+
+/// A GEMM with communication. After a failure it still runs to its end, but sends nothing.
+template <class Loop, template <class> class Prologue, template <class> class Epilogue, int World,
+          class Snippet = NoSnippet>
+JITCCL_DEVICE void fused(const GemmArgs& args) {
+  using Own = Job<Loop, Team<World>, World, Snippet>;
+  Team<World> team(args.team);
+  // The own shard comes first where it is all that the rank has, and last where peers add to it.
+  Own job(args, team, (team.rank() + (Epilogue<Own>::kCommunicates ? 1 : 0)) % World);
+  Work<Own, Prologue<Own>, Epilogue<Own>> work(job);
+  Loop::run(args, work);
+}
+
+template <class Loop, class Snippet = NoSnippet>
+JITCCL_DEVICE void plain(const GemmArgs& args) {
+  struct Nobody {
+  } nobody;
+  using Own = Job<Loop, Nobody, 1, Snippet>;
+  Own job(args, nobody, 0);
+  Work<Own, Local<Own>, Store<Own>> work(job);
+  Loop::run(args, work);
+  count_ended_block(args.team);
+}
+
+}  // namespace jitccl::gemm

@@ -1,0 +1,160 @@
+#pragma once
+
+// An epilogue takes each tile from shared memory to where it belongs. The main loop's crew calls
+// `before` ahead of a tile, `deliver` once it is there, and `end` after the last.
+
+#include "gemm/job.cuh"
+
+namespace jitccl::gemm {
+
+template <class Job>
+JITCCL_DEVICE void finish_to(const Job& job, const Tile& tile, SharedAddress staged, Pack* shard) {
+  job.template each_pack<Job::template kBatch<0>>(
+      tile, [&](Spot at) { return Packs<1>{{load_shared(staged + at.staged)}}; },
+      [&](Spot at, const Packs<1>& product) {
+        store(shard + at.index, job.finish(product, at, job.start_of(tile.shard) + at.index));
+      });
+}
+
+template <class Job>
+class Store {
+ public:
+  static constexpr bool kCommunicates = false;
+
+  JITCCL_DEVICE explicit Store(Job& job) : job_(job) {}
+
+  JITCCL_DEVICE void before(const Tile& /*tile*/) const {}
+  JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
+    finish_to(job_, tile, staged, job_.args.output + job_.start_of(tile.shard));
+  }
+  JITCCL_DEVICE void end() const {}
+
+ private:
+  Job& job_;
+};
+
+/// What the other epilogues share: rank r owns shard r. A block comes to its own rank's tiles last.
+/// By then it has sent all others, and the same block of each peer has sent these.
+template <class Job>
+class Scatter {
+ public:
+  static constexpr bool kCommunicates = true;
+
+  JITCCL_DEVICE explicit Scatter(Job& owner) : job(owner) {}
+
+  JITCCL_DEVICE void before(const Tile& tile) {
+    if (tile.shard == job.rank()) end();
+  }
+  JITCCL_DEVICE void end() {
+    if (!has_met_) job.team.meet(Phase::exit, Handover::writes, typename Job::Crew{});
+    has_met_ = true;
+  }
+
+ protected:
+  static constexpr int kPeers = Job::kWorld - 1;
+
+  [[nodiscard]] JITCCL_DEVICE bool healthy() const { return job.team.watch().healthy(); }
+
+  /// Sends a peer's tile to its inbox. Of an own tile, calls `put(spot, result)` for each pack.
+  template <class Put>
+  JITCCL_DEVICE void reduce(const Tile& tile, SharedAddress staged, u64 first, Put put) const {
+    if (!healthy()) return;
+    Pack* const inbox = job.args.inboxes.base[tile.shard];
+    if (tile.shard != job.rank()) {
+      Pack* const to = inbox + job.start_of(job.rank() - (job.rank() > tile.shard ? 1 : 0));
+      job.template each_pack<4>(
+          tile, [&](Spot at) { return load_shared(staged + at.staged); },
+          [&](Spot at, Pack pack) { store(to + at.index, pack); });
+      return;
+    }
+    using Others = Packs<kPeers != 0 ? kPeers : 1>;
+    job.template each_pack<Job::template kBatch<kPeers>>(
+        tile,
+        [&](Spot at) {
+          Others others = {};
+#pragma unroll
+          for (int k = 0; k < kPeers; ++k) {
+            others.of[k] = load_once(inbox + job.start_of(k) + at.index);
+          }
+          return others;
+        },
+        [&](Spot at, const Others& others) {
+          const auto all = with_own<Job::kWorld>(others, load_shared(staged + at.staged),
+                                                 static_cast<int>(job.rank()));
+          put(at, job.finish(all, at, first + at.index));
+        });
+  }
+
+  /// Copies a tile of one of the output's parts from the workspace, where a peer has put it.
+  JITCCL_DEVICE void collect(const Tile& tile, u32 part) const {
+    const Pack* const from = job.args.staged_output + job.start_of(part);
+    Pack* const to = job.args.output + job.start_of(part);
+    job.template each_pack<8>(
+        tile, [&](Spot at) { return load_once(from + at.index); },
+        [&](Spot at, Pack pack) { store(to + at.index, pack); });
+  }
+
+  Job& job;
+
+ private:
+  bool has_met_ = false;
+};
+
+template <class Job>
+class ReduceScatter : public Scatter<Job> {
+ public:
+  using Scatter<Job>::Scatter;
+
+  JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
+    this->reduce(tile, staged, 0,
+                 [&](Spot at, Pack result) { store(this->job.args.output + at.index, result); });
+  }
+};
+
+template <class Job>
+class AllToAll : public Scatter<Job> {
+ public:
+  using Scatter<Job>::Scatter;
+
+  JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
+    const Job& own = this->job;
+    if (!this->healthy()) return;
+    finish_to(own, tile, staged, own.args.outputs.base[tile.shard] + own.start_of(own.rank()));
+    if (tile.shard != own.rank() || own.args.staged_output == nullptr) return;
+#pragma unroll 1
+    for (u32 peer = 0; peer < Job::kWorld; ++peer) {
+      if (peer != own.rank()) this->collect(tile, peer);
+    }
+  }
+};
+
+template <class Job>
+class AllReduce : public Scatter<Job> {
+ public:
+  using Scatter<Job>::Scatter;
+
+  JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
+    const Job& own = this->job;
+    const u64 first = own.start_of(own.rank());
+    this->reduce(tile, staged, first, [&](Spot at, Pack result) {
+#pragma unroll
+      for (int rank = 0; rank < Job::kWorld; ++rank) {
+        store(own.args.outputs.base[rank] + first + at.index, result);
+      }
+    });
+  }
+
+  JITCCL_DEVICE void end() {
+    Scatter<Job>::end();
+    const Job& own = this->job;
+    // Every owner's results must have landed.
+    own.team.meet(Phase::last, Handover::writes, typename Job::Crew{});
+#pragma unroll 1
+    for (u32 step = 0; own.args.staged_output != nullptr && step < own.order.count(); ++step) {
+      const Tile tile = own.order.at(step);
+      if (tile.shard != own.rank()) this->collect(tile, tile.shard);
+    }
+  }
+};
+
+}  // namespace jitccl::gemm

@@ -1,0 +1,100 @@
+#pragma once
+
+#include "collectives/elements.cuh"
+#include "gemm/tiles.cuh"
+
+namespace jitccl::gemm {
+
+struct NoSnippet {
+  static JITCCL_DEVICE float apply(float x, i64 /*i*/, const Slots& /*arguments*/) { return x; }
+};
+
+/// A pack of a tile.
+struct Spot {
+  u32 staged;  ///< Its offset in the copy that the main loop left in shared memory.
+  u32 column;  ///< In packs, as is the next.
+  u64 index;   ///< In its shard of the product.
+};
+
+/// What a prologue and an epilogue work with. They run on the main loop's `Crew`, which is the
+/// first threads of the block.
+template <class Loop, class Ranks, int World, class Snippet>
+class Job {
+ public:
+  using Crew = Loop::Crew;
+  using Shape = Loop::Shape;
+  using T = Loop::Output;
+  static constexpr int kWorld = World;
+  static constexpr u32 kInputBytes = sizeof(typename Loop::Input);
+
+  /// How many packs to take at a time if each needs `Loads` from memory. Each has its own copy of
+  /// the snippet's code.
+  template <int Loads>
+  static constexpr int kBatch = !kSame<Snippet, NoSnippet> ? (Loads == 0 || Loads > 3 ? 1 : 2)
+                                : Loads == 0               ? 4
+                                : Loads > 4                ? 2
+                                                           : 8 / (Loads + !Loads);
+
+  JITCCL_DEVICE Job(const GemmArgs& arguments, Ranks& ranks, u32 first_shard)
+      : args(arguments), team(ranks), order(arguments, first_shard) {}
+
+  [[nodiscard]] JITCCL_DEVICE u32 rank() const { return args.team.rank; }
+  /// Where a shard of the product starts.
+  [[nodiscard]] JITCCL_DEVICE u64 start_of(u32 shard) const {
+    return u64{shard * args.shard_rows} * (args.n / kCount);
+  }
+
+  /// Calls `put(spot, get(spot))` for this thread's share of a tile, with `Batch` gets in flight.
+  template <int Batch, class Get, class Put>
+  JITCCL_DEVICE void each_pack(const Tile& tile, Get get, Put put) const {
+    constexpr u32 kAcross = Shape::kN / kCount;
+    const u32 end = tile.rows * kAcross;
+    const auto spot = [&](u32 n) {
+      const u32 column = tile.column / kCount + n % kAcross;
+      return Spot{swizzled<Shape::kN * sizeof(T)>(n / kAcross, n % kAcross), column,
+                  u64{tile.row + n / kAcross} * (args.n / kCount) + column};
+    };
+    const auto exists = [&](u32 n) { return n < end && spot(n).column < args.n / kCount; };
+#pragma unroll 1
+    for (u32 first = thread_index(); first < end; first += Batch * Crew::kThreads) {
+      // Without a value on every path, these would keep their registers through the main loop.
+      decltype(get(Spot{})) values[Batch] = {};
+#pragma unroll
+      for (u32 k = 0, n = first; k < Batch; ++k, n += Crew::kThreads) {
+        if (exists(n)) values[k] = get(spot(n));
+      }
+#pragma unroll
+      for (u32 k = 0, n = first; k < Batch; ++k, n += Crew::kThreads) {
+        if (exists(n)) put(spot(n), values[k]);
+      }
+    }
+  }
+
+  /// The sum of partial products, in rank order, with the bias and the snippet. To the snippet it
+  /// is pack `index`.
+  template <int Parts>
+  [[nodiscard]] JITCCL_DEVICE Pack finish(const Packs<Parts>& parts, Spot at, u64 index) const {
+    if (Parts == 1 && kSame<Snippet, NoSnippet> && args.bias == nullptr) return parts.of[0];
+    constexpr u32 kNothing = 0x80008000;  // Adding -0 keeps even the sign of a zero.
+    Elements<T> values =
+        Elements<T>::of(args.bias != nullptr ? load(args.bias + at.column)
+                                             : Pack{{kNothing, kNothing, kNothing, kNothing}});
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      const float sum =
+          fold<Sum, Parts>([&](int part) { return Elements<T>::of(parts.of[part]).at[k]; });
+      values.at[k] =
+          Snippet::apply(sum + values.at[k], static_cast<i64>(index * kCount + k), args.arguments);
+    }
+    return values.rounded();
+  }
+
+  const GemmArgs& args;
+  Ranks& team;
+  const TileOrder<Shape, World> order;
+
+ private:
+  static constexpr int kCount = Elements<T>::kCount;
+};
+
+}  // namespace jitccl::gemm

@@ -1,0 +1,153 @@
+#pragma once
+
+#include "gemm/compose.cuh"
+
+namespace jitccl::gemm {
+
+/// A block's copies of successive windows of a matrix to shared memory, each `Rows` x `RowBytes`.
+/// What lies outside the matrix becomes zeros.
+template <u32 Rows, u32 RowBytes, u32 Threads, bool MovesDown>
+class Windows {
+ public:
+  /// The first window starts at `corner`, from where the matrix has `rows` rows of `bytes`.
+  JITCCL_DEVICE Windows(const u8* corner, u32 pitch, u32 rows, u32 bytes)
+      : own_(corner + (u64{row()} * pitch + pack() * kPackBytes)),
+        pitch_(pitch),
+        rows_left_(static_cast<int>(rows - row())),
+        bytes_left_(static_cast<int>(bytes - pack() * kPackBytes)) {}
+
+  /// Starts this thread's share of the next one.
+  JITCCL_DEVICE void copy_to(SharedAddress to) {
+    to += swizzled<RowBytes>(row(), pack());
+#pragma unroll
+    for (int down = 0; down < int{Rows}; down += kRowsAtOnce) {
+#pragma unroll
+      for (int across = 0; across < int{RowBytes}; across += kPacksAtOnce * kPackBytes) {
+        start_copy(to + down * RowBytes + across, own_ + (u64{pitch_} * down + across),
+                   down < rows_left_ && across < bytes_left_);
+      }
+    }
+    own_ += MovesDown ? u64{Rows} * pitch_ : RowBytes;
+    (MovesDown ? rows_left_ : bytes_left_) -= MovesDown ? Rows : RowBytes;
+  }
+
+ private:
+  // The block's copies cover whole periods of the swizzle, so a thread's differ by constants.
+  static constexpr int kPacksAtOnce = RowBytes < 128 ? RowBytes / kPackBytes : 8;
+  static constexpr int kRowsAtOnce = Threads / kPacksAtOnce;
+  static_assert(Rows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+
+  static JITCCL_DEVICE u32 row() { return thread_index() / kPacksAtOnce; }
+  static JITCCL_DEVICE u32 pack() { return thread_index() % kPacksAtOnce; }
+
+  const u8* own_;
+  u32 pitch_;
+  int rows_left_;
+  int bytes_left_;
+};
+
+/// A main loop in which all threads copy, multiply and then serve as the crew. `Math` is a wave's
+/// part of a tile, with the family's matrix instructions.
+template <class In, class Out, Layout Weights, class Tiles, class Math>
+class Pipeline {
+ public:
+  using Input = In;
+  using Output = Out;
+  using Shape = Tiles;
+
+  struct Crew : WholeBlock {
+    static constexpr u32 kThreads = Math::kThreads;
+  };
+
+  template <class Work>
+  static JITCCL_DEVICE void run(const GemmArgs& args, Work& work) {
+    constexpr u32 kTileBytes = Shape::kM * Shape::kN * sizeof(Out);
+    constexpr u32 kRingBytes = kStages * kStageBytes;
+    const SharedAddress base = shared_memory<(kRingBytes > kTileBytes ? kRingBytes : kTileBytes)>();
+    work.serve(
+        base, [&](const Tile& tile) { multiply(args, tile, work.source(tile, Crew{}), base); },
+        [] { block_sync(); });  // The next tile's stages take this one's place.
+  }
+
+ private:
+  static constexpr u32 kStages = Shape::kStages;
+  static constexpr u32 kRowBytes = Shape::kK * sizeof(In);
+  static constexpr u32 kInputBytes = Shape::kM * kRowBytes;
+  static constexpr u32 kStageBytes = kInputBytes + Shape::kN * kRowBytes;
+  static_assert(Math::kSteps % 2 == 0);
+
+  static JITCCL_DEVICE auto weight_windows(const GemmArgs& args, const Tile& tile) {
+    const u32 columns = args.n - tile.column;
+    if constexpr (Weights == Layout::nk) {
+      const u32 pitch = args.k * sizeof(In);
+      return Windows<Shape::kN, kRowBytes, Crew::kThreads, false>(
+          args.weight + u64{tile.column} * pitch, pitch, columns, pitch);
+    } else {
+      return Windows<Shape::kK, Shape::kN * sizeof(In), Crew::kThreads, true>(
+          args.weight + tile.column * sizeof(In), args.n * sizeof(In), args.k,
+          columns * sizeof(In));
+    }
+  }
+
+  static JITCCL_DEVICE void multiply(const GemmArgs& args, const Tile& tile, const Source& source,
+                                     SharedAddress base) {
+    const u32 pitch = args.k * sizeof(In);
+    Windows<Shape::kM, kRowBytes, Crew::kThreads, false> inputs(
+        source.data + u64{source.row} * pitch, pitch, tile.rows, pitch);
+    auto weights = weight_windows(args, tile);
+    const auto fill = [&](u32 offset) {
+      inputs.copy_to(base + offset);
+      weights.copy_to(base + offset + kInputBytes);
+      commit_copies();
+    };
+    const auto await_next_stage = [] {
+      await_copies(Pending<kStages - 2>{});
+      block_sync();  // Every thread's share has landed, and all have read the stage before.
+    };
+
+    Math math;
+    typename Math::Operands operands[2];
+#pragma unroll 1
+    for (u32 stage = 0; stage + 1 < kStages; ++stage) fill(stage * kStageBytes);
+    await_next_stage();
+    u32 reading = 0;
+    u32 spare = (kStages - 1) * kStageBytes;
+    operands[0] = math.read(base, base + kInputBytes, 0);
+#pragma unroll 1
+    for (u32 slab = ceil_div(args.k, Shape::kK); slab != 0; --slab) {
+#pragma unroll
+      for (u32 step = 0; step < Math::kSteps; ++step) {
+        if (step + 1 == Math::kSteps) {
+          await_next_stage();
+          spare = reading;
+          reading = reading + kStageBytes == kStages * kStageBytes ? 0 : reading + kStageBytes;
+        }
+        // A step's operands are read during the step before.
+        operands[(step + 1) % 2] =
+            math.read(base + reading, base + reading + kInputBytes, (step + 1) % Math::kSteps);
+        if (step == 0) fill(spare);
+        math.add_product(operands[step % 2]);
+      }
+    }
+    stage_result(args, tile, math, base);
+  }
+
+  static JITCCL_DEVICE void stage_result(const GemmArgs& args, const Tile& tile, const Math& math,
+                                         SharedAddress base) {
+    // Zeros from beyond the matrices are still on their way to where the result will lie.
+    await_copies(Pending<0>{});
+    block_sync();
+    math.each_pair([&](u32 row, u32 column, FloatPair pair) {
+      if constexpr (kSame<In, f8>) {
+        const float scale = row_scale(args, tile, row);
+        pair = {pair.low * scale * column_scale(args, tile, column),
+                pair.high * scale * column_scale(args, tile, column + 1)};
+      }
+      store_shared(base + swizzled<Shape::kN * sizeof(Out)>(row, column / 8) + column % 8 * 2,
+                   narrow(Out{}, pair));
+    });
+    block_sync();
+  }
+};
+
+}  // namespace jitccl::gemm

@@ -1,0 +1,98 @@
+#pragma once
+
+#include "collectives/span.cuh"
+#include "gemm_abi.cuh"
+
+namespace jitccl::gemm {
+
+enum class Layout { nk, kn };  ///< Of the weight.
+
+/// A block computes M x N tiles, K elements deep at a time, with `Stages` such steps in shared
+/// memory. The blocks of a cluster have tiles below one another.
+template <u32 M, u32 N, u32 K, u32 Stages, u32 Cluster>
+struct Tiling {
+  static constexpr u32 kM = M;
+  static constexpr u32 kN = N;
+  static constexpr u32 kK = K;
+  static constexpr u32 kStages = Stages;
+  static constexpr u32 kCluster = Cluster;
+};
+
+struct Tile {
+  u32 shard;
+  u32 row;  ///< In the shard.
+  u32 column;
+  u32 rows;  ///< Those that exist, which may be none.
+};
+
+/// Where a tile's rows of the input are.
+struct Source {
+  const u8* data;
+  const TensorMap* map;
+  u32 row;
+};
+
+/// A block's tiles. It has the same ones on every rank, and begins with those of `first_shard`.
+template <class Shape, int Shards>
+class TileOrder {
+ public:
+  JITCCL_DEVICE TileOrder(const GemmArgs& args, u32 first_shard) : args_(args) {
+    const auto steps_below = [](u32 end) { return (end + slots() - 1 - slot()) / slots(); };
+    count_ = steps_below(Shards * down() * across());
+    skipped_ = steps_below(first_shard * down() * across());
+  }
+
+  [[nodiscard]] JITCCL_DEVICE u32 count() const { return count_; }
+
+  [[nodiscard]] JITCCL_DEVICE Tile at(u32 step) const {
+    step += skipped_;
+    u32 number = slot() + (step < count_ ? step : step - count_) * slots();
+    const u32 shard = Shards == 1 ? 0 : number / (down() * across());
+    number -= shard * down() * across();
+    const u32 band = number / (args_.band * across());
+    number -= band * args_.band * across();
+    const u32 top = band * args_.band;
+    const u32 height = down() - top < args_.band ? down() - top : args_.band;
+    // Bands run to and fro, so that each starts with weights that are still in the cache.
+    const u32 column = band % 2 == 0 ? number / height : across() - 1 - number / height;
+    const u32 row =
+        ((top + number % height) * Shape::kCluster + block_index() % Shape::kCluster) * Shape::kM;
+    const u32 start = shard * args_.shard_rows;
+    const u32 end = start + args_.shard_rows < args_.m ? start + args_.shard_rows : args_.m;
+    const u32 rest = start + row < end ? end - start - row : 0;
+    return {shard, row, column * Shape::kN, rest < Shape::kM ? rest : Shape::kM};
+  }
+
+ private:
+  static JITCCL_DEVICE u32 slot() { return block_index() / Shape::kCluster; }
+  static JITCCL_DEVICE u32 slots() { return block_count() / Shape::kCluster; }
+  [[nodiscard]] JITCCL_DEVICE u32 down() const {
+    return ceil_div(args_.shard_rows, Shape::kM * Shape::kCluster);
+  }
+  [[nodiscard]] JITCCL_DEVICE u32 across() const { return ceil_div(args_.n, Shape::kN); }
+
+  const GemmArgs& args_;
+  u32 count_;
+  u32 skipped_;
+};
+
+/// Where a pack of a matrix lies in shared memory. Eight neighbouring rows have any one column's
+/// packs in different banks. For rows of 128 bytes this is the layout of sm90's copy engine.
+template <u32 RowBytes>
+JITCCL_DEVICE u32 swizzled(u32 row, u32 pack) {
+  static_assert(RowBytes == 64 || RowBytes % 128 == 0);
+  return row * RowBytes + (pack ^ (RowBytes == 64 ? row / 2 % 4 : row % 8)) * kPackBytes;
+}
+
+/// The factors of an fp8 product's elements. Those outside it get some other element's.
+JITCCL_DEVICE float scale_at(const ScaleArgs& scale, u32 index, u32 count) {
+  return scale.data != nullptr ? load(scale.data + (index < count ? index : 0) * scale.step) : 1;
+}
+JITCCL_DEVICE float row_scale(const GemmArgs& args, const Tile& tile, u32 row) {
+  return scale_at(args.input_scale, tile.shard * args.shard_rows + tile.row + row, args.m);
+}
+JITCCL_DEVICE float column_scale(const GemmArgs& args, const Tile& tile, u32 column) {
+  return scale_at(args.weight_scale, tile.column + column, args.n);
+}
+
+}  // namespace jitccl::gemm

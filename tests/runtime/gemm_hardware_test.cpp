@@ -1,0 +1,112 @@
+// The GEMMs at sizes, and in numbers of kernels, that are beyond the simulator.
+
+#include <cmath>
+
+#include "tests/runtime/gemm_test.hpp"
+#include "tests/support/skip.hpp"
+#include "tools/harness/cublas.hpp"
+
+namespace jitccl::test {
+namespace {
+
+/// Ranks that have their multiprocessors to themselves, and so may use clusters.
+Setup partitioned(int world) {
+  Setup ranks = setup(world);
+  ranks.partition = true;
+  return ranks;
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("gemm hardware");
+
+TEST_CASE("every tiling works in both layouts, over several rounds of tiles") {
+  NEEDS_DEVICE();
+  Setup one = setup(1);
+  one.settings.max_blocks = 6;
+  harness::run_ranks(one, [](Rank& rank) {
+    std::vector<Call> calls;
+    for (Tiling tiling : tilings_of(rank, false)) {
+      for (; tiling.cluster >= 1; --tiling.cluster) {
+        for (const WeightLayout layout : {WeightLayout::nk, WeightLayout::kn}) {
+          calls.push_back(gemm_call(Op::gemm, {901, 1096, 1000}, Algorithm::automatic, tiling));
+          calls.back().gemm.layout = layout;
+        }
+      }
+    }
+    expect_right(rank, calls);
+  });
+}
+
+TEST_CASE("large products of wholly random matrices agree with cuBLASLt") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(1), [](Rank& rank) {
+    if (!harness::CublasGemm::is_available(rank)) {
+      skip("there is no cuBLASLt for this device");
+      return;
+    }
+    for (const GemmShape shape : {GemmShape{4099, 4104, 3592}, {65, 6144, 4096}}) {
+      // The results have a deviation of 1.
+      const float bound = 3 / std::sqrt(static_cast<float>(shape.k));
+      const DeviceArray input(rank, random_matrix(shape.m * shape.k, 1));
+      const DeviceArray weight(rank, random_matrix(shape.n * shape.k, 2, bound));
+      const DeviceArray ours(rank, Matrix16(shape.m * shape.n, 0x7F00));
+      const DeviceArray theirs(rank, Matrix16(shape.m * shape.n));
+      for (const WeightLayout layout : {WeightLayout::nk, WeightLayout::kn}) {
+        rank.comm.gemm(input.data(), weight.data(), ours.data(), shape, DType::bf16, rank.stream,
+                       {.layout = layout});
+        const harness::CublasGemm reference(rank, shape, DType::bf16, layout);
+        reference.enqueue(input.data(), weight.data(), theirs.data());
+        CHECK(std::ranges::equal(ours.read(), theirs.read(), [](auto a, auto b) {
+          return std::abs(widened(a) - widened(b)) <= 0x1p-7F * (std::abs(widened(b)) + 0.125F);
+        }));
+      }
+    }
+  });
+}
+
+TEST_CASE("the fused GEMMs work at real sizes with the dispatcher's own choices") {
+  NEEDS_DEVICE();
+  for (const std::size_t world : {2, 5, 8}) {
+    std::vector<Call> calls;
+    for (const Op op : kFusedOps) {
+      for (const std::size_t rows : {8, 500}) {
+        Call call = gemm_call(op, {rows * world, 4104, 1032}, Algorithm::automatic, {});
+        call.gemm.keeps_input = call.gemm.has_bias = true;
+        if (world == 5) call.buffers = Buffers::registered;
+        calls.push_back(call);
+      }
+    }
+    expect_right(partitioned(static_cast<int>(world)), calls, /*in_graph=*/world == 2);
+  }
+}
+
+TEST_CASE("at real sizes too, fusing and the tiling change no bit") {
+  NEEDS_DEVICE();
+  harness::run_ranks(partitioned(2), [](Rank& rank) {
+    for (const Op op : kFusedOps) {
+      CHECK_MESSAGE(matches_its_parts(rank, op, {2048, 4104, 1032}, {.algorithm = Algorithm::fused},
+                                      kSmallTile),
+                    operation(op).name);
+    }
+  });
+}
+
+TEST_CASE("the fused GEMMs work with 4, 6 and 7 ranks") {
+  NEEDS_DEVICE();
+  for (const std::size_t world : {4, 6, 7}) {
+    std::vector<Call> calls(kFusedOps.size());
+    std::ranges::transform(kFusedOps, calls.begin(),
+                           [&](Op op) { return gemm_call(op, {131 * world, 1096, 520}); });
+    expect_right(setup(static_cast<int>(world)), calls);
+  }
+}
+
+TEST_CASE("a product may pass 2^31 elements") {
+  NEEDS_DEVICE();
+  expect_right(setup(1), {gemm_call(Op::gemm, {66000, 32776, 8}, Algorithm::automatic, {})});
+}
+
+TEST_SUITE_END();
+
+}  // namespace jitccl::test

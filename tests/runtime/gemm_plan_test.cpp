@@ -1,0 +1,76 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "runtime/gemm/plan.hpp"
+#include "runtime/gemm/tilings.hpp"
+#include "runtime/tuning/merge.hpp"
+#include "tests/runtime/device_test.hpp"
+
+namespace jitccl::test {
+
+TEST_SUITE_BEGIN("host");
+
+TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable kernel") {
+  std::mt19937_64 random(1);
+  for (int round = 0; round < 3000; ++round) {
+    const Operation& op = *operations()[collectives().size() + random() % 5];
+    Topology topology{jit::kFamilies[random() % 2], 1 + static_cast<int>(random() % 8),
+                      static_cast<Placement>(random() % 2), 1 + static_cast<int>(random() % 304),
+                      random() % 2 == 0};
+    if (topology.family == jit::Family::sm80) topology.shared_bytes = 99 * kKiB;
+    const Request request{.bytes = random() % (std::size_t{2} << random() % 20),
+                          .product = {16 * (1 + random() % 2000), 16,
+                                      topology.family != jit::Family::sm80 && random() % 2 == 0}};
+    const Plan chosen = plan(op, topology, request);
+    CHECK(chosen.blocks >= 1);
+    CHECK(chosen.blocks <= topology.max_blocks);
+    CHECK(chosen.blocks % chosen.tiling.cluster == 0);
+    CHECK(chosen.band >= 1);
+    CHECK((chosen.tiling.cluster == 1 || !topology.contended));
+    CHECK((topology.shared_bytes == 0 ||
+           gemm::shared_bytes(topology.family, chosen.tiling, false) <= topology.shared_bytes));
+    CHECK(std::ranges::count(gemm::reachable_choices(op, topology, request), chosen.choice()) == 1);
+  }
+}
+
+TEST_CASE("few rows get the unfused pair, and the reason says so") {
+  const Topology topology{jit::Family::sm90, 8, Placement::separate, 132};
+  const Operation& op = operation(Op::gemm_reduce_scatter);
+  const Request few{.bytes = 64, .product = {12288, 6144}};
+  CHECK(plan(op, topology, few).method->algorithm == Algorithm::unfused);
+  CHECK(explain(op, topology, few).starts_with("the unfused pair, gemm and reduce_scatter"));
+  CHECK(plan(op, topology, {.bytes = 4096, .product = few.product}).method->algorithm ==
+        Algorithm::fused);
+}
+
+TEST_CASE("a tuned tiling takes its own N, K and rows, and survives the tuning of another") {
+  const tuning::Machine machine{"Some GPU", jit::Family::sm90, Placement::separate, 2};
+  const Operation& op = operation(Op::all_gather_gemm);
+  const Choice choice{.algorithm = Algorithm::fused, .tiling = {128, 192, 64, 3, 1}};
+  const auto with = [&](const std::string& text, Product product, std::optional<Choice> found) {
+    return tuning::merge(text, "t.json", machine, op,
+                         std::array{tuning::Finding{Reach::plain, 33, 64, found, product}});
+  };
+  const std::string text = with(with("", {512, 256}, choice), {512, 128}, std::nullopt);
+  const auto choice_for = [&](const std::string& file, std::size_t rows, Product product) {
+    const Topology topology{.world = 2,
+                            .own_rules = tuning::parse_tuning(file, "t.json").profiles.at(0).rules};
+    return plan(op, topology, {.bytes = rows, .product = product}).choice();
+  };
+  CHECK(choice_for(text, 64, {512, 256}) == choice);
+  CHECK(choice_for(text, 66, {512, 256}) != choice);
+  CHECK(choice_for(text, 64, {512, 128}) != choice);
+  CHECK(choice_for(text, 64, {512, 256, true}) != choice);
+  CHECK(choice_for(with(text, {512, 256}, std::nullopt), 64, {512, 256}) != choice);
+
+  std::string wrong = text;
+  wrong.replace(wrong.find("128x192x64"), 10, "128X200");
+  const Error error = error_of([&] { tuning::parse_tuning(wrong, "t.json"); });
+  CHECK_MESSAGE(mentions(error, "t.json:8: sm90 has no GEMM with tile 128x200"), error.what());
+}
+
+TEST_SUITE_END();
+
+}  // namespace jitccl::test

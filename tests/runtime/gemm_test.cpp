@@ -1,0 +1,197 @@
+#include "tests/runtime/gemm_test.hpp"
+
+namespace jitccl::test {
+
+bool matches_its_parts(Rank& rank, Op op, GemmShape shape, const GemmOptions& fused_options,
+                       const Tiling& plain_tiling) {
+  constexpr DType kType = DType::bf16;
+  const auto [m, n, k] = shape;
+  const std::size_t world = rank.world();
+  const DeviceArray input(
+      rank, random_matrix(m * k / (op == Op::all_gather_gemm ? world : 1), rank.index()));
+  const DeviceArray weight(rank, random_matrix(n * k, 8 + rank.index()));
+  const DeviceArray middle(rank, Matrix16(m * std::max(n, k)));
+  const std::size_t count = m * n / (op == Op::gemm_reduce_scatter ? world : 1);
+  const DeviceArray apart(rank, Matrix16(count, 1));
+  const DeviceArray fused(rank, Matrix16(count, 2));
+  Communicator& comm = rank.comm;
+  const GemmOptions plain{.tiling = plain_tiling};
+  if (op == Op::all_gather_gemm) {
+    comm.all_gather(input.data(), middle.data(), input.ref().count, kType, rank.stream);
+    comm.gemm(middle.data(), weight.data(), apart.data(), shape, kType, rank.stream, plain);
+  } else {
+    comm.gemm(input.data(), weight.data(), middle.data(), shape, kType, rank.stream, plain);
+    if (op == Op::gemm_all_to_all)
+      comm.all_to_all(middle.data(), apart.data(), m * n, kType, rank.stream);
+    if (op == Op::gemm_all_reduce)
+      comm.all_reduce(middle.data(), apart.data(), m * n, kType, rank.stream);
+    if (op == Op::gemm_reduce_scatter) {
+      comm.reduce_scatter(middle.data(), apart.data(), m * n, kType, rank.stream);
+    }
+  }
+  harness::enqueue_gemm(comm, op, input.data(), weight.data(), fused.data(), shape, kType,
+                        rank.stream, fused_options);
+  const bool same = fused.read() == apart.read();
+  rank.barrier();
+  return same;
+}
+
+TEST_SUITE_BEGIN("gemm");
+
+TEST_CASE("every tiling multiplies ragged shapes, in both dtypes and layouts") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(1), [](Rank& rank) {
+    std::vector<Call> calls;
+    for (const bool fp8 : {false, true}) {
+      for (const Tiling& tiling : tilings_of(rank, fp8)) {
+        // More steps than stages, and a second tile each way.
+        const GemmShape shape{static_cast<std::size_t>(tiling.m + 3),
+                              static_cast<std::size_t>(tiling.n + 16),
+                              static_cast<std::size_t>(std::min(tiling.stages, 4) * tiling.k + 16)};
+        Call call = gemm_call(Op::gemm, shape, Algorithm::automatic, tiling);
+        const std::size_t turn = calls.size();
+        call.dtype = fp8 ? DType::f8_e4m3 : turn / 2 % 2 == 0 ? DType::bf16 : DType::f16;
+        if (!fp8 && turn % 2 == 1) call.gemm.layout = WeightLayout::kn;
+        call.gemm.fp8_output = turn % 2 == 0 ? DType::bf16 : DType::f16;
+        call.gemm.has_scale_vectors = turn % 3 != 0;
+        calls.push_back(call);
+      }
+    }
+    for (const GemmShape shape :
+         {GemmShape{1, 8, 8}, {0, 8, 8}, {64, 64, 64}, {3, 8, 1000}, {700, 72, 8}}) {
+      calls.push_back(gemm_call(Op::gemm, shape));
+    }
+    expect_right(rank, calls);
+  });
+}
+
+TEST_CASE("the fused GEMMs work with 1, 2, 3 and 8 ranks, eagerly and in graphs") {
+  NEEDS_DEVICE();
+  for (const std::size_t world : {1, 2, 3, 8}) {
+    CAPTURE(world);
+    std::vector<Call> calls;
+    for (const Op op : kFusedOps) {
+      // An all-reduce takes any number of rows, so that its last shards may be empty.
+      const std::size_t m = world == 8 ? (op == Op::gemm_all_reduce ? 11 : 16) : 67 * world;
+      Call call = gemm_call(op, {m, world == 8 ? 8U : 72U, 24});
+      calls.push_back(call);
+      call.buffers = Buffers::registered;
+      call.gemm.has_bias = call.gemm.keeps_input = true;
+      calls.push_back(call);
+    }
+    Setup ranks = setup(static_cast<int>(world));
+    ranks.settings.transport = world == 3 ? Transport::vmm : Transport::ipc;
+    expect_right(ranks, calls, /*in_graph=*/world == 2);
+  }
+}
+
+TEST_CASE("an activation follows the bias, once, whether the call is fused or not") {
+  NEEDS_DEVICE();
+  std::vector<Call> calls;
+  for (const auto& [op, activation] : {std::pair(Op::all_gather_gemm, Activation::gelu),
+                                       {Op::gemm_reduce_scatter, Activation::silu},
+                                       {Op::gemm_all_to_all, Activation::gelu},
+                                       {Op::gemm_all_reduce, Activation::gelu_tanh}}) {
+    for (const Algorithm algorithm : algorithms(op)) {
+      Call call = gemm_call(op, {18, 72, 40}, algorithm);
+      call.gemm.activation = activation;
+      for (const bool has_bias : {false, true}) {
+        call.gemm.has_bias = call.gemm.keeps_input = has_bias;
+        calls.push_back(call);
+      }
+    }
+  }
+  expect_right(setup(2), calls);
+}
+
+TEST_CASE("a fused result has the bits of the plain GEMM and the plain collective") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(3), [](Rank& rank) {
+    for (const Op op : kFusedOps) {
+      CHECK_MESSAGE(
+          matches_its_parts(rank, op, {15, 72, 136},
+                            {.algorithm = Algorithm::fused, .tiling = kSmallTile}, {64, 128}),
+          operation(op).name);
+    }
+  });
+}
+
+TEST_CASE("a snippet sees each element's sum once, with its index, and may read the output there") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(2), [](Rank& rank) {
+    constexpr GemmShape kShape{6, 16, 8};
+    constexpr std::size_t kCount = kShape.m * kShape.n;
+    constexpr std::uint16_t kOne = 0x3F80;
+    const Epilogue snippet("[](float x, i64 i, Tensor<T> t, float a) { return a * x + i + t[i]; }");
+    const DeviceArray ones(rank, Matrix16(kShape.n * kShape.k, kOne));
+    const DeviceArray output(rank, Matrix16(kCount));
+    for (const Op op : {Op::gemm_reduce_scatter, Op::gemm_all_reduce}) {
+      // With a bias as well, only the fused kernel will do.
+      for (const bool has_bias : {false, true}) {
+        const std::size_t count = op == Op::gemm_all_reduce ? kCount : kCount / 2;
+        output.write(Matrix16(kCount, kOne));
+        harness::enqueue_gemm(rank.comm, op, ones.data(), ones.data(), output.data(), kShape,
+                              DType::bf16, rank.stream,
+                              {.bias = has_bias ? ones.data() : nullptr,
+                               .epilogue = snippet(TensorRef{output.data(), count}, 2),
+                               .tiling = kSmallTile});
+        const Matrix16 got = output.read();
+        std::size_t wrong = 0;
+        for (std::size_t i = 0; i < count; ++i) {
+          wrong += widened(got[i]) == 2 * (has_bias ? 17 : 16) + static_cast<float>(i) + 1 ? 0 : 1;
+        }
+        CHECK_MESSAGE(wrong == 0, operation(op).name);
+      }
+    }
+    rank.barrier();
+  });
+}
+
+TEST_CASE("fp8 is scaled before it is exchanged") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(2), [](Rank& rank) {
+    std::vector<Call> calls;
+    for (const Op op : {Op::all_gather_gemm, Op::gemm_reduce_scatter}) {
+      for (const Algorithm algorithm : algorithms(op)) {
+        Call& call = calls.emplace_back(gemm_call(op, {22, 80, 144}, algorithm));
+        call.dtype = DType::f8_e4m3;
+        call.gemm.has_scale_vectors = call.gemm.keeps_input = true;
+      }
+    }
+    if (rank.engine.topology.family != jit::Family::sm80) {
+      expect_right(rank, calls);
+      return;
+    }
+    Batch batch(rank, calls);
+    const Error error = error_of([&] { batch.enqueue(); });
+    CHECK(error.code() == ErrorCode::unsupported);
+    CHECK(mentions(error, "sm80 has no fp8 GEMM"));
+  });
+}
+
+TEST_CASE("seeded random sequences of GEMMs and collectives give right results") {
+  NEEDS_DEVICE();
+  for (std::uint64_t seed = 1; seed <= 2; ++seed) {
+    CAPTURE(seed);
+    std::mt19937_64 random(seed);
+    Setup ranks = setup(static_cast<int>(seed) + 1);
+    ranks.settings.max_blocks = static_cast<int>(4 - seed);
+    std::vector<Call> calls;
+    for (int round = 0; round < 12; ++round) {
+      const GemmShape shape{ranks.world * (random() % (std::size_t{8} << random() % 5)),
+                            8 * (1 + random() % 12), 8 * (1 + random() % 9)};
+      Call call = gemm_call(kFusedOps[random() % 4], shape,
+                            random() % 4 == 0 ? Algorithm::unfused : Algorithm::fused);
+      call.buffers = static_cast<Buffers>(random() % 5);
+      call.in_place = random() % 3 == 0;
+      call.gemm.keeps_input = random() % 2 == 0;
+      calls.push_back(call);
+      if (random() % 2 == 0) calls.push_back({.count = random() % 3000});
+    }
+    expect_right(ranks, calls);
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace jitccl::test

@@ -1,0 +1,102 @@
+#include "tools/harness/cublas.hpp"
+
+#include <fmt/core.h>
+
+#include "runtime/device/gpu_device.hpp"
+
+namespace jitccl::harness {
+namespace {
+
+using cublas::Handle;
+
+constexpr std::size_t kWorkspaceBytes = 32 * kMiB;
+
+const jit::SharedLibrary& library() {
+  static const jit::SharedLibrary kLibrary(
+      {.what = "cuBLASLt",
+       .sonames = {"libcublasLt.so.13", "libcublasLt.so.12"},
+       .folders = read_settings().jit.toolchain.library_folders});
+  return kLibrary;
+}
+
+template <class... Parameters>
+int attempt(const char* symbol, Parameters... parameters) {
+  int (*function)(Parameters...) = nullptr;
+  library().bind(function, symbol);
+  return function(parameters...);
+}
+
+template <class... Parameters>
+void call(const char* symbol, Parameters... parameters) {
+  if (const int status = attempt(symbol, parameters...); status != 0) {
+    throw Error(ErrorCode::device, fmt::format("{} failed with status {}", symbol, status));
+  }
+}
+
+/// Calls PREFIXCreate, and in the end PREFIXDestroy.
+template <class... Parameters>
+std::shared_ptr<void> create(const std::string& prefix, Parameters... parameters) {
+  Handle handle = nullptr;
+  call((prefix + "Create").c_str(), &handle, parameters...);
+  return {handle, [prefix](Handle owned) { attempt((prefix + "Destroy").c_str(), owned); }};
+}
+
+gpu::GpuDevice& gpu_of(const Rank& rank) {
+  return dynamic_cast<gpu::GpuDevice&>(*rank.engine.device);
+}
+
+}  // namespace
+
+bool CublasGemm::is_available(const Rank& rank) {
+  if (rank.engine.device->info().backend != "cuda") return false;
+  try {
+    library();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout)
+    : rank_(rank),
+      workspace_(rank.engine.device->allocate(kWorkspaceBytes, Transport::ipc, MemoryUse::data)) {
+  const gpu::GpuDevice::Current current(gpu_of(rank));
+  handle_ = create("cublasLt");
+  product_ = create("cublasLtMatmulDesc", cublas::kComputeF32, cublas::kF32);
+  const auto set = [&](int attribute, int value) {
+    call("cublasLtMatmulDescSetAttribute", product_.get(), attribute, &value, sizeof value);
+  };
+  set(cublas::kMultiprocessorTarget, rank.engine.device->info().usable_multiprocessors);
+
+  // Its matrices are column-major, so it computes the transpose: weight times input.
+  const int output_type = dtype == DType::f16 ? cublas::kF16 : cublas::kBf16;
+  const int input_type = dtype == DType::f8_e4m3 ? cublas::kE4m3 : output_type;
+  const auto add = [&](int type, std::uint64_t height, std::uint64_t width) {
+    layouts_.push_back(
+        create("cublasLtMatrixLayout", type, height, width, static_cast<std::int64_t>(height)));
+  };
+  if (layout == WeightLayout::nk) set(cublas::kTransposeOfA, cublas::kTransposed);
+  layout == WeightLayout::nk ? add(input_type, shape.k, shape.n)
+                             : add(input_type, shape.n, shape.k);
+  add(input_type, shape.k, shape.m);
+  add(output_type, shape.n, shape.m);
+
+  const Owner wishes = create("cublasLtMatmulPreference");
+  call("cublasLtMatmulPreferenceSetAttribute", wishes.get(), cublas::kMostWorkspace,
+       &kWorkspaceBytes, sizeof kWorkspaceBytes);
+  int found = 0;
+  call("cublasLtMatmulAlgoGetHeuristic", handle_.get(), product_.get(), layouts_[0].get(),
+       layouts_[1].get(), layouts_[2].get(), layouts_[2].get(), wishes.get(), 1, &chosen_, &found);
+  if (found == 0) throw Error(ErrorCode::unsupported, "cuBLASLt has no kernel for this product");
+}
+
+void CublasGemm::enqueue(const void* input, const void* weight, void* output) const {
+  const gpu::GpuDevice::Current current(gpu_of(rank_));
+  const float one = 1;
+  const float zero = 0;
+  call("cublasLtMatmul", handle_.get(), product_.get(), &one, weight, layouts_[0].get(), input,
+       layouts_[1].get(), &zero, output, layouts_[2].get(), output, layouts_[2].get(),
+       &chosen_.algorithm, workspace_.get(), kWorkspaceBytes, rank_.stream);
+}
+
+}  // namespace jitccl::harness
