@@ -11,6 +11,9 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+/// The shared memory that sm90 has for its stages and a finished tile, beside their barriers.
+inline constexpr u32 kSm90RoomBytes = 226 << 10;
+
 /// Value i is `data[i * step]`, or 1 if there is no data.
 struct ScaleArgs {
   const float* data;

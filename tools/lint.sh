@@ -69,6 +69,7 @@ nvrtc_builtins() {
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
 #include <__clang_cuda_builtin_vars.h>
 __device__ int __syncthreads_and(int);
+__device__ unsigned long __cvta_generic_to_shared(const void*);
 END
 }
 
@@ -79,16 +80,22 @@ device_checks+=,-readability-use-std-min-max,-readability-use-anyofallof
 device_checks+=,-modernize-avoid-c-style-cast,-bugprone-dynamic-static-initializers
 device_checks+=,-readability-non-const-parameter,-misc-definitions-in-headers
 
-# A family's file is parsed for its own target, and every other template after that of gfx942.
+# A family's files are parsed for its own target, and every other template after those of gfx942.
 tidy_device() {
-  local file family flags status=0
+  local file family flags before status=0
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
   nvrtc_builtins >"$scratch/nvrtc.h"
   for file in "$@"; do
+    before=()
     case $file in
-      arch/sm[0-9]* | arch/gfx[0-9]*) family=$(basename "$file" .cuh) ;;
+      arch/sm[0-9]* | arch/gfx[0-9]*) family=$(basename "${file%_matrix.cuh}" .cuh) ;;
       arch/*) continue ;; # parts that the families' files include
+      gemm/sm[0-9]* | gemm/gfx[0-9]*)
+        family=$(basename "$file" .cuh)
+        before=("arch/${family}_matrix.cuh")
+        ;;
+      gemm/*) continue ;; # the main loops include them
       *) family=gfx942 ;;
     esac
     case $family in
@@ -96,7 +103,7 @@ tidy_device() {
       sm*) flags=(-x cuda "--offload-arch=sm_${family#sm}" -include "$scratch/nvrtc.h") ;;
       *) flags=(-x hip "--offload-arch=$family") ;;
     esac
-    printf '#include "%s"\n' "arch/$family.cuh" "$file" | uniq >"$scratch/kernel.cpp"
+    printf '#include "%s"\n' "arch/$family.cuh" "${before[@]}" "$file" | uniq >"$scratch/kernel.cpp"
     "${tidy[@]}" --config-file=.clang-tidy --checks="$device_checks" "$scratch/kernel.cpp" -- \
       "${flags[@]}" -std=c++20 --offload-device-only -nogpuinc -nogpulib -I "$PWD/templates" \
       -Wall -Wextra -Wshadow -Wno-unknown-cuda-version || status=1

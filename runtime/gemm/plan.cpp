@@ -12,8 +12,9 @@
 namespace jitccl::gemm {
 namespace {
 
-/// Where a cluster would share its weights, blocks that fetch their own cost this much more.
-constexpr double kLonePenalty = 1.04;
+/// Where a cluster would share its weights, blocks that fetch their own cost this much more. On an
+/// H100 the two are level, so this only breaks the tie in favour of less traffic.
+constexpr double kLonePenalty = 1.01;
 /// Hiding the communication is taken to be worth this much more computation.
 constexpr double kFusingSlack = 1.05;
 

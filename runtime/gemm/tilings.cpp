@@ -7,6 +7,7 @@
 #include <jitccl/error.hpp>
 
 #include "jit/text.hpp"
+#include "templates/gemm_abi.cuh"
 
 namespace jitccl::gemm {
 namespace {
@@ -16,7 +17,7 @@ using jit::Family;
 // Offer{{m, n, k, stages, cluster}, cost, fuses}. The costs of the NVIDIA families follow timings
 // on an H100.
 constexpr std::array kSm90{
-    Offer{{128, 256, 64, 3, 2}, 1024, true}, Offer{{128, 192, 64, 4, 2}, 800, false},
+    Offer{{128, 256, 64, 4, 2}, 1024, true}, Offer{{128, 192, 64, 4, 2}, 800, false},
     Offer{{128, 128, 64, 6, 2}, 590, true},  Offer{{64, 128, 64, 8, 1}, 420, false},
     Offer{{64, 64, 64, 12, 1}, 290, false},
 };
@@ -26,10 +27,11 @@ constexpr std::array kSm90Fp8{
     Offer{{64, 128, 128, 8, 1}, 420, false},
     Offer{{64, 64, 128, 12, 1}, 290, false},
 };
-// All but the first fit every processor of the family.
+// They fit every processor of the family.
 constexpr std::array kSm80{
-    Offer{{128, 256, 64, 3, 1}, 1000, true}, Offer{{128, 256, 32, 4, 1}, 1050, true},
-    Offer{{128, 128, 64, 3, 1}, 600, true},  Offer{{64, 128, 64, 4, 1}, 400, false},
+    Offer{{128, 256, 32, 4, 1}, 1000, true},
+    Offer{{128, 128, 64, 3, 1}, 660, true},
+    Offer{{64, 128, 64, 4, 1}, 400, false},
     Offer{{64, 64, 64, 6, 1}, 280, false},
 };
 
@@ -59,8 +61,11 @@ std::size_t shared_bytes(Family family, const Tiling& tiling, bool fp8) {
   const std::size_t ring =
       std::size_t{fp8 ? 1U : 2U} * tiling.stages * (tiling.m + tiling.n) * tiling.k;
   const std::size_t tile = std::size_t{2} * tiling.m * tiling.n;
-  // sm90 keeps a finished tile beside the stages, and has two barriers for it and for each of them.
-  return family == Family::sm90 ? ring + tile + 16 * (tiling.stages + 1) : std::max(ring, tile);
+  if (family != Family::sm90) return std::max(ring, tile);
+  // sm90 keeps a finished tile beside the stages, or half of the widest one. That and each stage
+  // have two barriers.
+  const bool halves = tiling.n == 256 && ring + tile > kSm90RoomBytes;
+  return ring + (halves ? tile / 2 : tile) + 16 * (tiling.stages + 1);
 }
 
 int threads_of(const jit::Target& target, const Tiling& tiling) {

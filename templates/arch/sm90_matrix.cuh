@@ -14,6 +14,16 @@ JITCCL_DEVICE u32 uniform(u32 value) {
   return value;
 }
 
+// Each of a block's groups of four waves calls one of these two, which must add up.
+template <u32 Count>
+JITCCL_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <u32 Count>
+JITCCL_DEVICE void yield_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
 // Barriers with a vote, as block_all is.
 JITCCL_DEVICE bool wave_all(bool mine) {
   u32 vote = mine;
@@ -69,22 +79,34 @@ JITCCL_DEVICE void expect_bytes(SharedAddress barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
+template <bool MayLinger = true>
 JITCCL_DEVICE bool phase_has_ended(SharedAddress barrier, u32 parity) {
   u32 ended;
-  asm volatile(
-      "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-      : "=r"(ended)
-      : "r"(barrier), "r"(parity)
-      : "memory");
+#define JITCCL_ASK(form)                              \
+  asm volatile("{.reg .pred p; mbarrier." form        \
+               ".parity.shared::cta.b64 p, [%1], %2;" \
+               "selp.u32 %0, 1, 0, p;}"               \
+               : "=r"(ended)                          \
+               : "r"(barrier), "r"(parity)            \
+               : "memory")
+  if constexpr (MayLinger) {
+    JITCCL_ASK("try_wait");
+  } else {
+    JITCCL_ASK("test_wait");
+  }
+#undef JITCCL_ASK
   return ended != 0;
 }
-/// Only a defect can outlast `patience`, and that stops the kernel.
+/// Only a defect can outlast `patience`, and that stops the kernel. A wait that `Naps` spares
+/// power.
+template <bool Naps>
 JITCCL_DEVICE void await_phase(SharedAddress barrier, u32 parity, u64 patience) {
   if (phase_has_ended(barrier, parity)) return;
   const u64 start = clock_ticks();
 #pragma unroll 1
   while (!phase_has_ended(barrier, parity)) {
     if (clock_ticks() - start > patience) asm volatile("trap;");
+    if constexpr (Naps) asm volatile("nanosleep.u32 200;");
   }
 }
 

@@ -20,7 +20,7 @@ class Work {
     return prologue_.source(tile, loaders);
   }
 
-  /// For the crew. `product(tile)` returns once the tile is in shared memory at `staged`, rounded
+  /// For the crew. `product(strip)` returns once the strip is in shared memory at `staged`, rounded
   /// and in swizzled rows; `done()` says that this thread has finished with it.
   template <class Product, class Done>
   JITCCL_DEVICE void serve(SharedAddress staged, Product product, Done done) {
@@ -33,9 +33,11 @@ class Work {
       const Tile next = tile(step);
       prologue_.before(next);
       epilogue_.before(next);
-      product(next);
-      epilogue_.deliver(next, staged);
-      done();
+      job_.each_strip(next, [&](const Tile& strip) {
+        product(strip);
+        epilogue_.deliver(strip, staged);
+        done();
+      });
     }
     prologue_.end();
     epilogue_.end();

@@ -1,7 +1,7 @@
 #pragma once
 
 // An epilogue takes each tile from shared memory to where it belongs. The main loop's crew calls
-// `before` ahead of a tile, `deliver` once it is there, and `end` after the last.
+// `before` ahead of a tile, `deliver` for each of its strips, and `end` after the last.
 
 #include "gemm/job.cuh"
 
@@ -152,7 +152,8 @@ class AllReduce : public Scatter<Job> {
 #pragma unroll 1
     for (u32 step = 0; own.args.staged_output != nullptr && step < own.order.count(); ++step) {
       const Tile tile = own.order.at(step);
-      if (tile.shard != own.rank()) this->collect(tile, tile.shard);
+      if (tile.shard == own.rank()) continue;
+      own.each_strip(tile, [&](const Tile& strip) { this->collect(strip, tile.shard); });
     }
   }
 };

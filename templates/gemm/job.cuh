@@ -44,14 +44,22 @@ class Job {
     return u64{shard * args.shard_rows} * (args.n / kCount);
   }
 
-  /// Calls `put(spot, get(spot))` for this thread's share of a tile, with `Batch` gets in flight.
+  /// The main loop hands a tile over in strips. This calls `work(strip)` for each.
+  template <class Work>
+  static JITCCL_DEVICE void each_strip(Tile tile, Work work) {
+#pragma unroll 1
+    for (u32 done = 0; done < Shape::kN; done += Loop::kStrip, tile.column += Loop::kStrip)
+      work(tile);
+  }
+
+  /// Calls `put(spot, get(spot))` for this thread's share of a strip, with `Batch` gets in flight.
   template <int Batch, class Get, class Put>
   JITCCL_DEVICE void each_pack(const Tile& tile, Get get, Put put) const {
-    constexpr u32 kAcross = Shape::kN / kCount;
+    constexpr u32 kAcross = Loop::kStrip / kCount;
     const u32 end = tile.rows * kAcross;
     const auto spot = [&](u32 n) {
       const u32 column = tile.column / kCount + n % kAcross;
-      return Spot{swizzled<Shape::kN * sizeof(T)>(n / kAcross, n % kAcross), column,
+      return Spot{swizzled<Loop::kStrip * sizeof(T)>(n / kAcross, n % kAcross), column,
                   u64{tile.row + n / kAcross} * (args.n / kCount) + column};
     };
     const auto exists = [&](u32 n) { return n < end && spot(n).column < args.n / kCount; };

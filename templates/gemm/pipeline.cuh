@@ -54,6 +54,7 @@ class Pipeline {
   using Input = In;
   using Output = Out;
   using Shape = Tiles;
+  static constexpr u32 kStrip = Shape::kN;
 
   struct Crew : WholeBlock {
     static constexpr u32 kThreads = Math::kThreads;

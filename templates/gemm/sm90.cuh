@@ -13,6 +13,10 @@ class Sm90 {
   using Input = In;
   using Output = Out;
   using Shape = Tiles;
+  /// Where the stages leave room for only half a tile, the other half waits in registers.
+  static constexpr bool kHalves =
+      (Shape::kM + Shape::kN) * 128 * Shape::kStages + Shape::kM * Shape::kN * 2 > kSm90RoomBytes;
+  static constexpr u32 kStrip = kHalves ? Shape::kN / 2 : Shape::kN;
 
   struct Crew {
     static constexpr u32 kThreads = 96;
@@ -26,17 +30,11 @@ class Sm90 {
     if (thread_index() == 0) loop.set_up_barriers();
     cluster_sync<kCluster>();
     if (wave >= 4) {
+      if constexpr (kHalves) take_registers<192>();
       loop.multiply(work, wave - 4);
-    } else if (wave == 3) {
-      loop.fetch(work);
     } else {
-      u32 parity = 0;
-      work.serve(
-          loop.staged(), [&](const Tile&) { loop.await(loop.tile_ready(), parity); },
-          [&] {
-            arrive(loop.tile_taken());
-            parity ^= 1;
-          });
+      if constexpr (kHalves) yield_registers<120>();
+      wave == 3 ? loop.fetch(work) : loop.serve(work);
     }
     // The other block of a cluster may still signal this one.
     if constexpr (kCluster > 1) cluster_meet();
@@ -85,11 +83,11 @@ class Sm90 {
   }
   [[nodiscard]] JITCCL_DEVICE SharedAddress staged() const { return inputs(kStages); }
   [[nodiscard]] JITCCL_DEVICE SharedAddress full(u32 stage) const {
-    return staged() + kM * kN * sizeof(Out) + stage * sizeof(u64);
+    return staged() + kM * kStrip * sizeof(Out) + stage * sizeof(u64);
   }
   [[nodiscard]] JITCCL_DEVICE SharedAddress empty(u32 stage) const { return full(kStages + stage); }
-  [[nodiscard]] JITCCL_DEVICE SharedAddress tile_ready() const { return full(2 * kStages); }
-  [[nodiscard]] JITCCL_DEVICE SharedAddress tile_taken() const { return full(2 * kStages + 1); }
+  [[nodiscard]] JITCCL_DEVICE SharedAddress strip_ready() const { return full(2 * kStages); }
+  [[nodiscard]] JITCCL_DEVICE SharedAddress strip_taken() const { return full(2 * kStages + 1); }
   [[nodiscard]] JITCCL_DEVICE u32 depth() const { return ceil_div(args_.k, Shape::kK); }
 
   JITCCL_DEVICE void set_up_barriers() const {
@@ -98,15 +96,27 @@ class Sm90 {
       make_barrier(full(stage), 1);
       make_barrier(empty(stage), kMultiplyingWaves * kCluster);
     }
-    make_barrier(tile_ready(), kMultiplyingWaves * kWaveSize);
-    make_barrier(tile_taken(), Crew::kThreads);
+    make_barrier(strip_ready(), kMultiplyingWaves * kWaveSize);
+    make_barrier(strip_taken(), Crew::kThreads);
     publish_barriers();
   }
 
   /// These waits end because those for peers do, and a block's tile waits for few of them.
+  template <bool Naps = false>
   JITCCL_DEVICE void await(SharedAddress barrier, u32 parity) const {
     constexpr u64 kSecond = 1'000'000'000;
-    await_phase(barrier, parity, 16 * args_.team.timeout + kSecond);
+    await_phase<Naps>(barrier, parity, 16 * args_.team.timeout + kSecond);
+  }
+
+  template <class Work>
+  JITCCL_DEVICE void serve(Work& work) const {
+    u32 parity = 0;
+    work.serve(
+        staged(), [&](const Tile&) { await<true>(strip_ready(), parity); },
+        [&] {
+          arrive(strip_taken());
+          parity ^= 1;
+        });
   }
 
   template <class Work>
@@ -165,7 +175,10 @@ class Sm90 {
     if (lane < kCluster) kCluster == 1 ? arrive(empty(stage)) : arrive_in_block(empty(stage), lane);
   }
 
-  JITCCL_DEVICE void accumulate(float (&sums)[kN / 2], u32 group, Cursor& at) const {
+  /// It calls `meanwhile()` while the tensor cores are busy.
+  template <class Meanwhile>
+  JITCCL_DEVICE void accumulate(float (&sums)[kN / 2], u32 group, Cursor& at,
+                                Meanwhile meanwhile) const {
     if constexpr (kIsFp8) {
       // The tensor cores keep fewer bits when they add fp8 products, so each stage's sum is added
       // to the total in fp32.
@@ -191,6 +204,7 @@ class Sm90 {
         await_group_products<1>();
         if (slab != 0) release(before);
         before = at.stage;
+        meanwhile();
       }
       await_group_products<0>();
       release(before);
@@ -198,39 +212,67 @@ class Sm90 {
     }
   }
 
+  /// Sum k is in row lane / 4 + 8 * (k / 2 % 2), and column 8 * (k / 4) + lane % 4 * 2 + k % 2.
+  JITCCL_DEVICE void scale(float (&sums)[kN / 2], const Tile& tile, u32 wave) const {
+    const u32 lane = thread_index() % kWaveSize;
+    const float rows[2] = {row_scale(args_, tile, wave * 16 + lane / 4),
+                           row_scale(args_, tile, wave * 16 + lane / 4 + 8)};
+#pragma unroll
+    for (u32 k = 0; k < kN / 2; ++k) {
+      sums[k] =
+          sums[k] * rows[k / 2 % 2] * column_scale(args_, tile, k / 4 * 8 + lane % 4 * 2 + k % 2);
+    }
+  }
+
+  static JITCCL_DEVICE Pack rounded(const float* sums) {
+    Pack pack;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) pack.word[i] = narrow(Out{}, {sums[2 * i], sums[2 * i + 1]});
+    return pack;
+  }
+
+  /// `pack(i)` is this thread's part of 16 columns.
+  template <class GetPack>
+  JITCCL_DEVICE void hand_over(u32 wave, u32& parity, GetPack pack) const {
+    const u32 lane = thread_index() % kWaveSize;
+    await(strip_taken(), parity);
+    parity ^= 1;
+#pragma unroll
+    for (u32 i = 0; i < kStrip / 16; ++i) {
+      // The swizzle repeats every 128 bytes; saying so spares a register for each address.
+      const u32 offset =
+          swizzled<kStrip * sizeof(Out)>(wave * 16 + lane % 16, 2 * i % 8 + lane / 16);
+      store_matrices(staged() + offset + i / 4 * 128, pack(i));
+    }
+    arrive(strip_ready());
+  }
+
   template <class Work>
   JITCCL_DEVICE void multiply(const Work& work, u32 wave) const {
-    const u32 lane = thread_index() % kWaveSize;
     Cursor at;
+    u32 parity = 1;
+    Pack held[kStrip / 16] = {};
+    bool holds = false;
+    const auto let_go = [&] {
+      hand_over(wave, parity, [&](u32 i) { return held[i]; });
+      holds = false;
+    };
 #pragma unroll 1
     for (u32 step = 0; step < work.tiles(); ++step) {
-      // Sum k is in row lane / 4 + 8 * (k / 2 % 2), and column 8 * (k / 4) + lane % 4 * 2 + k % 2.
       float sums[kN / 2];
-      accumulate(sums, wave / 4, at);
-      if constexpr (kIsFp8) {
-        const Tile tile = work.tile(step);
-        const float rows[2] = {row_scale(args_, tile, wave * 16 + lane / 4),
-                               row_scale(args_, tile, wave * 16 + lane / 4 + 8)};
+      accumulate(sums, wave / 4, at, [&] {
+        if (holds && wave_all(phase_has_ended<false>(strip_taken(), parity))) let_go();
+      });
+      if constexpr (kIsFp8) scale(sums, work.tile(step), wave);
+      if (holds) let_go();
+      hand_over(wave, parity, [&](u32 i) { return rounded(sums + 8 * i); });
+      if constexpr (kHalves) {
 #pragma unroll
-        for (u32 k = 0; k < kN / 2; ++k) {
-          sums[k] = sums[k] * rows[k / 2 % 2] *
-                    column_scale(args_, tile, k / 4 * 8 + lane % 4 * 2 + k % 2);
-        }
+        for (u32 i = 0; i < kStrip / 16; ++i) held[i] = rounded(sums + kStrip / 2 + 8 * i);
+        holds = true;
       }
-      await(tile_taken(), step % 2 ^ 1);
-#pragma unroll
-      for (u32 k = 0; k < kN / 2; k += 8) {
-        Pack rounded;
-#pragma unroll
-        for (u32 i = 0; i < 4; ++i) {
-          rounded.word[i] = narrow(Out{}, {sums[k + 2 * i], sums[k + 2 * i + 1]});
-        }
-        // The swizzle repeats every 128 bytes; saying so spares a register for each address.
-        const u32 offset = swizzled<kN * sizeof(Out)>(wave * 16 + lane % 16, k / 4 % 8 + lane / 16);
-        store_matrices(staged() + offset + k / 32 * 128, rounded);
-      }
-      arrive(tile_ready());
     }
+    if (holds) let_go();
   }
 
   const GemmArgs& args_;

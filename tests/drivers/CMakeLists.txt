@@ -18,8 +18,8 @@ endfunction()
 
 jitccl_test_program(test_drivers
   SOURCES fixture.cpp hip_test.cpp hip_fault_test.cpp hip_process_test.cpp hip_abi_test.cpp
-          hip_tune_test.cpp cuda_abi_test.cpp ../tools/program.cpp
-  LIBRARIES jitccl nlohmann_json::nlohmann_json)
+          hip_tune_test.cpp cuda_abi_test.cpp cublas_abi_test.cpp ../tools/program.cpp
+  LIBRARIES jitccl_harness nlohmann_json::nlohmann_json)
 target_compile_definitions(test_drivers PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>"
                                                 JITCCL_DEVICE_DIR="${PROJECT_SOURCE_DIR}/runtime/device")
 add_dependencies(test_drivers jitccl_cli)
@@ -53,11 +53,16 @@ foreach(root $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda)
     set_source_files_properties(cuda_abi_test.cpp PROPERTIES
       COMPILE_OPTIONS "-isystem;${root}/include"
       COMPILE_DEFINITIONS "CUDA_STUB=\"${root}/lib64/stubs/libcuda.so\";__CUDA_API_VERSION_INTERNAL")
+    if(EXISTS "${root}/include/cublasLt.h")
+      set_source_files_properties(cublas_abi_test.cpp PROPERTIES
+        COMPILE_OPTIONS "-isystem;${root}/include" COMPILE_DEFINITIONS HAS_CUBLAS_HEADER)
+    endif()
     break()
   endif()
 endforeach()
 
-foreach(suite "hip" "hip with compilers" "hip headers" "hip library" "cuda headers")
+foreach(suite "hip" "hip with compilers" "hip headers" "hip library" "cuda headers"
+              "cublas headers")
   string(REPLACE " " "_" name "drivers ${suite}")
   jitccl_test(${name} test_drivers "--test-suite=${suite}")
 endforeach()

@@ -111,7 +111,10 @@ TEST_CASE("a rank that takes longer than the deadline over its kernel times nobo
 TEST_CASE("a warm call allocates nothing") {
   NEEDS_DEVICE();
   harness::run_ranks(with_fault<NotLaunching>(setup(1), 0), [](Rank& rank) {
-    Batch batch(rank, every_way({.count = 3'000'001}));
+    std::vector<Call> calls = every_way({.count = 3'000'001});
+    calls.push_back(
+        {.op = Op::gemm_all_reduce, .algorithm = Algorithm::fused, .gemm = {.shape = {8, 8, 8}}});
+    Batch batch(rank, calls);
     const Buffer buffer = rank.comm.allocate(64);
     const TensorRef tensor{buffer.data(), 16};
     const Epilogue epilogue("[](float x, i64 i, Tensor<T> t, float a) { return x + a * t[i]; }");

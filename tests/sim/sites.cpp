@@ -18,6 +18,7 @@ constexpr std::array kOrderings{
     Ordering{"meet", "true"},
     Ordering{"greet", "void()"},
     Ordering{"agree", "watch_.healthy()"},
+    Ordering{"await_copies", "void()"},
     Ordering{"block_sync", "void()"},
     Ordering{"block_all", "{}"},
     Ordering{"fence_release", "void()"},
@@ -92,7 +93,8 @@ void instrument_file(const std::string& file, std::string& text, std::vector<Sit
 Instrumented instrument(jit::Templates templates) {
   std::vector<Site> sites;
   for (auto& [file, text] : templates) {
-    if (!file.starts_with("arch/")) instrument_file(file, text, sites);
+    // The simulator runs neither a family's primitives nor the main loop of sm90.
+    if (!file.starts_with("arch/") && file != "gemm/sm90.cuh") instrument_file(file, text, sites);
   }
   templates.at("abi.cuh") += "extern \"C\" bool jitccl_keeps_site(int site);\n";
   return {std::move(templates), std::move(sites)};

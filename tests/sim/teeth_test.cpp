@@ -111,6 +111,18 @@ std::vector<Call> around_an_empty_call(Call call) {
   return calls;
 }
 
+/// Enough steps to go round the stages, and two tiles for some block.
+std::vector<Call> gemms(Op op, Buffers buffers = Buffers::plain) {
+  const bool is_plain = op == Op::gemm;
+  const Call call{.op = op,
+                  .algorithm = is_plain ? unfused : fused,
+                  .buffers = buffers,
+                  .gemm = {.shape = is_plain ? GemmShape{64, 256, 136} : GemmShape{12, 16, 8},
+                           .keeps_input = true,
+                           .tiling = {.m = 64, .n = 64, .stages = 2}}};
+  return std::vector(is_plain ? 1 : 2, call);
+}
+
 std::vector<Drill> drills() {
   using enum Op;
   constexpr auto kRegistered = Buffers::registered;
@@ -158,6 +170,10 @@ std::vector<Drill> drills() {
       {"collectives/send_recv_write.cuh",
        thrice({.op = send_recv, .algorithm = kWrite, .buffers = kRegistered}), using_outputs_first},
       {"custom/kernel.cuh", {}, relaying},
+      {"gemm/compose.cuh", gemms(gemm_all_to_all, kRegistered), using_outputs_first},
+      {"gemm/epilogues.cuh", gemms(gemm_all_reduce)},
+      {"gemm/pipeline.cuh", gemms(gemm)},
+      {"gemm/prologues.cuh", gemms(all_gather_gemm)},
       {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
       {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
       {"sync/gate.cuh", thrice({.algorithm = push}), feeding_across_streams},
@@ -171,6 +187,7 @@ std::vector<Drill> drills() {
 
 /// A round is one schedule. A mutant gets many more than it should need.
 constexpr int kIntactRounds = 30;
+constexpr int kIntactGemmRounds = 4;
 constexpr int kMutantRounds = 600;
 
 /// Small blocks, since a thread costs the same whether it has data or not.
@@ -243,7 +260,8 @@ TEST_CASE("the simulator catches the loss of every barrier, release and acquire"
   for (const Drill& drill : drills()) {
     omitted_site = kNoSite;
     reached_sites.clear();
-    const auto seen = symptom(setup, drill, kIntactRounds);
+    const auto seen =
+        symptom(setup, drill, drill.file.starts_with("gemm/") ? kIntactGemmRounds : kIntactRounds);
     REQUIRE_MESSAGE(!seen, "with nothing taken away from ", drill.file, ": ", *seen);
     for (const int site : reached_sites) {
       if (instrumented.sites[site].file == drill.file) drills_by_site.emplace(site, drill);

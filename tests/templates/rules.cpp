@@ -166,18 +166,14 @@ constexpr std::array kProbes{
           store, 4, Scope::none},
 };
 
-}  // namespace
-
-Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits) {
-  Findings findings;
-  const auto kernels = kernels_of(jit, spec);
-  check_scopes(findings, kernels.at(spec.name), traits);
-  check_widths(findings, kernels.at(spec.name), traits);
+/// What holds of every kernel.
+void check_module(Findings& findings, jit::Jit& jit, const jit::KernelSpec& spec,
+                  const std::map<std::string, Code>& kernels) {
   for (const auto& [name, code] : kernels) {
     forbid(findings, "stack", code, [](const Instruction& it) { return it.kind == stack; });
     is_amd(spec) ? check_amd_code(findings, code) : forbid(findings, "subnormals", code, flushes);
   }
-  if (!is_amd(spec)) return findings;
+  if (!is_amd(spec)) return;
 
   // Scalar registers that overflow into vector lanes touch no memory, and are allowed.
   const jit::Resources used = jit.resources(spec);
@@ -189,6 +185,36 @@ Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits)
       mode != 0xF0) {
     findings.emplace("subnormals", fmt::format("the float mode is {:#x}", mode));
   }
+}
+
+}  // namespace
+
+Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits) {
+  Findings findings;
+  const auto kernels = kernels_of(jit, spec);
+  check_scopes(findings, kernels.at(spec.name), traits);
+  check_widths(findings, kernels.at(spec.name), traits);
+  check_module(findings, jit, spec, kernels);
+  return findings;
+}
+
+Findings check_gemm(jit::Jit& jit, const jit::KernelSpec& spec, bool is_fused,
+                    std::string_view instruction) {
+  Findings findings;
+  const auto kernels = kernels_of(jit, spec);
+  const Code& code = kernels.at(spec.name);
+  if (is_fused) check_scopes(findings, code, {});
+  check_module(findings, jit, spec, kernels);
+  const auto is_store = [](const Instruction& it) { return it.kind == store; };
+  if (std::ranges::none_of(code, is(store, kPack, Scope::none)))
+    findings.emplace("width", "no pack is stored");
+  // A loop that comes round without storing is the main loop, not the one over tiles.
+  const auto is_in_main_loop = [&](const Instruction& it) {
+    return it.has(instruction) &&
+           std::ranges::count(reachable(code, &it - code.data(), is_store), &it) != 0;
+  };
+  if (std::ranges::none_of(code, is_in_main_loop))
+    findings.emplace("main loop", fmt::format("no {}", instruction));
   return findings;
 }
 

@@ -24,6 +24,10 @@ struct Traits {
 /// The rules of every collective's kernel.
 Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits);
 
+/// Those of a GEMM's, whose main loop must have the `instruction`.
+Findings check_gemm(jit::Jit& jit, const jit::KernelSpec& spec, bool is_fused,
+                    std::string_view instruction);
+
 /// Adds a small kernel for each primitive to the templates, and returns the module that has them.
 jit::KernelSpec add_probes(jit::Templates& templates, const jit::Target& target);
 /// The rules of that module. Unlike in a whole kernel, it is known what each access must be.

@@ -69,6 +69,14 @@ TEST_CASE_FIXTURE(BareHost, "wrong usage exits with 2 and gives the valid values
       {"warm sm90", "--arch"},
       {"warm --arch gfx90a", "gfx942"},
       {"warm --op gather_all", "all_reduce"},
+      {"warm --op gemm --arch sm90 --tile 96x96", "128x256x64"},
+      {"warm --op gemm --layout nn", "nk, kn"},
+      {"warm --op all_reduce --tile 64x64", "only for GEMMs"},
+      {"show --op gemm --arch sm90 --tile 128x256 --stages 9", "2 to 4 stages"},
+      {"explain --op gemm --shape 128x8192", "MxNxK"},
+      {"explain --op gemm_reduce_scatter --shape 64x100x64", "multiple of 8"},
+      {"check --op all_gather_gemm --world 3 --shape 64x64x64", "share evenly"},
+      {"tune --op gemm", "--shape"},
       {"warm --dtype f16,f128", "bf16"},
       {"warm --op all_reduce --dtype f16,f64", "bf16"},
       {"warm --dtype ,", "bf16"},
@@ -147,6 +155,23 @@ TEST_CASE_FIXTURE(BareHost, "warm covers whatever the dispatcher picks") {
     }
   }
   CHECK(selected(words("--arch sm90 --op all_reduce --algo push")).size() == 4 * 4 * 8);
+}
+
+TEST_CASE_FIXTURE(BareHost, "warm covers a GEMM's kernels at any shape, and its collective's") {
+  const std::string call =
+      "--op gemm_all_reduce --dtype f16 --world 4 --layout kn --activation silu";
+  const Names warmed = selected(words("--arch sm90,sm86 " + call));
+  for (const char* arch : {"sm90", "sm86"}) {
+    for (const char* shape : {"1x64x64", "300x8192x64", "8192x8192x8192"}) {
+      CHECK(warmed.contains(kernel_of(arch, call + " --shape " + shape)));
+    }
+    CHECK(warmed.contains(kernel_of(arch, "--dtype f16 --world 4 --bytes 1K --activation silu")));
+  }
+  const Json chosen = json(words("explain --arch sm90 --stages 3 " + call));
+  CHECK(chosen["stages"] == 3);
+  const Words command = words(chosen["warm"]);
+  CHECK(selected({command.begin() + 2, command.end()}) ==
+        Names{"sm90 " + chosen["kernel"].get<std::string>()});
 }
 
 TEST_CASE_FIXTURE(BareHost, "a stage count always selects a kernel, and a named algorithm itself") {

@@ -30,7 +30,16 @@ std::string line_with(std::string_view from, std::string_view to) {
 TEST_CASE("a recorded list reads back, with each kernel once") {
   const test::TempDir folder;
   const auto file = folder / "new/list.jsonl";
-  const Items items{item(), item(8, "sm80@sm90"), item(3, "gfx942:sramecc+:xnack-")};
+  const Specialization product{Op::gemm_all_reduce,
+                               Algorithm::fused,
+                               DType::f8_e4m3,
+                               ReduceOp::sum,
+                               3,
+                               {WeightLayout::nk, DType::f16, {128, 128, 128, 5, 2}}};
+  const Items items{item(),
+                    item(8, "sm80@sm90"),
+                    item(3, "gfx942:sramecc+:xnack-"),
+                    {jit::parse_target("sm90"), product}};
   for (int run = 0; run < 2; ++run) {
     for (const WarmItem& each : items) append_to_warm_list(file, each);
   }

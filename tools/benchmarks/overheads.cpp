@@ -8,6 +8,7 @@
 
 #include "jit/files.hpp"
 #include "runtime/device/gpu_device.hpp"
+#include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/names.hpp"
 #include "tools/harness/batch.hpp"
 
@@ -52,6 +53,26 @@ void time_compiles(jit::Config config) {
         "{:15} compile: median {:.0f} ms, most {:.0f}; disk hit: median {:.2f} ms, most {:.2f}\n",
         name(method.algorithm), median(compiles), std::ranges::max(compiles), median(hits),
         std::ranges::max(hits));
+  }
+}
+
+void time_gemm_compiles(jit::Config config) {
+  const jit::TempFolder folder;
+  config.cache.directory = folder.path();
+  config.cache.read_only.clear();
+  jit::Jit cold(config);
+  for (const char* arch : {"sm90", "sm80"}) {
+    const jit::Target target = jit::parse_target(arch);
+    std::vector<double> compiles;
+    for (const Operation* op : operations().subspan(collectives().size())) {
+      const Specialization kernel{
+          op->id,      op->methods.front().algorithm,
+          DType::bf16, ReduceOp::sum,
+          kMaxRanks,   {.tiling = gemm::offers(target.family, false).front().tiling}};
+      compiles.push_back(microseconds([&] { cold.get(kernel_spec(target, kernel)); }) / 1000);
+    }
+    fmt::print("GEMMs on {}, 8 ranks, the largest tile: compile from {:.0f} to {:.0f} ms\n", arch,
+               std::ranges::min(compiles), std::ranges::max(compiles));
   }
 }
 
@@ -105,6 +126,7 @@ void run() {
   harness::allow_many_streams();
   const Settings settings = read_settings();
   time_compiles(settings.jit);
+  time_gemm_compiles(settings.jit);
   for (const int world : {1, 2, 8}) {
     harness::run_ranks({world, settings}, [&](harness::Rank& rank) { time_calls(rank, settings); });
   }

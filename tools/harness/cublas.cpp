@@ -2,7 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "runtime/device/gpu_device.hpp"
+#include "tools/harness/timing.hpp"
 
 namespace jitccl::harness {
 namespace {
@@ -10,6 +13,7 @@ namespace {
 using cublas::Handle;
 
 constexpr std::size_t kWorkspaceBytes = 32 * kMiB;
+constexpr int kSuggestions = 8;
 
 const jit::SharedLibrary& library() {
   static const jit::SharedLibrary kLibrary(
@@ -85,9 +89,28 @@ CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout la
   call("cublasLtMatmulPreferenceSetAttribute", wishes.get(), cublas::kMostWorkspace,
        &kWorkspaceBytes, sizeof kWorkspaceBytes);
   int found = 0;
+  suggestions_.resize(kSuggestions);
   call("cublasLtMatmulAlgoGetHeuristic", handle_.get(), product_.get(), layouts_[0].get(),
-       layouts_[1].get(), layouts_[2].get(), layouts_[2].get(), wishes.get(), 1, &chosen_, &found);
+       layouts_[1].get(), layouts_[2].get(), layouts_[2].get(), wishes.get(), kSuggestions,
+       suggestions_.data(), &found);
+  suggestions_.resize(found);
   if (found == 0) throw Error(ErrorCode::unsupported, "cuBLASLt has no kernel for this product");
+}
+
+void CublasGemm::choose_fastest(const void* input, const void* weight, void* output) {
+  std::vector<std::function<void()>> rivals;
+  for (std::size_t index = 0; index < suggestions_.size(); ++index) {
+    rivals.emplace_back([=, this] {
+      chosen_ = index;
+      enqueue(input, weight, output);
+    });
+  }
+  rank_.barrier();
+  for (const auto& run : rivals) run();
+  rank_.comm.synchronize(rank_.stream);
+  rank_.barrier();
+  const std::vector<double> times = time_in_turns(rank_, 2, rivals, /*turns=*/4);
+  chosen_ = std::ranges::min_element(times) - times.begin();
 }
 
 void CublasGemm::enqueue(const void* input, const void* weight, void* output) const {
@@ -96,7 +119,7 @@ void CublasGemm::enqueue(const void* input, const void* weight, void* output) co
   const float zero = 0;
   call("cublasLtMatmul", handle_.get(), product_.get(), &one, weight, layouts_[0].get(), input,
        layouts_[1].get(), &zero, output, layouts_[2].get(), output, layouts_[2].get(),
-       &chosen_.algorithm, workspace_.get(), kWorkspaceBytes, rank_.stream);
+       &suggestions_[chosen_].algorithm, workspace_.get(), kWorkspaceBytes, rank_.stream);
 }
 
 }  // namespace jitccl::harness

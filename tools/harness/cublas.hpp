@@ -8,7 +8,7 @@
 
 namespace jitccl::harness {
 
-/// cuBLASLt's first choice for one product, on a rank's multiprocessors. Its first run may load
+/// cuBLASLt's kernel for one product, on a rank's multiprocessors. Its first run may load
 /// modules, so no rank's kernel may be waiting then.
 class CublasGemm {
  public:
@@ -18,6 +18,9 @@ class CublasGemm {
   /// fp8 goes to bf16, with no scales.
   CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout);
 
+  /// Collective: times its suggestions on all ranks at once, and keeps the fastest. The first one
+  /// can take half as long again on a partition.
+  void choose_fastest(const void* input, const void* weight, void* output);
   void enqueue(const void* input, const void* weight, void* output) const;
 
  private:
@@ -27,7 +30,8 @@ class CublasGemm {
   Owner handle_;
   Owner product_;
   std::vector<Owner> layouts_;  ///< Of the weight, the input and the output.
-  cublas::Heuristic chosen_{};
+  std::vector<cublas::Heuristic> suggestions_;
+  std::size_t chosen_ = 0;
   Memory workspace_;
 };
 

@@ -19,25 +19,19 @@ class Baseline {
         product_(rank.comm.allocate(count(&GemmShape::n) * 2)),
         result_(rank.comm.allocate(gathers() || call.op == Op::gemm ? 0 : product_.size())),
         gemm_(rank, call.gemm.shape, call.dtype, call.gemm.layout) {
-    rank.barrier();
-    multiply();
+    if (gathers()) gather();
     rank.comm.synchronize(rank.stream);
-    rank.barrier();
-    run_pair();  // It leaves real data in the gathered input.
+    gemm_.choose_fastest(whole_input(), weight_, product_.data());
+    run_pair();  // It loads the collective's kernel.
     rank.comm.synchronize(rank.stream);
     rank.barrier();
   }
 
-  void multiply() const {
-    gemm_.enqueue(gathers() ? gathered_.data() : input_, weight_, product_.data());
-  }
+  void multiply() const { gemm_.enqueue(whole_input(), weight_, product_.data()); }
 
   void run_pair() const {
     Communicator& comm = rank_.comm;
-    if (gathers()) {
-      comm.all_gather(input_, gathered_.data(), count(&GemmShape::k) / rank_.world(), call_.dtype,
-                      rank_.stream);
-    }
+    if (gathers()) gather();
     multiply();
     const DType dtype = call_.dtype == DType::f16 ? DType::f16 : DType::bf16;
     const std::size_t elements = count(&GemmShape::n);
@@ -51,6 +45,11 @@ class Baseline {
   }
 
  private:
+  void gather() const {
+    rank_.comm.all_gather(input_, gathered_.data(), count(&GemmShape::k) / rank_.world(),
+                          call_.dtype, rank_.stream);
+  }
+  [[nodiscard]] const void* whole_input() const { return gathers() ? gathered_.data() : input_; }
   [[nodiscard]] bool gathers() const { return call_.op == Op::all_gather_gemm; }
   [[nodiscard]] std::size_t count(std::size_t GemmShape::* width) const {
     return call_.gemm.shape.m * call_.gemm.shape.*width;

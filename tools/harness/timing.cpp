@@ -44,9 +44,8 @@ double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enque
 }
 
 std::vector<double> time_in_turns(Rank& rank, int repeats,
-                                  std::span<const std::function<void()>> rivals) {
-  // Each rival follows each of the others equally often, and inherits its clock.
-  constexpr std::size_t kTurns = 12;
+                                  std::span<const std::function<void()>> rivals,
+                                  std::size_t turns) {
   std::vector<Queue::Replay> replays;
   for (const auto& enqueue : rivals) {
     replays.push_back(rank.queue->capture([&] {
@@ -60,9 +59,10 @@ std::vector<double> time_in_turns(Rank& rank, int repeats,
   rank.barrier();
 
   std::vector<std::vector<std::size_t>> starts(rivals.size());
-  for (std::size_t turn = 0; turn < kTurns; ++turn) {
+  for (std::size_t turn = 0; turn < turns; ++turn) {
     for (std::size_t k = 0; k < rivals.size(); ++k) {
-      const std::size_t rival = turn < kTurns / 2 ? k : rivals.size() - 1 - k;
+      // A rival inherits the clock of the one before it, so the order changes half way.
+      const std::size_t rival = turn < turns / 2 ? k : rivals.size() - 1 - k;
       rank.comm.barrier(rank.stream);
       starts[rival].push_back(rank.queue->stamp());
       replays[rival]();

@@ -13,7 +13,8 @@ double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enque
 
 /// The same for several at once, whose replays take turns. The ranks start each replay together.
 std::vector<double> time_in_turns(Rank& rank, int repeats,
-                                  std::span<const std::function<void()>> rivals);
+                                  std::span<const std::function<void()>> rivals,
+                                  std::size_t turns = 12);
 
 /// How many calls a benchmark puts in a graph.
 inline int repeats_for(std::size_t bytes) { return bytes > 1 * kMiB ? 20 : 500; }

@@ -1,0 +1,76 @@
+// The real compilers' machine code for the GEMMs.
+
+#include "runtime/gemm/operations.hpp"
+#include "runtime/gemm/plan.hpp"
+#include "templates/abi.cuh"
+#include "tests/templates/bench.hpp"
+
+namespace jitccl::test {
+namespace {
+
+std::string instruction_of(jit::Family family, DType dtype) {
+  if (family == jit::Family::sm80) return "HMMA.16816.F32";
+  return gemm::is_fp8(dtype) ? "QGMMA" : "HGMMA";
+}
+
+/// Every kernel that the dispatcher can pick for some worlds, of one fp8 output.
+std::vector<Specialization> kernels_of(jit::Family family, const std::vector<int>& worlds) {
+  std::vector<Specialization> all;
+  const auto add = [&](const Operation& op, int world, DType dtype, WeightLayout layout) {
+    const Request request{.algorithm = op.methods.front().algorithm,
+                          .product = {.fp8 = gemm::is_fp8(dtype)}};
+    for (const Choice& choice : gemm::reachable_choices(op, {family, world}, request)) {
+      all.push_back({op.id,
+                     choice.algorithm,
+                     dtype,
+                     ReduceOp::sum,
+                     world,
+                     {layout, DType::bf16, choice.tiling}});
+    }
+  };
+  for (const Operation* op : operations().subspan(collectives().size())) {
+    for (const int world : op->id == Op::gemm ? std::vector{1} : worlds) {
+      for (const DType dtype : op->dtypes) {
+        add(*op, world, dtype, WeightLayout::nk);
+        if (!gemm::is_fp8(dtype)) add(*op, world, dtype, WeightLayout::kn);
+      }
+    }
+  }
+  return all;
+}
+
+void check_gemms(const Bench& bench, const std::vector<Specialization>& kernels) {
+  jit::Jit jit(bench.config);
+  for (const Specialization& kernel : kernels) {
+    const jit::KernelSpec spec = kernel_spec(bench.target, kernel);
+    INFO(spec.name);
+    check_clean(check_gemm(jit, spec, kernel.op != Op::gemm,
+                           instruction_of(bench.target.family, kernel.dtype)));
+  }
+}
+
+TEST_CASE("each GEMM keeps the rules, with its family's matrix instruction" *
+          doctest::test_suite("gemm")) {
+  for_each_compiler([](const Bench& bench) {
+    // Of each operation the first, whose tile needs the most registers, and of some another.
+    const auto all = kernels_of(bench.target.family, {kMaxRanks});
+    std::vector<Specialization> sample;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (i == 0 || all[i].op != all[i - 1].op || (i + bench.index) % 29 == 0)
+        sample.push_back(all[i]);
+    }
+    check_gemms(bench, sample);
+  });
+}
+
+// It takes over an hour of one core, so it runs only when asked for: --no-skip
+// --test-suite=exhaustive.
+TEST_CASE("every GEMM that the dispatcher can pick keeps the rules" *
+          doctest::test_suite("exhaustive") * doctest::skip()) {
+  for_each_compiler([](const Bench& bench) {
+    check_gemms(bench, kernels_of(bench.target.family, {2, 3, 4, 5, 6, 7, 8}));
+  });
+}
+
+}  // namespace
+}  // namespace jitccl::test
