@@ -31,7 +31,7 @@ struct KernelSpec {
   int min_blocks = 1;  ///< Blocks that must fit on one multiprocessor; bounds the registers.
   std::optional<UsersText> user;
   std::string more_primitives;   ///< A second file under arch/, without ".cuh", if any.
-  std::size_t shared_bytes = 0;  ///< That a launch gives each block.
+  std::size_t shared_bytes = 0;  ///< Of a block. On NVIDIA the launch has to give them.
 };
 
 }  // namespace jitccl::jit

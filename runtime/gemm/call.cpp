@@ -13,6 +13,8 @@ namespace {
 
 /// Kernels count a matrix's rows, and the bytes of one, in 32 bits.
 constexpr std::size_t kMaxExtent = std::size_t{1} << 28;
+/// Likewise the packs of a gathered input.
+constexpr std::size_t kMaxGatheredBytes = std::size_t{32} << 30;
 
 void check_shape(const Call& call) {
   const auto [m, n, k] = call.shape;
@@ -25,6 +27,9 @@ void check_shape(const Call& call) {
   if (std::max({m, n, k}) > kMaxExtent || std::max({m * n, m * k, n * k}) > kMaxCount) {
     refuse(call.op,
            fmt::format("{}x{}x{} is above the limit of 2^28 a side and 2^40 a matrix", m, n, k));
+  }
+  if (call.op.id == Op::all_gather_gemm && call.gathered_bytes() > kMaxGatheredBytes) {
+    refuse(call.op, "the gathered input is above the limit of 32 GiB");
   }
   if (call.op.id != Op::gemm_all_reduce && m % call.world != 0) {
     refuse(call.op, fmt::format("m is {}, which {} ranks cannot share evenly", m, call.world));

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <cctype>
 
 #include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/arguments.hpp"
@@ -32,17 +33,10 @@ constexpr Operation describe(Op id, std::string_view name, const Fusion& fusion)
           .fusion = &fusion};
 }
 
-struct MainLoop {
-  std::string primitives;
-  std::string_view file;
-  std::string_view type;
-};
-
-MainLoop main_loop(const jit::Target& target) {
-  if (target.family == jit::Family::sm90 && !target.is_simulated) {
-    return {"sm90_matrix", "sm90", "Sm90"};
-  }
-  return {target.is_simulated ? "sim_sm80_matrix" : "sm80_matrix", "sm80", "Sm80"};
+/// The family whose main loop a target runs.
+jit::Family loop_of(const jit::Target& target) {
+  return target.is_simulated && target.family == jit::Family::sm90 ? jit::Family::sm80
+                                                                   : target.family;
 }
 
 }  // namespace
@@ -89,7 +83,7 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
   if (!can_run(target.family, tiling, fp8, shared_limit(target))) {
     refuse_tiling(target.family, tiling, fp8, shared_limit(target));
   }
-  const MainLoop loop = main_loop(target);
+  const std::string_view loop = name(loop_of(target));
   const std::string types =
       fp8 ? fmt::format("fp8_{}", name(output)) : std::string(name(kernel.dtype));
   jit::KernelSpec spec{
@@ -100,17 +94,18 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
                            tile_name(tiling), tiling.stages),
       .name = fmt::format("{}_{}_{}_{}_s{}_c{}", op.name, types, name(layout), tile_name(tiling),
                           tiling.stages, tiling.cluster),
-      .header = fmt::format("gemm/{}.cuh", loop.file),
+      .header = fmt::format("gemm/{}.cuh", loop),
       .function = fmt::format("jitccl::gemm::{}", op.method(kernel.algorithm).function),
       .template_arguments = {fmt::format(
           "\n      jitccl::gemm::{}<jitccl::{}, jitccl::{}, jitccl::gemm::Layout::{},\n"
           "                         jitccl::gemm::Tiling<{}, {}, {}, /*Stages=*/{}, "
           "/*Cluster=*/{}>>",
-          loop.type, fp8 ? "f8" : name(kernel.dtype), name(output), name(layout), tiling.m,
-          tiling.n, tiling.k, tiling.stages, tiling.cluster)},
+          fmt::format("{:c}{}", std::toupper(loop.front()), loop.substr(1)),
+          fp8 ? "f8" : name(kernel.dtype), name(output), name(layout), tiling.m, tiling.n, tiling.k,
+          tiling.stages, tiling.cluster)},
       .args_type = "jitccl::GemmArgs",
       .max_threads = threads_of(target, tiling),
-      .more_primitives = loop.primitives,
+      .more_primitives = fmt::format("{}{}_matrix", target.is_simulated ? "sim_" : "", loop),
       .shared_bytes = shared_bytes(target.family, tiling, fp8),
   };
   if (op.signature.has_world) {

@@ -34,6 +34,22 @@ constexpr std::array kSm80{
     Offer{{64, 128, 64, 4, 1}, 400, false},
     Offer{{64, 64, 64, 6, 1}, 280, false},
 };
+// The AMD families' costs are not measured: they are those of sm80's tiles of the same shape.
+constexpr std::array kGfx942{Offer{{128, 128, 32, 3, 1}, 660, true},
+                             Offer{{64, 128, 32, 3, 1}, 400, false},
+                             Offer{{64, 64, 32, 3, 1}, 280, false}};
+constexpr std::array kGfx1250{
+    Offer{{128, 256, 64, 4, 1}, 1000, true}, Offer{{128, 128, 64, 4, 1}, 660, true},
+    Offer{{64, 128, 64, 4, 1}, 400, false}, Offer{{64, 64, 64, 4, 1}, 280, false}};
+
+/// The same bytes of depth.
+template <std::size_t N>
+constexpr std::array<Offer, N> for_fp8(std::array<Offer, N> offers) {
+  for (Offer& offer : offers) offer.tiling.k *= 2;
+  return offers;
+}
+constexpr auto kGfx942Fp8 = for_fp8(kGfx942);
+constexpr auto kGfx1250Fp8 = for_fp8(kGfx1250);
 
 bool has_tile(const Offer& offer, const Tiling& tiling) {
   return matches(offer.tiling, {tiling.m, tiling.n, tiling.k});
@@ -43,11 +59,15 @@ bool has_tile(const Offer& offer, const Tiling& tiling) {
 
 std::span<const Offer> offers(Family family, bool fp8) {
   if (family == Family::sm90) return fp8 ? std::span<const Offer>(kSm90Fp8) : kSm90;
-  if (family == Family::sm80 && !fp8) return kSm80;
-  return {};
+  if (family == Family::gfx942) return fp8 ? kGfx942Fp8 : kGfx942;
+  if (family == Family::gfx1250) return fp8 ? kGfx1250Fp8 : kGfx1250;
+  return fp8 ? std::span<const Offer>() : kSm80;
 }
 
 std::size_t shared_limit(const jit::Target& target) {
+  // A block's vote takes a word of LDS, which alignment may pad.
+  if (target.family == Family::gfx942) return 63 * kKiB;
+  if (target.family == Family::gfx1250) return 319 * kKiB;
   // By compute capability, from the CUDA programming guide. One that it does not list gets the
   // least.
   const std::string_view arch = target.arch;
@@ -70,7 +90,7 @@ std::size_t shared_bytes(Family family, const Tiling& tiling, bool fp8) {
 
 int threads_of(const jit::Target& target, const Tiling& tiling) {
   const bool has_helpers = target.family == Family::sm90 && !target.is_simulated;
-  return 2 * tiling.m + (has_helpers ? 128 : 0);
+  return tiling.m / 16 * wave_size(target.family) + (has_helpers ? 128 : 0);
 }
 
 bool matches(const Tiling& tiling, const Tiling& wanted) {

@@ -26,6 +26,10 @@ struct Primitives {
     Fiber::suspend();
   }
 
+  static void fault_at(const char* what, Site site) {
+    fault(fmt::format("{} at {}:{}", what, site.file, site.line));
+  }
+
   static void check_depth() {
     if (block().hardware_.stack.is_too_deep()) fault("its stack overflows");
   }
@@ -101,6 +105,8 @@ struct Primitives {
     barrier.votes = barrier.votes && vote;
     barrier.view.merge(thread().history.view);
     wait_in(barrier.arrived, State::at_barrier);
+    // Copies may land before anyone waits for them.
+    if (!thread().copies.empty() && block().hardware_.random.one_in(8)) await_copies(0);
     return barrier.outcome;
   }
 
@@ -181,7 +187,8 @@ Hooks& hooks() {
                                .admit_next_kernel = Primitives::admit_next_kernel,
                                .start_copy = Primitives::start_copy,
                                .commit_copies = Primitives::commit_copies,
-                               .await_copies = Primitives::await_copies};
+                               .await_copies = Primitives::await_copies,
+                               .fault = Primitives::fault_at};
   return table;
 }
 

@@ -15,6 +15,8 @@ JITCCL_DEVICE SharedAddress shared_memory() {
   return static_cast<u32>(__cvta_generic_to_shared(jitccl_shared));
 }
 
+JITCCL_DEVICE void shared_sync() { block_sync(); }
+
 JITCCL_DEVICE Pack load_shared(SharedAddress from) {
   Pack p;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

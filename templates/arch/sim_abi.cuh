@@ -43,6 +43,7 @@ struct Hooks {
   void (*start_copy)(Pack* to, Pack pack);
   void (*commit_copies)();
   void (*await_copies)(u32 groups_left);
+  void (*fault)(const char* what, Site site);
 };
 
 /// What every module exports, as `jitccl_module`.

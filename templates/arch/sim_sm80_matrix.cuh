@@ -6,14 +6,21 @@
 
 namespace jitccl {
 
+inline void start_copy(SharedAddress to, const u8* from, bool exists,
+                       sim::Site site = sim::here()) {
+  sim::start_copy(to, from, exists, site);
+}
+inline void commit_copies() { sim::hooks().commit_copies(); }
+template <u32 Groups>
+void wait_for_all_but() {
+  sim::hooks().await_copies(Groups);
+}
+
 /// Lane l names row l % 8 of matrix l / 8. It gets two neighbours of row l / 4 of each matrix, or
 /// of its transpose.
 template <bool Transposed>
 Pack load_matrices(SharedAddress row, sim::Site site = sim::here()) {
-  struct Row {
-    u16 at[8];
-  };
-  const Row* const rows = sim::exchange(*reinterpret_cast<const Row*>(row), site);
+  const sim::Halves* const rows = sim::exchange(*reinterpret_cast<const sim::Halves*>(row), site);
   const u32 group = thread_index() % kWaveSize / 4;
   const u32 first = thread_index() % 4 * 2;
   Pack result = {};

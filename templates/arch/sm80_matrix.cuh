@@ -13,7 +13,7 @@ JITCCL_DEVICE void start_copy(SharedAddress to, const u8* from, bool exists) {
 }
 JITCCL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <u32 Groups>
-JITCCL_DEVICE void await_copies(Pending<Groups> /*allowed*/) {
+JITCCL_DEVICE void wait_for_all_but() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
 }
 

@@ -110,8 +110,10 @@ JITCCL_DEVICE void await_phase(SharedAddress barrier, u32 parity, u64 patience) 
   }
 }
 
-/// Lets the copy engine see what this thread has acquired.
-JITCCL_DEVICE void admit_copy_engine() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+/// Lets the copy engine see what the wave's lanes have acquired.
+JITCCL_DEVICE void admit_copy_engine() {
+  asm volatile("bar.warp.sync 0xFFFFFFFF; fence.proxy.async.global;" ::: "memory");
+}
 
 /// Copies the map's box at (`byte`, `row`) to the same place in each of the cluster's `Blocks`.
 template <u32 Blocks>

@@ -24,6 +24,11 @@ struct FloatPair {
   float high;
 };
 
+struct PackPair {
+  Pack first;
+  Pack second;
+};
+
 /// How many groups of copies a wait leaves under way.
 template <u32 Groups>
 struct Pending {};

@@ -14,9 +14,8 @@ class Work {
   [[nodiscard]] JITCCL_DEVICE u32 tiles() const { return job_.order.count(); }
   [[nodiscard]] JITCCL_DEVICE Tile tile(u32 step) const { return job_.order.at(step); }
 
-  /// For the threads that load a tile's input. It returns once that is there.
-  template <class Loaders>
-  JITCCL_DEVICE Source source(const Tile& tile, Loaders loaders) {
+  /// For the threads that load a tile's input. It is there once all `loaders` have returned.
+  JITCCL_DEVICE Source source(const Tile& tile, u32 loaders) {
     return prologue_.source(tile, loaders);
   }
 
@@ -29,17 +28,17 @@ class Work {
       job_.team.meet(Phase::entry, Handover::nothing, typename Job::Crew{});
     }
 #pragma unroll 1
-    for (u32 step = 0; step < tiles(); ++step) {
-      const Tile next = tile(step);
-      prologue_.before(next);
-      epilogue_.before(next);
+    for (u32 step = 0;; ++step) {
+      const Tile next = step < tiles() ? tile(step) : Tile{kNoShard, 0, 0, 0};
+      prologue_.before(next.shard);
+      epilogue_.before(next.shard);
+      if (step == tiles()) break;
       job_.each_strip(next, [&](const Tile& strip) {
         product(strip);
         epilogue_.deliver(strip, staged);
         done();
       });
     }
-    prologue_.end();
     epilogue_.end();
   }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // An epilogue takes each tile from shared memory to where it belongs. The main loop's crew calls
-// `before` ahead of a tile, `deliver` for each of its strips, and `end` after the last.
+// `before` as for a prologue, `deliver` for each strip of a tile, and `end` last of all.
 
 #include "gemm/job.cuh"
 
@@ -23,7 +23,7 @@ class Store {
 
   JITCCL_DEVICE explicit Store(Job& job) : job_(job) {}
 
-  JITCCL_DEVICE void before(const Tile& /*tile*/) const {}
+  JITCCL_DEVICE void before(u32 /*shard*/) const {}
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
     finish_to(job_, tile, staged, job_.args.output + job_.start_of(tile.shard));
   }
@@ -42,13 +42,12 @@ class Scatter {
 
   JITCCL_DEVICE explicit Scatter(Job& owner) : job(owner) {}
 
-  JITCCL_DEVICE void before(const Tile& tile) {
-    if (tile.shard == job.rank()) end();
-  }
-  JITCCL_DEVICE void end() {
-    if (!has_met_) job.team.meet(Phase::exit, Handover::writes, typename Job::Crew{});
+  JITCCL_DEVICE void before(u32 shard) {
+    if (has_met_ || (shard != job.rank() && shard != kNoShard)) return;
+    job.team.meet(Phase::exit, Handover::writes, typename Job::Crew{});
     has_met_ = true;
   }
+  JITCCL_DEVICE void end() const {}
 
  protected:
   static constexpr int kPeers = Job::kWorld - 1;
@@ -144,8 +143,7 @@ class AllReduce : public Scatter<Job> {
     });
   }
 
-  JITCCL_DEVICE void end() {
-    Scatter<Job>::end();
+  JITCCL_DEVICE void end() const {
     const Job& own = this->job;
     // Every owner's results must have landed.
     own.team.meet(Phase::last, Handover::writes, typename Job::Crew{});

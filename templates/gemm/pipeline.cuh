@@ -4,11 +4,23 @@
 
 namespace jitccl::gemm {
 
+JITCCL_DEVICE u32 lane() { return thread_index() % kWaveSize; }
+
+/// A wave has 64 rows and a quarter of the columns of a tile.
+template <class Shape>
+struct Quarters {
+  static constexpr u32 kThreads = Shape::kM / 64 * 4 * kWaveSize;
+  static JITCCL_DEVICE u32 top() { return thread_index() / kWaveSize / 4 * 64; }
+  static JITCCL_DEVICE u32 left() { return thread_index() / kWaveSize % 4 * (Shape::kN / 4); }
+};
+
 /// A block's copies of successive windows of a matrix to shared memory, each `Rows` x `RowBytes`.
 /// What lies outside the matrix becomes zeros.
 template <u32 Rows, u32 RowBytes, u32 Threads, bool MovesDown>
 class Windows {
  public:
+  static constexpr u32 kCopies = Rows * RowBytes / kPackBytes / Threads;  ///< A thread's.
+
   /// The first window starts at `corner`, from where the matrix has `rows` rows of `bytes`.
   JITCCL_DEVICE Windows(const u8* corner, u32 pitch, u32 rows, u32 bytes)
       : own_(corner + (u64{row()} * pitch + pack() * kPackBytes)),
@@ -16,15 +28,16 @@ class Windows {
         rows_left_(static_cast<int>(rows - row())),
         bytes_left_(static_cast<int>(bytes - pack() * kPackBytes)) {}
 
-  /// Starts this thread's share of the next one.
-  JITCCL_DEVICE void copy_to(SharedAddress to) {
+  /// Starts this thread's share of the next one, as the stage's copies from `index` on.
+  template <class Copies>
+  JITCCL_DEVICE void copy_to(SharedAddress to, Copies& copies, u32 index) {
     to += swizzled<RowBytes>(row(), pack());
 #pragma unroll
     for (int down = 0; down < int{Rows}; down += kRowsAtOnce) {
 #pragma unroll
       for (int across = 0; across < int{RowBytes}; across += kPacksAtOnce * kPackBytes) {
-        start_copy(to + down * RowBytes + across, own_ + (u64{pitch_} * down + across),
-                   down < rows_left_ && across < bytes_left_);
+        copies.start(index++, to + down * RowBytes + across, own_ + (u64{pitch_} * down + across),
+                     down < rows_left_ && across < bytes_left_);
       }
     }
     own_ += MovesDown ? u64{Rows} * pitch_ : RowBytes;
@@ -33,9 +46,11 @@ class Windows {
 
  private:
   // The block's copies cover whole periods of the swizzle, so a thread's differ by constants.
-  static constexpr int kPacksAtOnce = RowBytes < 128 ? RowBytes / kPackBytes : 8;
-  static constexpr int kRowsAtOnce = Threads / kPacksAtOnce;
-  static_assert(Rows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+  static constexpr u32 kFewestPacks = RowBytes < 128 ? RowBytes / kPackBytes : 8;
+  static constexpr int kRowsAtOnce = Threads / kFewestPacks < Rows ? Threads / kFewestPacks : Rows;
+  static constexpr int kPacksAtOnce = Threads / kRowsAtOnce;
+  static_assert(Rows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0 &&
+                RowBytes / kPackBytes % kPacksAtOnce == 0);
 
   static JITCCL_DEVICE u32 row() { return thread_index() / kPacksAtOnce; }
   static JITCCL_DEVICE u32 pack() { return thread_index() % kPacksAtOnce; }
@@ -66,8 +81,9 @@ class Pipeline {
     constexpr u32 kRingBytes = kStages * kStageBytes;
     const SharedAddress base = shared_memory<(kRingBytes > kTileBytes ? kRingBytes : kTileBytes)>();
     work.serve(
-        base, [&](const Tile& tile) { multiply(args, tile, work.source(tile, Crew{}), base); },
-        [] { block_sync(); });  // The next tile's stages take this one's place.
+        base,
+        [&](const Tile& tile) { multiply(args, tile, work.source(tile, Crew::kThreads), base); },
+        [] {});
   }
 
  private:
@@ -75,7 +91,6 @@ class Pipeline {
   static constexpr u32 kRowBytes = Shape::kK * sizeof(In);
   static constexpr u32 kInputBytes = Shape::kM * kRowBytes;
   static constexpr u32 kStageBytes = kInputBytes + Shape::kN * kRowBytes;
-  static_assert(Math::kSteps % 2 == 0);
 
   static JITCCL_DEVICE auto weight_windows(const GemmArgs& args, const Tile& tile) {
     const u32 columns = args.n - tile.column;
@@ -96,26 +111,29 @@ class Pipeline {
     Windows<Shape::kM, kRowBytes, Crew::kThreads, false> inputs(
         source.data + u64{source.row} * pitch, pitch, tile.rows, pitch);
     auto weights = weight_windows(args, tile);
+    typename Math::template Copies<decltype(inputs)::kCopies + decltype(weights)::kCopies> copies;
     const auto fill = [&](u32 offset) {
-      inputs.copy_to(base + offset);
-      weights.copy_to(base + offset + kInputBytes);
-      commit_copies();
+      inputs.copy_to(base + offset, copies, 0);
+      weights.copy_to(base + offset + kInputBytes, copies, decltype(inputs)::kCopies);
+      copies.commit();
     };
-    const auto await_next_stage = [] {
-      await_copies(Pending<kStages - 2>{});
-      block_sync();  // Every thread's share has landed, and all have read the stage before.
+    const auto await_next_stage = [&] {
+      copies.await_copies(Pending<kStages - 2>{});
+      shared_sync();  // Every thread's share has landed, and all have read the stage before.
     };
 
-    Math math;
-    typename Math::Operands operands[2];
+    // The input must be there, and the tile before, whose place the stages take, delivered.
+    block_sync();
 #pragma unroll 1
     for (u32 stage = 0; stage + 1 < kStages; ++stage) fill(stage * kStageBytes);
     await_next_stage();
     u32 reading = 0;
     u32 spare = (kStages - 1) * kStageBytes;
-    operands[0] = math.read(base, base + kInputBytes, 0);
+    Math math;
+    auto operands = math.read(base, base + kInputBytes, 0);
 #pragma unroll 1
     for (u32 slab = ceil_div(args.k, Shape::kK); slab != 0; --slab) {
+      if constexpr (Math::kSteps == 1) fill(spare);
 #pragma unroll
       for (u32 step = 0; step < Math::kSteps; ++step) {
         if (step + 1 == Math::kSteps) {
@@ -124,20 +142,21 @@ class Pipeline {
           reading = reading + kStageBytes == kStages * kStageBytes ? 0 : reading + kStageBytes;
         }
         // A step's operands are read during the step before.
-        operands[(step + 1) % 2] =
+        const auto next =
             math.read(base + reading, base + reading + kInputBytes, (step + 1) % Math::kSteps);
-        if (step == 0) fill(spare);
-        math.add_product(operands[step % 2]);
+        if (Math::kSteps > 1 && step == 0) fill(spare);
+        math.add_product(operands);
+        operands = next;
       }
     }
+    // Zeros from beyond the matrices are still on their way to where the result will lie.
+    copies.await_copies(Pending<0>{});
+    shared_sync();
     stage_result(args, tile, math, base);
   }
 
   static JITCCL_DEVICE void stage_result(const GemmArgs& args, const Tile& tile, const Math& math,
                                          SharedAddress base) {
-    // Zeros from beyond the matrices are still on their way to where the result will lie.
-    await_copies(Pending<0>{});
-    block_sync();
     math.each_pair([&](u32 row, u32 column, FloatPair pair) {
       if constexpr (kSame<In, f8>) {
         const float scale = row_scale(args, tile, row);
@@ -147,7 +166,7 @@ class Pipeline {
       store_shared(base + swizzled<Shape::kN * sizeof(Out)>(row, column / 8) + column % 8 * 2,
                    narrow(Out{}, pair));
     });
-    block_sync();
+    shared_sync();
   }
 };
 

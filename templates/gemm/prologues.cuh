@@ -1,7 +1,7 @@
 #pragma once
 
-// A prologue gives the main loop its input. The loop's crew calls `before` ahead of each tile, and
-// `end` after the last. The threads that load the input call `source`.
+// A prologue gives the main loop its input. The loop's crew calls `before` with the shard of each
+// tile, and then with kNoShard. The threads that load the input call `source`.
 
 #include "gemm/job.cuh"
 
@@ -15,12 +15,10 @@ class Local {
 
   JITCCL_DEVICE explicit Local(Job& job) : args_(job.args) {}
 
-  template <class Loaders>
-  JITCCL_DEVICE Source source(const Tile& tile, Loaders /*loaders*/) const {
+  JITCCL_DEVICE Source source(const Tile& tile, u32 /*loaders*/) const {
     return {args_.input, &args_.input_map, tile.shard * args_.shard_rows + tile.row};
   }
-  JITCCL_DEVICE void before(const Tile& /*tile*/) const {}
-  JITCCL_DEVICE void end() const {}
+  JITCCL_DEVICE void before(u32 /*shard*/) const {}
 
  private:
   const GemmArgs& args_;
@@ -37,17 +35,14 @@ class AllGather {
   JITCCL_DEVICE explicit AllGather(Job& job)
       : job_(job), args_(job.args), watch_(job.team.watch()), awaited_(job.rank()) {}
 
-  template <class Loaders>
-  JITCCL_DEVICE Source source(const Tile& tile, Loaders loaders) {
+  JITCCL_DEVICE Source source(const Tile& tile, u32 loaders) {
     if (tile.shard == job_.rank()) return {args_.input, &args_.input_map, tile.row};
     if (tile.shard != awaited_) {
       awaited_ = tile.shard;
 #pragma unroll 1
-      for (u32 block = thread_index() % Loaders::kThreads; block < block_count();
-           block += Loaders::kThreads) {
+      for (u32 block = thread_index() % loaders; block < block_count(); block += loaders) {
         await(tile.shard, block);
       }
-      job_.team.agree(loaders);
     }
     return {reinterpret_cast<const u8*>(inbox(job_.rank())), &args_.gathered_map,
             tile.shard * args_.shard_rows + tile.row};
@@ -55,18 +50,21 @@ class AllGather {
 
   /// No block waits for the shard at some distance before it has sent its own that far, so none
   /// waits in a circle. Sending one more for each tile spreads the work.
-  JITCCL_DEVICE void before(const Tile& tile) {
-    const u32 distance = (tile.shard + kWorld - job_.rank()) % kWorld;
-    advance(distance > sent_ ? distance + 1 : sent_ + 1, distance);
+  JITCCL_DEVICE void before(u32 shard) {
+    const u32 distance = shard == kNoShard ? kWorld : (shard + kWorld - job_.rank()) % kWorld;
+    send_up_to(distance > sent_ ? distance + 1 : sent_ + 1);
+    if (args_.gathered != nullptr) keep_below(distance);
   }
-  JITCCL_DEVICE void end() { advance(kWorld, kWorld); }
 
  private:
   using Crew = Job::Crew;
   static constexpr u32 kWorld = Job::kWorld;
 
-  [[nodiscard]] JITCCL_DEVICE u64 shard_packs() const {
-    return u64{args_.shard_rows} * (args_.k * Job::kInputBytes / kPackBytes);
+  [[nodiscard]] JITCCL_DEVICE u32 shard_packs() const {
+    return args_.shard_rows * (args_.k * Job::kInputBytes / kPackBytes);
+  }
+  [[nodiscard]] JITCCL_DEVICE const Pack* own_shard() const {
+    return reinterpret_cast<const Pack*>(args_.input);
   }
   [[nodiscard]] JITCCL_DEVICE Pack* inbox(u32 rank) const { return args_.inboxes.base[rank]; }
   [[nodiscard]] JITCCL_DEVICE u64* arrival(u32 receiver, u32 sender, u32 block) const {
@@ -80,23 +78,26 @@ class AllGather {
     });
   }
 
-  /// Sends as far as one distance, and keeps the shards below another for the caller.
-  JITCCL_DEVICE void advance(u32 send_up_to, u32 keep_below) {
-    const auto* const input = reinterpret_cast<const Pack*>(args_.input);
+  JITCCL_DEVICE void send_up_to(u32 distance) {
 #pragma unroll 1
-    while (sent_ < send_up_to && sent_ + 1 < kWorld) {
+    while (sent_ < distance && sent_ + 1 < kWorld) {
       const u32 peer = (job_.rank() + kWorld - ++sent_) % kWorld;
-      copy_slice(inbox(peer) + job_.rank() * shard_packs(), input);
+      copy_slice(inbox(peer) + job_.rank() * shard_packs(), own_shard());
       // One thread speaks for the crew, so all must have stored.
       if (job_.team.agree(Crew{}) && thread_index() == 0) {
         fence_release();
         store_relaxed(arrival(peer, job_.rank(), block_index()), job_.team.serial());
       }
     }
+  }
+
+  /// Copies shards to the caller's buffer, unless that is where they are.
+  JITCCL_DEVICE void keep_below(u32 distance) {
 #pragma unroll 1
-    for (; args_.gathered != nullptr && kept_ < keep_below; ++kept_) {
+    for (; kept_ < distance; ++kept_) {
       const u32 shard = (job_.rank() + kept_) % kWorld;
-      const Pack* const from = kept_ == 0 ? input : inbox(job_.rank()) + shard * shard_packs();
+      const Pack* const from =
+          kept_ == 0 ? own_shard() : inbox(job_.rank()) + shard * shard_packs();
       Pack* const to = args_.gathered + shard * shard_packs();
       if (to == from) continue;
       if (kept_ != 0) await(shard, block_index());
@@ -109,10 +110,9 @@ class AllGather {
     constexpr u32 kStretch = kBatch * Crew::kThreads;
     if (!watch_.healthy()) return;
 #pragma unroll 1
-    for (u64 at = u64{block_index()} * kStretch + thread_index(); at < shard_packs();
-         at += u64{block_count()} * kStretch) {
-      const auto rest =
-          static_cast<u32>(shard_packs() - at < kStretch ? shard_packs() - at : kStretch);
+    for (u32 at = block_index() * kStretch + thread_index(); at < shard_packs();
+         at += block_count() * kStretch) {
+      const u32 rest = shard_packs() - at;
       Pack packs[kBatch] = {};
 #pragma unroll
       for (u32 k = 0; k < kBatch; ++k) {

@@ -4,16 +4,29 @@
 
 namespace jitccl::gemm {
 
-/// A wave has 64 rows and a quarter of the columns of a tile, in pieces of 16 x 8.
+/// A wave's part of a tile, in pieces of 16 x 8.
 template <class In, Layout Weights, class Shape>
-class Sm80Math {
+class Sm80Math : public Quarters<Shape> {
+  using Quarters<Shape>::top;
+  using Quarters<Shape>::left;
   static constexpr u32 kDown = 4;
   static constexpr u32 kAcross = Shape::kN / 4 / 8;
   static constexpr u32 kRowBytes = Shape::kK * sizeof(In);
 
  public:
-  static constexpr u32 kThreads = Shape::kM / 64 * 4 * kWaveSize;
   static constexpr u32 kSteps = kRowBytes / 32;
+
+  template <u32 Count>
+  struct Copies {
+    JITCCL_DEVICE void start(u32 /*index*/, SharedAddress to, const u8* from, bool exists) const {
+      start_copy(to, from, exists);
+    }
+    JITCCL_DEVICE void commit() const { commit_copies(); }
+    template <u32 Groups>
+    JITCCL_DEVICE void await_copies(Pending<Groups> /*allowed*/) const {
+      wait_for_all_but<Groups>();
+    }
+  };
 
   struct Operands {
     Pack inputs[kDown];
@@ -72,10 +85,6 @@ class Sm80Math {
   }
 
  private:
-  static JITCCL_DEVICE u32 lane() { return thread_index() % kWaveSize; }
-  static JITCCL_DEVICE u32 top() { return thread_index() / kWaveSize / 4 * 64; }
-  static JITCCL_DEVICE u32 left() { return thread_index() / kWaveSize % 4 * (8 * kAcross); }
-
   float sums_[kDown][kAcross][4] = {};
 };
 

@@ -53,15 +53,6 @@ class Sm90 {
   static constexpr bool kIsFp8 = kSame<In, f8>;
   static_assert(Shape::kK * sizeof(In) == kRowBytes && (!kIsFp8 || Weights == Layout::nk));
 
-  struct Loaders {
-    static constexpr u32 kThreads = kWaveSize;
-    static JITCCL_DEVICE bool all(bool mine) {
-      const bool vote = wave_all(mine);
-      admit_copy_engine();
-      return vote;
-    }
-  };
-
   /// A place in the ring of stages.
   struct Cursor {
     JITCCL_DEVICE void advance() {
@@ -125,7 +116,8 @@ class Sm90 {
 #pragma unroll 1
     for (u32 step = 0; step < work.tiles(); ++step) {
       const Tile tile = work.tile(step);
-      const Source source = work.source(tile, Loaders{});
+      const Source source = work.source(tile, kWaveSize);
+      admit_copy_engine();
       if (thread_index() % kWaveSize != 0) continue;
 #pragma unroll 1
       for (u32 slab = 0; slab < depth(); ++slab, at.advance()) {

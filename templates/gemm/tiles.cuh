@@ -18,6 +18,9 @@ struct Tiling {
   static constexpr u32 kCluster = Cluster;
 };
 
+/// Stands for the shard of what follows a block's last tile.
+inline constexpr u32 kNoShard = kMaxRanks;
+
 struct Tile {
   u32 shard;
   u32 row;  ///< In the shard.

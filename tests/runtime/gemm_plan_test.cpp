@@ -16,7 +16,7 @@ TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable k
   std::mt19937_64 random(1);
   for (int round = 0; round < 3000; ++round) {
     const Operation& op = *operations()[collectives().size() + random() % 5];
-    Topology topology{jit::kFamilies[random() % 2], 1 + static_cast<int>(random() % 8),
+    Topology topology{jit::kFamilies[random() % 4], 1 + static_cast<int>(random() % 8),
                       static_cast<Placement>(random() % 2), 1 + static_cast<int>(random() % 304),
                       random() % 2 == 0};
     if (topology.family == jit::Family::sm80) topology.shared_bytes = 99 * kKiB;

@@ -20,6 +20,7 @@ constexpr std::array kOrderings{
     Ordering{"agree", "watch_.healthy()"},
     Ordering{"await_copies", "void()"},
     Ordering{"block_sync", "void()"},
+    Ordering{"shared_sync", "void()"},
     Ordering{"block_all", "{}"},
     Ordering{"fence_release", "void()"},
     Ordering{"fence_acquire", "void()"},

@@ -111,15 +111,16 @@ std::vector<Call> around_an_empty_call(Call call) {
   return calls;
 }
 
-/// Enough steps to go round the stages, and two tiles for some block.
+/// A plain one has two tiles for some block, and ends with copies under way to where its result
+/// lies.
 std::vector<Call> gemms(Op op, Buffers buffers = Buffers::plain) {
   const bool is_plain = op == Op::gemm;
   const Call call{.op = op,
                   .algorithm = is_plain ? unfused : fused,
                   .buffers = buffers,
-                  .gemm = {.shape = is_plain ? GemmShape{64, 256, 136} : GemmShape{12, 16, 8},
+                  .gemm = {.shape = is_plain ? GemmShape{64, 512, 72} : GemmShape{12, 16, 8},
                            .keeps_input = true,
-                           .tiling = {.m = 64, .n = 64, .stages = 2}}};
+                           .tiling = {.m = 64, .n = is_plain ? 128 : 64, .stages = 3}}};
   return std::vector(is_plain ? 1 : 2, call);
 }
 
@@ -284,6 +285,32 @@ TEST_CASE("the simulator catches the loss of every barrier, release and acquire"
     }
     CHECK_MESSAGE(seen.has_value(), seen.value_or("nothing went wrong"));
   }
+}
+
+TEST_CASE("on the AMD families too, it catches a main loop that does not wait for its copies") {
+  const Instrumented instrumented = instrument(jit::embedded_templates());
+  const auto wait = std::ranges::find(instrumented.sites,
+                                      "copies.await_copies(Pending<kStages - 2>{})", &Site::text);
+  REQUIRE(wait != instrumented.sites.end());
+  Drill drill{wait->file, gemms(Op::gemm)};
+  drill.calls[0].gemm = {.shape = {8, 8, 136}, .tiling = {.m = 64, .n = 64, .stages = 2}};
+  for (const char* device : {"sim:gfx942", "sim:gfx1250"}) {
+    harness::Setup setup{1, settings_for({.device = device, .workspace_bytes = 4 * kMiB})};
+    setup.settings.jit.templates = instrumented.templates;
+    omitted_site = kNoSite;
+    CHECK_MESSAGE(!symptom(setup, drill, 1), device);
+    omitted_site = static_cast<int>(wait - instrumented.sites.begin());
+    CHECK_MESSAGE(symptom(setup, drill, 1), device);
+  }
+}
+
+TEST_CASE("it catches a bank conflict on gfx942") {
+  harness::Setup setup{1, settings_for({.device = "sim:gfx942", .workspace_bytes = 4 * kMiB})};
+  std::string& tiles = setup.settings.jit.templates.at("gemm/tiles.cuh");
+  const std::string_view swizzle = "row / 2 % 4";
+  tiles.replace(tiles.find(swizzle), swizzle.size(), "0");
+  CHECK(symptom(setup, {"", gemms(Op::gemm)}, 1).value_or("").find("bank conflict") !=
+        std::string::npos);
 }
 
 TEST_SUITE_END();

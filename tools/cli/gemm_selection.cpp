@@ -77,8 +77,13 @@ std::vector<WarmItem> expand_gemm(const Selection& selection, const jit::Target&
                                   const Operation& op, int world, std::optional<Error>& refusal) {
   constexpr GemmShape kAnyShape{0, 16, 16};
   std::vector<WarmItem> items;
-  for (const DType dtype : or_else(selection.dtypes, {op.dtypes.begin(), op.dtypes.end()})) {
+  for (const DType dtype : op.dtypes) {
+    if (std::ranges::count(or_else(selection.dtypes, {dtype}), dtype) == 0) continue;
     for (const GemmOptions& options : options_of(selection, op, dtype)) {
+      if (options.algorithm != Algorithm::automatic &&
+          std::ranges::count(op.methods, options.algorithm, &Method::algorithm) == 0) {
+        continue;
+      }
       for (Topology& topology : topologies_of(selection, target.family, world)) {
         topology.shared_bytes = gemm::shared_limit(target);
         try {
