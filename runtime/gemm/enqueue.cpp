@@ -94,9 +94,7 @@ void enqueue(Engine& engine, Op op, const void* input, const void* weight, void*
              GemmShape shape, DType dtype, const GemmOptions& options, Stream stream) {
   const Call call(operation(op), shape, dtype, options, engine.topology.world);
   const Tensors tensors(call, engine.group.rank(), input, weight, output);
-  Request request = call.request();
-  if (shape.m == 0) request.algorithm = Algorithm::unfused;  // The collective still compares calls.
-  const Plan chosen = gemm::plan(call.op, engine.topology, request);
+  const Plan chosen = gemm::plan(call.op, engine.topology, call.request());
 
   if (chosen.method->algorithm == Algorithm::fused) {
     run_fused(engine, call, tensors, chosen, stream);
@@ -115,8 +113,12 @@ void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOp
   const Operation& description = operation(op);
   if (description.fusion == nullptr) refuse(description, "only a GEMM is prepared with a shape");
   const Call call(description, largest, dtype, options, engine.topology.world);
-  for (const auto& [kernel, code] : call.kernels(engine.topology)) engine.kernels.get(kernel, code);
-  if (call.world == 1 && options.algorithm != Algorithm::fused) return;
+  bool needs_workspace = call.world > 1;
+  for (const auto& [kernel, code] : call.kernels(engine.topology)) {
+    engine.kernels.get(kernel, code);
+    needs_workspace = needs_workspace || kernel.algorithm == Algorithm::fused;
+  }
+  if (!needs_workspace) return;
   const std::size_t of_pair =
       op == Op::all_gather_gemm ? call.gathered_bytes() : call.product_bytes();
   reserve(engine, call.op, std::max(of_pair, fused_scratch_bytes(call, false)), false);

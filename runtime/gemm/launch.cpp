@@ -147,7 +147,7 @@ void KernelLaunch::describe_matrices() {
 }
 
 void KernelLaunch::launch(Stream stream, bool counted) {
-  describe_matrices();
+  if (args_.m != 0) describe_matrices();  // An empty call is still compared with the peers'.
   engine_.sequencer.launch({.function = kernel_->entry.get(),
                             .blocks = plan_.blocks,
                             .threads = plan_.threads,

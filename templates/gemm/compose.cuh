@@ -29,11 +29,11 @@ class Work {
     }
 #pragma unroll 1
     for (u32 step = 0;; ++step) {
-      const Tile next = step < tiles() ? tile(step) : Tile{kNoShard, 0, 0, 0};
-      prologue_.before(next.shard);
-      epilogue_.before(next.shard);
+      const Tile now = tile_or_none(step);
+      prologue_.before(now.shard, tile_or_none(step + 1).shard);
+      epilogue_.before(now.shard);
       if (step == tiles()) break;
-      job_.each_strip(next, [&](const Tile& strip) {
+      job_.each_strip(now, [&](const Tile& strip) {
         product(strip);
         epilogue_.deliver(strip, staged);
         done();
@@ -43,6 +43,10 @@ class Work {
   }
 
  private:
+  [[nodiscard]] JITCCL_DEVICE Tile tile_or_none(u32 step) const {
+    return step < tiles() ? tile(step) : Tile{kNoShard, 0, 0, 0};
+  }
+
   Job& job_;
   Prologue prologue_;
   Epilogue epilogue_;

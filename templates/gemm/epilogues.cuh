@@ -1,7 +1,8 @@
 #pragma once
 
 // An epilogue takes each tile from shared memory to where it belongs. The main loop's crew calls
-// `before` as for a prologue, `deliver` for each strip of a tile, and `end` last of all.
+// `before` with a tile's shard and `deliver` for each of its strips; after the last, `before` with
+// kNoShard, and `end`.
 
 #include "gemm/job.cuh"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// A prologue gives the main loop its input. The loop's crew calls `before` with the shard of each
-// tile, and then with kNoShard. The threads that load the input call `source`.
+// A prologue gives the main loop its input. The loop's crew calls `before` with the shards of each
+// tile and the next, and then with kNoShard. The threads that load the input call `source`.
 
 #include "gemm/job.cuh"
 
@@ -18,7 +18,7 @@ class Local {
   JITCCL_DEVICE Source source(const Tile& tile, u32 /*loaders*/) const {
     return {args_.input, &args_.input_map, tile.shard * args_.shard_rows + tile.row};
   }
-  JITCCL_DEVICE void before(u32 /*shard*/) const {}
+  JITCCL_DEVICE void before(u32 /*shard*/, u32 /*next*/) const {}
 
  private:
   const GemmArgs& args_;
@@ -49,19 +49,27 @@ class AllGather {
   }
 
   /// No block waits for the shard at some distance before it has sent its own that far, so none
-  /// waits in a circle. Sending one more for each tile spreads the work.
-  JITCCL_DEVICE void before(u32 shard) {
-    const u32 distance = shard == kNoShard ? kWorld : (shard + kWorld - job_.rank()) % kWorld;
-    send_up_to(distance > sent_ ? distance + 1 : sent_ + 1);
-    if (args_.gathered != nullptr) keep_below(distance);
+  /// waits in a circle. That means the next tile's distance, because a main loop may hold back part
+  /// of a tile, and with it the crew, until the next has begun.
+  JITCCL_DEVICE void before(u32 shard, u32 next) {
+    send_up_to(distance_of(next));
+    if (args_.gathered != nullptr) keep_below(distance_of(shard));
   }
 
  private:
   using Crew = Job::Crew;
   static constexpr u32 kWorld = Job::kWorld;
+  static constexpr u32 kBatch = Crew::kThreads < 256 ? 16 : 8;
+  static constexpr u32 kStretch = kBatch * Crew::kThreads;
 
+  [[nodiscard]] JITCCL_DEVICE u32 distance_of(u32 shard) const {
+    return shard == kNoShard ? kWorld : (shard + kWorld - job_.rank()) % kWorld;
+  }
   [[nodiscard]] JITCCL_DEVICE u32 shard_packs() const {
     return args_.shard_rows * (args_.k * Job::kInputBytes / kPackBytes);
+  }
+  [[nodiscard]] JITCCL_DEVICE u32 stretches() const {
+    return ceil_div(shard_packs(), block_count() * kStretch);
   }
   [[nodiscard]] JITCCL_DEVICE const Pack* own_shard() const {
     return reinterpret_cast<const Pack*>(args_.input);
@@ -78,11 +86,18 @@ class AllGather {
     });
   }
 
+  /// Beyond what it must, it sends at twice the pace that the peers need. A whole slice at a time
+  /// would hold up the tiles, and blocks that fall out of step no longer share their loads in the
+  /// cache.
   JITCCL_DEVICE void send_up_to(u32 distance) {
+    const u32 quota = ceil_div(2 * kWorld * stretches(), job_.order.count() + 1);
 #pragma unroll 1
-    while (sent_ < distance && sent_ + 1 < kWorld) {
-      const u32 peer = (job_.rank() + kWorld - ++sent_) % kWorld;
-      copy_slice(inbox(peer) + job_.rank() * shard_packs(), own_shard());
+    for (u32 done = 0; sent_ + 1 < kWorld && (sent_ < distance || done < quota); ++done) {
+      const u32 peer = (job_.rank() + kWorld - 1 - sent_) % kWorld;
+      copy(inbox(peer) + job_.rank() * shard_packs(), own_shard(), stretch_);
+      if (++stretch_ < stretches()) continue;
+      stretch_ = 0;
+      ++sent_;
       // One thread speaks for the crew, so all must have stored.
       if (job_.team.agree(Crew{}) && thread_index() == 0) {
         fence_release();
@@ -101,27 +116,23 @@ class AllGather {
       Pack* const to = args_.gathered + shard * shard_packs();
       if (to == from) continue;
       if (kept_ != 0) await(shard, block_index());
-      copy_slice(to, from);
+#pragma unroll 1
+      for (u32 stretch = 0; stretch < stretches(); ++stretch) copy(to, from, stretch);
     }
   }
 
-  JITCCL_DEVICE void copy_slice(Pack* to, const Pack* from) const {
-    constexpr u32 kBatch = Crew::kThreads < 256 ? 16 : 8;
-    constexpr u32 kStretch = kBatch * Crew::kThreads;
-    if (!watch_.healthy()) return;
-#pragma unroll 1
-    for (u32 at = block_index() * kStretch + thread_index(); at < shard_packs();
-         at += block_count() * kStretch) {
-      const u32 rest = shard_packs() - at;
-      Pack packs[kBatch] = {};
+  /// Blocks take turns at stretches of a shard. This copies one of this block's.
+  JITCCL_DEVICE void copy(Pack* to, const Pack* from, u32 stretch) const {
+    const u32 at = (stretch * block_count() + block_index()) * kStretch + thread_index();
+    const u32 rest = watch_.healthy() && at < shard_packs() ? shard_packs() - at : 0;
+    Pack packs[kBatch] = {};
 #pragma unroll
-      for (u32 k = 0; k < kBatch; ++k) {
-        if (k * Crew::kThreads < rest) packs[k] = load(from + at + k * Crew::kThreads);
-      }
+    for (u32 k = 0; k < kBatch; ++k) {
+      if (k * Crew::kThreads < rest) packs[k] = load(from + at + k * Crew::kThreads);
+    }
 #pragma unroll
-      for (u32 k = 0; k < kBatch; ++k) {
-        if (k * Crew::kThreads < rest) store(to + at + k * Crew::kThreads, packs[k]);
-      }
+    for (u32 k = 0; k < kBatch; ++k) {
+      if (k * Crew::kThreads < rest) store(to + at + k * Crew::kThreads, packs[k]);
     }
   }
 
@@ -129,7 +140,8 @@ class AllGather {
   const GemmArgs& args_;
   Watch& watch_;
   u32 awaited_;
-  u32 sent_ = 0;
+  u32 sent_ = 0;  ///< Whole slices, and then stretches of the next.
+  u32 stretch_ = 0;
   u32 kept_ = 0;
 };
 

@@ -81,6 +81,19 @@ TEST_CASE("the fused GEMMs work at real sizes with the dispatcher's own choices"
   }
 }
 
+TEST_CASE("a block's next tile may be several shards on, even with the largest tile") {
+  NEEDS_DEVICE();
+  std::vector<Call> calls(kFusedOps.size());
+  std::ranges::transform(kFusedOps, calls.begin(), [](Op op) {
+    return gemm_call(op, {2048, 1024, 1024}, Algorithm::fused, {});
+  });
+  harness::run_ranks(partitioned(8), [&](Rank& rank) {
+    std::vector<Call> own = calls;
+    for (Call& call : own) call.gemm.tiling = tilings_of(rank, false).front();
+    expect_right(rank, own);
+  });
+}
+
 TEST_CASE("at real sizes too, fusing and the tiling change no bit") {
   NEEDS_DEVICE();
   harness::run_ranks(partitioned(2), [](Rank& rank) {

@@ -78,6 +78,8 @@ TEST_CASE("the fused GEMMs work with 1, 2, 3 and 8 ranks, eagerly and in graphs"
       call.buffers = Buffers::registered;
       call.gemm.has_bias = call.gemm.keeps_input = true;
       calls.push_back(call);
+      call.gemm.shape.m = 0;
+      calls.push_back(call);
     }
     Setup ranks = setup(static_cast<int>(world));
     ranks.settings.transport = world == 3 ? Transport::vmm : Transport::ipc;

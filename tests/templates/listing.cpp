@@ -172,13 +172,13 @@ Functions read_amd_listing(std::string_view rest) {
   std::size_t start = 0;
   while (!rest.empty()) {
     const std::string_view row = text::take_line(rest);
-    const std::string_view comment = after(row, "//");
+    const std::string_view comment = after(row, "// ");
     if (row.ends_with(">:")) {
       current = &functions[std::string(before(after(row, "<"), ">"))];
       start = hex(row);
     } else if (current != nullptr && !comment.empty()) {
       current->labels[std::to_string(hex(comment) - start)] = current->lines.size();
-      Line& line = current->lines.emplace_back(read_amd(before(row, "//")));
+      Line& line = current->lines.emplace_back(read_amd(before(row, "// ")));
       if (line.instruction.has("branch")) line.target = std::to_string(hex(after(comment, "+")));
     }
   }

@@ -76,6 +76,7 @@ TEST_CASE_FIXTURE(BareHost, "wrong usage exits with 2 and gives the valid values
       {"explain --op gemm --shape 128x8192", "MxNxK"},
       {"explain --op gemm_reduce_scatter --shape 64x100x64", "multiple of 8"},
       {"check --op all_gather_gemm --world 3 --shape 64x64x64", "share evenly"},
+      {"check --op gemm --dtype bf16 --output-dtype f16", "only fp8 inputs"},
       {"tune --op gemm", "--shape"},
       {"warm --dtype f16,f128", "bf16"},
       {"warm --op all_reduce --dtype f16,f64", "bf16"},

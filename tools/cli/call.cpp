@@ -59,6 +59,7 @@ void plan_gemm(Call& call, const Arguments& arguments, const Selection& selectio
   Topology& topology = call.topology;
   if (arguments.has("--bytes")) usage_error("a GEMM takes --shape MxNxK, not --bytes");
   const int sharers = topology.placement == Placement::shared ? topology.world : 1;
+  topology.contended = sharers > 1 && !arguments.has("--multiprocessors");
   topology.max_blocks =
       arguments.integer("--multiprocessors", 1, kMaxBlocks)
           .value_or(kUsualMultiprocessors.at(static_cast<int>(topology.family)) / sharers);
@@ -101,7 +102,7 @@ std::vector<Option> call_options() {
   options.push_back({"--bytes", "Size of one rank's input, such as 8K or 64MiB (default 1M)"});
   options.push_back({"--shape", "One rank's product in a GEMM, as MxNxK (default 4096x8192x8192)"});
   options.push_back(
-      {"--multiprocessors", "Those that a rank has for a GEMM (default: the family's usual)"});
+      {"--multiprocessors", "Those that a rank has to itself for a GEMM (default: the usual)"});
   options.push_back({"--buffers", "plain (default), registered or registered-in-place"});
   options.push_back({"--placement", "separate: a GPU a rank (default); shared: ranks share GPUs"});
   options.insert(options.end(), {tuning_file_option(), gpu_option()});

@@ -7,6 +7,7 @@
 
 #include "jit/text.hpp"
 #include "runtime/gemm/call.hpp"
+#include "runtime/gemm/operations.hpp"
 #include "runtime/ops/arguments.hpp"
 #include "runtime/ops/names.hpp"
 #include "tools/cli/gemm_selection.hpp"
@@ -143,9 +144,11 @@ std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selec
             std::ranges::count(op.methods, call.algorithm, &Method::algorithm) == 0);
   });
   // A wrong shape is refused before any memory is allocated for it.
+  const bool has_fp8 = std::ranges::any_of(calls, gemm::is_fp8, &harness::Call::dtype);
   for (const harness::Call& call : calls) {
-    static_cast<void>(
-        gemm::Call(op, call.gemm.shape, call.dtype, {.layout = call.gemm.layout}, world));
+    GemmOptions options{.layout = call.gemm.layout};
+    if (!has_fp8 && !selection.output_dtypes.empty()) options.output_dtype = call.gemm.fp8_output;
+    static_cast<void>(gemm::Call(op, call.gemm.shape, call.dtype, options, world));
   }
   return calls;
 }
