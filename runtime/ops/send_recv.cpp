@@ -14,8 +14,7 @@ constexpr std::array kSharedRules{
     Rule{8, 8 * kKiB, kPush, 96, 512},    Rule{8, 32 * kKiB, kPush, 160, 512},
     Rule{2, 1 * kMiB, kPush, 288, 512},   Rule{8, 64 * kKiB, kPush, 288, 512},
     Rule{4, 512 * kKiB, kPush, 512, 512}, Rule{8, 256 * kKiB, kPush, 512, 512},
-    Rule{8, 1 * kMiB, kWrite, 160, 512},  Rule{2, 8 * kMiB, kWrite, 256, 512},
-    Rule{8, kAnySize, kWrite, 384, 512},
+    Rule{8, 1 * kMiB, kWrite, 160, 512},  Rule{8, kAnySize, kWrite, 256, 512},
 };
 
 /// Loading waits for every kernel in the context, and a third thread's may be waiting for this one.

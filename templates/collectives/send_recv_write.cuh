@@ -16,7 +16,7 @@ JITCCL_DEVICE void send_recv_write(const LinkArgs& both) {
 
   // The receiver may still be reading its output.
   if (!staged && !team.meet(Phase::entry, Handover::nothing)) return;
-  team.each<4>(
+  team.each<6>(
       sends ? input.packs() : 0, [&](u32 i) { return input.get(i); },
       [&](u32 i, Pack pack) { store(team.at(args.sinks, 1, i), pack); });
   // The data must have landed.

@@ -151,7 +151,8 @@ class Team {
   JITCCL_DEVICE void sweep(u32 first, u32 stride, u32 count, Get get, Put put) {
 #pragma unroll 1
     for (u32 i = first; i < count; i += Batch * stride) {
-      decltype(get(i)) values[Batch];
+      // Without a value on every path, these would keep their registers outside the loop too.
+      decltype(get(i)) values[Batch] = {};
 #pragma unroll
       for (u32 k = 0; k < Batch; ++k) {
         if (k == 0 || i + k * stride < count) values[k] = get(i + k * stride);

@@ -105,12 +105,12 @@ TEST_CASE("parts larger than the workspace go in pieces, by rows and within a ro
   expect_right(ranks, calls);
 }
 
-TEST_CASE("only the root of a broadcast needs an input, though the output is registered") {
+TEST_CASE("only the root of a broadcast needs a plain input, though the output is registered") {
   NEEDS_DEVICE();
   harness::run_ranks(setup(3), [](Rank& rank) {
     std::vector<std::uint32_t> words(1001);
     std::iota(words.begin(), words.end(), 7);
-    const DeviceArray input(rank, words);
+    const DeviceArray input(rank, words, /*skew=*/1);
     words.resize(1100);  // What lies behind the message must stay as it is.
     const Buffer output = rank.comm.allocate(words.size() * 4);
     for (const Algorithm algorithm : algorithms(Op::broadcast)) {

@@ -166,7 +166,8 @@ class Communicator {
   /// Part p of rank r's `output` becomes part r of rank p's `input`. They may be the same.
   void all_to_all(const void* input, void* output, const Shape& shape, DType dtype, Stream stream,
                   const MoveOptions& options = {});
-  /// Every `output` becomes the root's `input`. A null `input` stands for `output`.
+  /// Every `output` becomes the root's `input`. A null `input` stands for `output`. If the root's
+  /// is registered, peers read it directly, so every rank must pass its own copy of that buffer.
   void broadcast(const void* input, void* output, std::size_t count, DType dtype, int root,
                  Stream stream, const MoveOptions& options = {});
   /// Holds the stream until every rank's stream has come to its own barrier.
