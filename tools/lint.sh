@@ -74,11 +74,13 @@ END
 }
 
 # Device code has no standard library, casts between address spaces in C style, keeps shared memory
-# in statics, writes through pointers in inline assembly, and defines kernels in headers.
+# in statics, writes through pointers in inline assembly, has branches that differ only in that
+# assembly, and defines kernels in headers.
 device_checks=-modernize-use-integer-sign-comparison,-modernize-use-std-numbers
 device_checks+=,-readability-use-std-min-max,-readability-use-anyofallof
 device_checks+=,-modernize-avoid-c-style-cast,-bugprone-dynamic-static-initializers
 device_checks+=,-readability-non-const-parameter,-misc-definitions-in-headers
+device_checks+=,-bugprone-branch-clone,-misc-misplaced-const
 
 # A family's files are parsed for its own target, and every other template after those of gfx942.
 tidy_device() {

@@ -41,11 +41,11 @@ class Scatter {
  public:
   static constexpr bool kCommunicates = true;
 
-  JITCCL_DEVICE explicit Scatter(Job& owner) : job(owner) {}
+  JITCCL_DEVICE explicit Scatter(Job& job) : job_(job) {}
 
   JITCCL_DEVICE void before(u32 shard) {
-    if (has_met_ || (shard != job.rank() && shard != kNoShard)) return;
-    job.team.meet(Phase::exit, Handover::writes, typename Job::Crew{});
+    if (has_met_ || (shard != job_.rank() && shard != kNoShard)) return;
+    job_.team.meet(Phase::exit, Handover::writes, typename Job::Crew{});
     has_met_ = true;
   }
   JITCCL_DEVICE void end() const {}
@@ -53,48 +53,48 @@ class Scatter {
  protected:
   static constexpr int kPeers = Job::kWorld - 1;
 
-  [[nodiscard]] JITCCL_DEVICE bool healthy() const { return job.team.watch().healthy(); }
+  [[nodiscard]] JITCCL_DEVICE bool healthy() const { return job_.team.watch().healthy(); }
 
   /// Sends a peer's tile to its inbox. Of an own tile, calls `put(spot, result)` for each pack.
   template <class Put>
   JITCCL_DEVICE void reduce(const Tile& tile, SharedAddress staged, u64 first, Put put) const {
     if (!healthy()) return;
-    Pack* const inbox = job.args.inboxes.base[tile.shard];
-    if (tile.shard != job.rank()) {
-      Pack* const to = inbox + job.start_of(job.rank() - (job.rank() > tile.shard ? 1 : 0));
-      job.template each_pack<4>(
+    Pack* const inbox = job_.args.inboxes.base[tile.shard];
+    if (tile.shard != job_.rank()) {
+      Pack* const to = inbox + job_.start_of(job_.rank() - (job_.rank() > tile.shard ? 1 : 0));
+      job_.template each_pack<4>(
           tile, [&](Spot at) { return load_shared(staged + at.staged); },
           [&](Spot at, Pack pack) { store(to + at.index, pack); });
       return;
     }
     using Others = Packs<kPeers != 0 ? kPeers : 1>;
-    job.template each_pack<Job::template kBatch<kPeers>>(
+    job_.template each_pack<Job::template kBatch<kPeers>>(
         tile,
         [&](Spot at) {
           Others others = {};
 #pragma unroll
           for (int k = 0; k < kPeers; ++k) {
-            others.of[k] = load_once(inbox + job.start_of(k) + at.index);
+            others.of[k] = load_once(inbox + job_.start_of(k) + at.index);
           }
           return others;
         },
         [&](Spot at, const Others& others) {
           const auto all = with_own<Job::kWorld>(others, load_shared(staged + at.staged),
-                                                 static_cast<int>(job.rank()));
-          put(at, job.finish(all, at, first + at.index));
+                                                 static_cast<int>(job_.rank()));
+          put(at, job_.finish(all, at, first + at.index));
         });
   }
 
   /// Copies a tile of one of the output's parts from the workspace, where a peer has put it.
   JITCCL_DEVICE void collect(const Tile& tile, u32 part) const {
-    const Pack* const from = job.args.staged_output + job.start_of(part);
-    Pack* const to = job.args.output + job.start_of(part);
-    job.template each_pack<8>(
+    const Pack* const from = job_.args.staged_output + job_.start_of(part);
+    Pack* const to = job_.args.output + job_.start_of(part);
+    job_.template each_pack<8>(
         tile, [&](Spot at) { return load_once(from + at.index); },
         [&](Spot at, Pack pack) { store(to + at.index, pack); });
   }
 
-  Job& job;
+  Job& job_;
 
  private:
   bool has_met_ = false;
@@ -107,7 +107,7 @@ class ReduceScatter : public Scatter<Job> {
 
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
     this->reduce(tile, staged, 0,
-                 [&](Spot at, Pack result) { store(this->job.args.output + at.index, result); });
+                 [&](Spot at, Pack result) { store(this->job_.args.output + at.index, result); });
   }
 };
 
@@ -117,7 +117,7 @@ class AllToAll : public Scatter<Job> {
   using Scatter<Job>::Scatter;
 
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
-    const Job& own = this->job;
+    const Job& own = this->job_;
     if (!this->healthy()) return;
     finish_to(own, tile, staged, own.args.outputs.base[tile.shard] + own.start_of(own.rank()));
     if (tile.shard != own.rank() || own.args.staged_output == nullptr) return;
@@ -134,7 +134,7 @@ class AllReduce : public Scatter<Job> {
   using Scatter<Job>::Scatter;
 
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
-    const Job& own = this->job;
+    const Job& own = this->job_;
     const u64 first = own.start_of(own.rank());
     this->reduce(tile, staged, first, [&](Spot at, Pack result) {
 #pragma unroll
@@ -145,7 +145,7 @@ class AllReduce : public Scatter<Job> {
   }
 
   JITCCL_DEVICE void end() const {
-    const Job& own = this->job;
+    const Job& own = this->job_;
     // Every owner's results must have landed.
     own.team.meet(Phase::last, Handover::writes, typename Job::Crew{});
 #pragma unroll 1

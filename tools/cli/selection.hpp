@@ -47,7 +47,7 @@ bool admits(const Selection& selection, const WarmItem& item);
 std::vector<Topology> topologies_of(const Selection& selection, jit::Family family, int world);
 
 template <class T>
-std::vector<T> or_else(const std::vector<T>& values, std::vector<T> usual) {
+std::vector<T> or_else(const std::vector<T>& values, const std::vector<T>& usual) {
   return values.empty() ? usual : values;
 }
 

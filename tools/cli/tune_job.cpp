@@ -63,31 +63,33 @@ void add_gemm(const Operation& op, const std::vector<GemmShape>& shapes, TuneJob
   }
 }
 
-void choose_operations(const Arguments& arguments, const Selection& selection, TuneJob& job) {
+/// Why an operation cannot be tuned as asked, or nothing.
+std::string_view obstacle_to(const Operation& op, const Arguments& arguments, const TuneJob& job,
+                             bool has_reaches) {
   const auto& named = job.space.algorithms;
   const auto is_wanted = [&](const Method& method) {
     return named.empty() || std::ranges::count(named, method.algorithm) != 0;
   };
+  if (op.fusion != nullptr) {
+    if (!arguments.has("--shape")) return "needs --shape MxNxK";
+  } else {
+    if (op.methods.size() < 2) return "has one form, so there is nothing to tune";
+    if (!has_reaches) return "has no rules for these --buffers";
+    if (arguments.has("--shape") && !arguments.has("--bytes")) return "takes --bytes, not --shape";
+  }
+  if (std::ranges::none_of(op.methods, is_wanted)) return "has no such --algo";
+  if (std::ranges::count(op.dtypes, job.dtype) == 0) return "does not take this --dtype";
+  return {};
+}
+
+void choose_operations(const Arguments& arguments, const Selection& selection, TuneJob& job) {
   const auto shapes = arguments.list("--shape", parse_gemm_shape);
   for (const Operation* op : operations()) {
     const bool is_named = std::ranges::count(selection.ops, op) != 0;
     if (!is_named && !selection.ops.empty()) continue;
     std::vector<Reach> reaches = reaches_of(arguments);
     std::erase_if(reaches, [&](Reach reach) { return !harness::can_have(op->id, reach); });
-    std::string_view obstacle;
-    if (op->fusion != nullptr) {
-      if (shapes.empty()) obstacle = "needs --shape MxNxK";
-    } else if (op->methods.size() < 2) {
-      obstacle = "has one form, so there is nothing to tune";
-    } else if (reaches.empty()) {
-      obstacle = "has no rules for these --buffers";
-    } else if (!shapes.empty() && !arguments.has("--bytes")) {
-      obstacle = "takes --bytes, not --shape";
-    }
-    if (obstacle.empty() && std::ranges::none_of(op->methods, is_wanted))
-      obstacle = "has no such --algo";
-    if (obstacle.empty() && std::ranges::count(op->dtypes, job.dtype) == 0)
-      obstacle = "does not take this --dtype";
+    const std::string_view obstacle = obstacle_to(*op, arguments, job, !reaches.empty());
     if (!obstacle.empty()) {
       if (is_named) usage_error(fmt::format("{} {}", op->name, obstacle));
     } else if (op->fusion != nullptr) {

@@ -21,7 +21,7 @@ using Matrix = std::vector<std::uint16_t>;
 float value_of(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
 
 bool run(jitccl::Communicator& comm, jitccl::Stream stream) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): all ranks need the same data
   const auto make = [&](std::size_t count, float deviation) {
     std::normal_distribution<float> normal(0, deviation);
     Matrix values(count);

@@ -99,6 +99,7 @@ CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout la
 
 void CublasGemm::choose_fastest(const void* input, const void* weight, void* output) {
   std::vector<std::function<void()>> rivals;
+  rivals.reserve(suggestions_.size());
   for (std::size_t index = 0; index < suggestions_.size(); ++index) {
     rivals.emplace_back([=, this] {
       chosen_ = index;
