@@ -4,3 +4,5 @@ jitccl_test_program(templates_test
   LIBRARIES jitccl)
 jitccl_test(templates templates_test --test-suite-exclude=gemm)
 jitccl_test(templates_gemm templates_test --test-suite=gemm)
+# The longest test starts first, so that no core idles at the end.
+set_tests_properties(templates PROPERTIES COST 1000)
