@@ -14,11 +14,11 @@
 #include "tools/cli/gemm_selection.hpp"
 #include "tools/cli/selection.hpp"
 #include "tools/cli/tuned.hpp"
+#include "tools/harness/workload.hpp"
 
 namespace jitccl::cli {
 namespace {
 
-const std::vector<std::string_view> kBuffers{"plain", "registered-in-place", "registered"};
 constexpr int kDefaultWorld = 8;
 constexpr std::size_t kDefaultBytes = std::size_t{1} << 20;
 
@@ -86,8 +86,8 @@ void describe_gemm(const Call& call, Json& json) {
   const GemmForm& form = call.specialization.gemm;
   json.erase("bytes");
   json.erase("buffers");
-  json["shape"] =
-      fmt::format("{}x{}x{}", call.request.bytes, call.request.product.n, call.request.product.k);
+  json["shape"] = harness::describe(
+      GemmShape{call.request.bytes, call.request.product.n, call.request.product.k});
   json["output_dtype"] = name(form.output);
   json["layout"] = name(form.layout);
   json["tile"] = gemm::tile_name(form.tiling);
@@ -114,10 +114,11 @@ Call read_call(const Arguments& arguments, const Settings& settings) {
   const Selection selection = read_selection(arguments, &operation(kUsual.op));
   const Operation& op = *selection.ops.front();
   const bool shared = arguments.choice("--placement", {"separate", "shared"}) == 1;
+  const auto reach = arguments.choice("--buffers", {kReachNames.begin(), kReachNames.end()});
 
   Call call{.op = &op};
   call.request = {.bytes = arguments.size("--bytes").value_or(kDefaultBytes),
-                  .reach = static_cast<Reach>(arguments.choice("--buffers", kBuffers).value_or(0)),
+                  .reach = static_cast<Reach>(reach.value_or(0)),
                   .algorithm = forced_algorithm(selection, op)};
   call.target = selection.targets.empty() ? local_target(settings) : selection.targets.front();
   call.topology = {.family = call.target.family,
@@ -146,8 +147,8 @@ Json describe(const Call& call) {
   if (!call.op->reductions.empty()) json["reduce"] = name(call.specialization.reduce);
   json["world"] = call.topology.world;
   json["bytes"] = call.request.bytes;
-  json["buffers"] = kBuffers[static_cast<int>(call.request.reach)];
-  json["placement"] = call.topology.placement == Placement::shared ? "shared" : "separate";
+  json["buffers"] = kReachNames.at(static_cast<int>(call.request.reach));
+  json["placement"] = tuning::name_of(call.topology.placement);
   json["family"] = name(call.target.family);
   json["target"] = call.target.arch;
   json["algorithm"] = name(call.specialization.algorithm);
