@@ -6,6 +6,7 @@
 #include <jitccl/error.hpp>
 #include <optional>
 
+#include "cache/key.hpp"
 #include "jit/text.hpp"
 
 namespace jitccl::jit {
@@ -34,8 +35,9 @@ std::string instantiate(const KernelSpec& spec) {
     arguments += (arguments.empty() ? "<" : argument.starts_with('\n') ? "," : ", ") + argument;
   }
   if (!arguments.empty()) arguments += '>';
-  std::string text = fmt::format("// {}, {}\n#include \"arch/{}.cuh\"\n", spec.title,
-                                 spec.target.code_name(), spec.target.primitives());
+  std::string text = fmt::format("// {}, {}\n", spec.title, spec.target.code_name());
+  if (spec.trace) text += fmt::format("#define JITCCL_TRACE {:#x}U\n", *spec.trace);
+  text += fmt::format("#include \"arch/{}.cuh\"\n", spec.target.primitives());
   if (!spec.more_primitives.empty()) {
     text += fmt::format("#include \"arch/{}.cuh\"\n", spec.more_primitives);
   }
@@ -90,6 +92,13 @@ void expand(std::string_view file, std::string_view rest, const Templates& templ
 }
 
 }  // namespace
+
+KernelSpec traced(KernelSpec spec) {
+  spec.trace = static_cast<std::uint32_t>(cache::digest({spec.name}).low);
+  spec.title += ", traced";
+  spec.name += "_traced";
+  return spec;
+}
 
 Source generate(const KernelSpec& spec, const Templates& templates) {
   validate(spec);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,8 +31,12 @@ struct KernelSpec {
   int max_threads = 512;
   int min_blocks = 1;  ///< Blocks that must fit on one multiprocessor; bounds the registers.
   std::optional<UsersText> user;
-  std::string more_primitives;   ///< A second file under arch/, without ".cuh", if any.
-  std::size_t shared_bytes = 0;  ///< Of a block. On NVIDIA the launch has to give them.
+  std::string more_primitives;         ///< A second file under arch/, without ".cuh", if any.
+  std::size_t shared_bytes = 0;        ///< Of a block. On NVIDIA the launch has to give them.
+  std::optional<std::uint32_t> trace;  ///< What it calls itself on a timeline, if it keeps one.
 };
+
+/// The same kernel, but with a timeline.
+KernelSpec traced(KernelSpec spec);
 
 }  // namespace jitccl::jit

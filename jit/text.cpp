@@ -73,6 +73,15 @@ std::string fold(std::string_view text) {
   return folded;
 }
 
+std::string plain_lines(std::string_view text) {
+  while (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  std::string lines;
+  for (; !text.empty(); text.remove_prefix(1)) {
+    if (!text.starts_with("\r\n")) lines += text.front() == '\r' ? '\n' : text.front();
+  }
+  return lines;
+}
+
 std::string quote(std::string_view text) {
   std::string shown(text.substr(0, kMaxValue));
   std::ranges::replace_if(shown, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');

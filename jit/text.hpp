@@ -16,6 +16,9 @@ std::string_view trim(std::string_view text);
 /// Lower case, without blanks, '-' and '_': "All-Reduce" and "all_reduce" fold alike.
 std::string fold(std::string_view text);
 
+/// Without byte order marks at its start, and with every line ended by '\n'.
+std::string plain_lines(std::string_view text);
+
 /// The text in quotes, cut short and without control characters: fit for a message.
 std::string quote(std::string_view text);
 /// Removes the first line from `text` and returns it, without its newline.

@@ -2,6 +2,12 @@ add_subdirectory(bootstrap)
 
 add_library(jitccl STATIC
   bootstrap/group.cpp
+  cluster/assembly.cpp
+  cluster/cluster.cpp
+  cluster/layout.cpp
+  cluster/nccl.cpp
+  cluster/operations.cpp
+  cluster/sentry.cpp
   communicator.cpp
   custom/binding.cpp
   custom/code.cpp
@@ -29,6 +35,8 @@ add_library(jitccl STATIC
   log.cpp
   memory/buffer_table.cpp
   memory/region.cpp
+  memory/scratch.cpp
+  memory/symmetric_heap.cpp
   memory/workspace.cpp
   ops/all_reduce.cpp
   ops/all_reduce_rmsnorm.cpp
@@ -43,7 +51,13 @@ add_library(jitccl STATIC
   ops/send_recv.cpp
   ops/transfer.cpp
   ops/warm_list.cpp
+  overlap/schedules.cpp
+  route.cpp
   sequencer.cpp
+  timeline/perfetto.cpp
+  timeline/summary.cpp
+  timeline/timeline.cpp
+  timeline/trace.cpp
   tuning/agreement.cpp
   tuning/document.cpp
   tuning/file.cpp

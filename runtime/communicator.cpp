@@ -2,23 +2,28 @@
 
 #include <atomic>
 
-#include "runtime/custom/binding.hpp"
+#include "runtime/cluster/assembly.hpp"
 #include "runtime/custom/launch.hpp"
 #include "runtime/device/backend.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/gemm/enqueue.hpp"
+#include "runtime/gemm/operations.hpp"
 #include "runtime/ops/collectives.hpp"
+#include "runtime/overlap/schedules.hpp"
+#include "runtime/timeline/trace.hpp"
 
 namespace jitccl {
 namespace {
 
-Communicator create(const bootstrap::Membership& membership, const Options& options) {
+/// `who` is a Membership, or a rank, a world size and an all-gather.
+template <class... Who>
+Communicator create(const Options& options, const Who&... who) {
   const Settings settings = settings_for(options);
-  const auto open = [&] {
+  const auto open = [&](int local_rank) {
     const BackendChoice choice = choose_backend(settings.device, settings);
-    return choice.backend->open({choice.family, options.device_index, membership.local_rank});
+    return choice.backend->open({choice.family, options.device_index, local_rank});
   };
-  return Communicator(std::make_shared<Engine>(membership, settings, open));
+  return Communicator(cluster::assemble(who..., settings, {open}));
 }
 
 }  // namespace
@@ -27,17 +32,17 @@ Communicator Communicator::from_env(const Options& options) {
   static std::atomic<unsigned> made = 0;
   bootstrap::Membership membership = bootstrap::from_launcher(environment_variable);
   membership.group += fmt::format("/{}", made++);
-  return create(membership, options);
+  return create(options, membership);
 }
 
 Communicator Communicator::from_all_gather(int rank, int world_size, const AllGather& all_gather,
                                            const Options& options) {
-  return create(bootstrap::from_all_gather(rank, world_size, all_gather), options);
+  return create(options, rank, world_size, all_gather);
 }
 
 Communicator Communicator::join(std::string_view group, int rank, int world_size,
                                 const Options& options) {
-  return create({std::string(group), rank, world_size, rank}, options);
+  return create(options, bootstrap::Membership{std::string(group), rank, world_size, rank});
 }
 
 std::string Communicator::unique_group() { return bootstrap::unique_group(); }
@@ -52,8 +57,9 @@ Engine& Communicator::engine() const {
   return *engine_;
 }
 
-int Communicator::rank() const { return engine().group.rank(); }
-int Communicator::world_size() const { return engine().group.world(); }
+int Communicator::rank() const { return engine().route->rank(); }
+int Communicator::world_size() const { return engine().route->world(); }
+int Communicator::node_size() const { return engine().group.world(); }
 Transport Communicator::transport() const { return engine().workspace.transport; }
 Counters Communicator::counters() const { return engine().counters(); }
 
@@ -79,22 +85,11 @@ void Communicator::reclaim() {
 
 void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
   const auto call = engine().begin();
-  if (op == Op::send_recv) {
-    engine_->kernels.prepare_links();
-    return;
-  }
-  if (operation(op).fusion != nullptr) {
-    constexpr GemmShape kEmpty{0, 16, 16};
-    gemm::prepare(*engine_, op, kEmpty, dtype,
+  if (operation(op).fusion == nullptr) {
+    engine_->route->prepare(op, dtype, options);
+  } else {
+    gemm::prepare(*engine_, op, gemm::kEmptyShape, dtype,
                   {.epilogue = options.epilogue, .algorithm = options.algorithm});
-    return;
-  }
-  const auto algorithms = options.algorithm == Algorithm::automatic
-                              ? reachable_algorithms(operation(op), engine_->topology)
-                              : std::vector{options.algorithm};
-  for (const Algorithm algorithm : algorithms) {
-    engine_->kernels.get({op, algorithm, dtype, options.reduce, world_size()},
-                         custom::Access::code(options.epilogue));
   }
 }
 
@@ -111,43 +106,43 @@ void Communicator::prepare(Op op, GemmShape largest, DType dtype, const GemmOpti
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
                               Stream stream, const ReduceOptions& options) {
   const auto call = engine().begin_collective();
-  enqueue_all_reduce(*engine_, input, output, count, dtype, options, stream);
+  engine_->route->all_reduce(input, output, count, dtype, options, stream);
 }
 
 void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
                                       std::size_t hidden, DType dtype, const RmsNorm& norm,
                                       Stream stream) {
   const auto call = engine().begin_collective();
-  enqueue_all_reduce_rmsnorm(*engine_, input, output, tokens, hidden, dtype, norm, stream);
+  engine_->route->all_reduce_rmsnorm(input, output, tokens, hidden, dtype, norm, stream);
 }
 
 void Communicator::all_gather(const void* input, void* output, const Shape& shape, DType dtype,
                               Stream stream, const MoveOptions& options) {
   const auto call = engine().begin_collective();
-  enqueue_exchange(*engine_, kAllGather, input, output, shape, dtype, options, stream);
+  engine_->route->exchange(kAllGather, input, output, shape, dtype, options, stream);
 }
 
 void Communicator::reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
                                   Stream stream, const ReduceOptions& options) {
   const auto call = engine().begin_collective();
-  enqueue_reduce_scatter(*engine_, input, output, shape, dtype, options, stream);
+  engine_->route->reduce_scatter(input, output, shape, dtype, options, stream);
 }
 
 void Communicator::all_to_all(const void* input, void* output, const Shape& shape, DType dtype,
                               Stream stream, const MoveOptions& options) {
   const auto call = engine().begin_collective();
-  enqueue_exchange(*engine_, kAllToAll, input, output, shape, dtype, options, stream);
+  engine_->route->exchange(kAllToAll, input, output, shape, dtype, options, stream);
 }
 
 void Communicator::broadcast(const void* input, void* output, std::size_t count, DType dtype,
                              int root, Stream stream, const MoveOptions& options) {
   const auto call = engine().begin_collective();
-  enqueue_broadcast(*engine_, input, output, count, dtype, root, options, stream);
+  engine_->route->broadcast(input, output, count, dtype, root, options, stream);
 }
 
 void Communicator::barrier(Stream stream) {
   const auto call = engine().begin_collective();
-  enqueue_barrier(*engine_, stream);
+  engine_->route->barrier(stream);
 }
 
 void Communicator::launch(const CustomKernel& kernel, DType dtype, Stream stream,
@@ -158,7 +153,7 @@ void Communicator::launch(const CustomKernel& kernel, DType dtype, Stream stream
 
 void Communicator::gemm(const void* input, const void* weight, void* output, GemmShape shape,
                         DType dtype, Stream stream, const GemmOptions& options) {
-  const auto call = engine().begin();
+  const auto call = engine().begin_local();
   gemm::enqueue(*engine_, Op::gemm, input, weight, output, shape, dtype, options, stream);
 }
 
@@ -194,6 +189,37 @@ void Communicator::gemm_all_reduce(const void* input, const void* weight, void* 
                 stream);
 }
 
+void Communicator::overlap_all_gather(const void* input, void* output, const Shape& shape,
+                                      DType dtype, Stream stream, const ChunkWork& work,
+                                      const OverlapOptions& options) {
+  const auto call = engine().begin_collective();
+  schedules::beside(*engine_, kAllGather, work, options, stream, [&](Stream side) {
+    engine_->route->exchange(kAllGather, input, output, shape, dtype, {}, side);
+  });
+}
+
+void Communicator::overlap_reduce_scatter(const void* input, void* output, const Shape& shape,
+                                          DType dtype, Stream stream, const ChunkWork& work,
+                                          const OverlapOptions& options) {
+  const auto call = engine().begin_collective();
+  schedules::beside(*engine_, kReduceScatter, work, options, stream, [&](Stream side) {
+    engine_->route->reduce_scatter(input, output, shape, dtype, {}, side);
+  });
+}
+
+void Communicator::overlap_all_gather_gemm(const void* input, void* gathered, GemmShape shape,
+                                           DType dtype, Stream stream, const ChunkWork& gemm) {
+  const auto call = engine().begin_collective();
+  schedules::all_gather_gemm(*engine_, input, gathered, shape, dtype, gemm, stream);
+}
+
+void Communicator::overlap_gemm_reduce_scatter(void* output, GemmShape shape, DType dtype,
+                                               Stream stream, const ChunkWork& gemm,
+                                               const OverlapOptions& options) {
+  const auto call = engine().begin_collective();
+  schedules::gemm_reduce_scatter(*engine_, output, shape, dtype, gemm, options, stream);
+}
+
 void Communicator::send(const void* input, std::size_t count, DType dtype, int to, Stream stream,
                         const MoveOptions& options) {
   // The output is never written without a rank to receive from; it only names the place.
@@ -208,7 +234,12 @@ void Communicator::recv(void* output, std::size_t count, DType dtype, int from, 
 void Communicator::send_recv(const void* input, int to, void* output, int from, std::size_t count,
                              DType dtype, Stream stream, const MoveOptions& options) {
   const auto call = engine().begin();
-  enqueue_send_recv(*engine_, input, to, output, from, count, dtype, options, stream);
+  engine_->route->send_recv(input, to, output, from, count, dtype, options, stream);
+}
+
+TraceSummary Communicator::write_trace(const std::string& path) {
+  const auto call = engine().begin();
+  return timeline::write_trace(*engine_, path);
 }
 
 std::shared_ptr<void> Communicator::make_stream() {
@@ -225,6 +256,6 @@ void Communicator::synchronize(Stream stream) {
   check();
 }
 
-void Communicator::check() { const auto call = engine().begin(); }
+void Communicator::check() { const auto call = engine().begin_local(); }
 
 }  // namespace jitccl

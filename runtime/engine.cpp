@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "jit/text.hpp"
+#include "runtime/deadline.hpp"
 #include "runtime/gemm/tilings.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
@@ -28,6 +29,7 @@ struct Introduction {
   std::size_t workspace_bytes;
   pid_t process;
   std::size_t shared_bytes;
+  bool trace;
 };
 
 void check_settings(const Settings& settings) {
@@ -50,8 +52,7 @@ void check_settings(const Settings& settings) {
 template <class Make>
 auto made_together(bootstrap::Group& group, std::string_view step, Make make) {
   decltype(make()) made;
-  // A driver can take long to start, and that is no sign of a lost rank.
-  group.together(step, [&] { made = make(); }, group.timeout() + std::chrono::minutes(1));
+  group.together(step, [&] { made = make(); }, group.timeout() + kSlowStart);
   return made;
 }
 
@@ -65,15 +66,22 @@ void check_alike(const Introduction& mine, const Introduction& theirs, int rank,
   };
   require_same("GPU family", name(mine.family), name(theirs.family));
   require_same("transport", name(mine.transport), name(theirs.transport));
+  require_same("trace option", mine.trace, theirs.trace);
   require_same("workspace size", mine.workspace_bytes, theirs.workspace_bytes);
 }
 
 Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
                            const Settings& settings) {
-  const Introduction mine{
-      device.target.family,          device.uuid,         device.multiprocessors,
-      device.usable_multiprocessors, settings.max_blocks, settings.transport,
-      settings.workspace_bytes,      ::getpid(),          gemm::shared_limit(device.target)};
+  const Introduction mine{device.target.family,
+                          device.uuid,
+                          device.multiprocessors,
+                          device.usable_multiprocessors,
+                          settings.max_blocks,
+                          settings.transport,
+                          settings.workspace_bytes,
+                          ::getpid(),
+                          gemm::shared_limit(device.target),
+                          settings.trace};
   std::vector<Introduction> all;
   for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
     all.push_back(bootstrap::decode<Introduction>(message));
@@ -85,7 +93,7 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
       static_cast<int>(std::ranges::count(all, mine.process, &Introduction::process));
   for (int peer = 0; peer < group.world(); ++peer) {
     const Introduction& theirs = all[peer];
-    check_alike(mine, theirs, group.rank(), peer);
+    check_alike(mine, theirs, group.name_of(group.rank()), group.name_of(peer));
     // Blocks that wait for each other must all be resident, whatever the other ranks launch.
     const auto sharers =
         static_cast<int>(std::ranges::count(all, theirs.uuid, &Introduction::uuid));
@@ -118,6 +126,8 @@ Settings settings_for(const Options& options) {
   settings.workspace_bytes = options.workspace_bytes.value_or(settings.workspace_bytes);
   settings.timeout = options.timeout.value_or(settings.timeout);
   settings.max_blocks = options.max_blocks.value_or(settings.max_blocks);
+  settings.node = options.node.value_or(settings.node);
+  settings.trace = options.trace;
   if (options.tuning_file) settings.tuning = parse_tuning_file(*options.tuning_file, "tuning_file");
   check_settings(settings);
   if (settings.log_level) log_to_stderr_unless_handled(*settings.log_level);
@@ -129,19 +139,25 @@ Engine::Engine(const bootstrap::Membership& membership, const Settings& settings
     : group(membership, settings.timeout),
       device(made_together(group, "open the device", open)),
       topology(agree_on_topology(group, device->info(), settings)),
-      workspace(make_workspace(group, device, settings.workspace_bytes, topology.max_blocks,
+      heap(settings.transport == Transport::nvshmem
+               ? std::make_unique<SymmetricHeap>(group, device, settings, topology.ranks_in_process)
+               : nullptr),
+      workspace(make_workspace({group, device, {}, heap.get()}, settings.workspace_bytes,
+                               topology.max_blocks,
                                transports_to_try(settings, topology, device->info()))),
-      buffers(group, device, workspace.transport),
-      kernels(group, *device, settings),
+      buffers({group, device, workspace.transport, heap.get()}),
+      timeline(settings.trace ? std::make_unique<Timeline>(group, *device, buffers) : nullptr),
+      kernels(group, *device, settings, timeline.get()),
       sequencer(group, *device, workspace,
                 made_together(group, "set-up", [&] { return device->allocate_host(sizeof(u64)); }),
-                topology) {
+                topology, timeline ? timeline->memory(group.rank()) : nullptr) {
   log(LogLevel::info,
       fmt::format("rank {} of {} is on {} ({}), over {}", group.rank(), group.world(),
                   device->info().name, device->info().target.name(), name(workspace.transport)));
 }
 
 Engine::~Engine() {
+  route.reset();
   const auto unmap = [&] {
     device->synchronize_all();
     buffers.unmap_peers();
@@ -149,6 +165,7 @@ Engine::~Engine() {
   };
   const auto release = [&] {
     scratch = {};
+    timeline.reset();
     buffers.clear();
     kernels.clear();
     sequencer.release();
@@ -158,6 +175,7 @@ Engine::~Engine() {
     group.together("destroy", [] {}, std::min(kFarewell, group.timeout()));
     group.together("unmap", unmap);
     group.together("free", release);
+    if (heap) heap->collect();
   } catch (const std::exception&) {
     try {
       unmap();
@@ -166,6 +184,11 @@ Engine::~Engine() {
       log(LogLevel::info, error.what());
     }
   }
+}
+
+void Engine::refuse_call_from_callback() {
+  throw Error(ErrorCode::invalid_argument,
+              "of its own communicator, an overlap's callback may call only gemm, copy and check");
 }
 
 void Engine::abandon_exports() {

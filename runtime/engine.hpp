@@ -3,8 +3,8 @@
 #include <jitccl/communicator.hpp>
 #include <mutex>
 
-#include "runtime/gemm/scratch.hpp"
-#include "runtime/memory/buffer_table.hpp"
+#include "runtime/memory/scratch.hpp"
+#include "runtime/route.hpp"
 #include "runtime/sequencer.hpp"
 
 namespace jitccl {
@@ -23,35 +23,59 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  /// Starts a call: keeps other threads out, and throws if the communicator has failed.
-  [[nodiscard]] std::unique_lock<std::mutex> begin() {
-    std::unique_lock lock(mutex_);
-    sequencer.check();
+  using Lock = std::unique_lock<std::recursive_mutex>;
+  /// Starts a call that an overlap's callback may make: keeps other threads out, and throws if the
+  /// communicator has failed.
+  [[nodiscard]] Lock begin_local() {
+    Lock lock(mutex_);
+    route->check();
     return lock;
   }
-  [[nodiscard]] std::unique_lock<std::mutex> begin_collective() {
-    auto lock = begin();
+  /// Starts any other call.
+  [[nodiscard]] Lock begin() {
+    Lock lock = begin_local();
+    if (is_in_callback) refuse_call_from_callback();
+    return lock;
+  }
+  [[nodiscard]] Lock begin_collective() {
+    Lock lock = begin();
     // Even a call that will be refused counts. Otherwise this rank's next call could pass for the
     // one that its peers did make.
     ++workspace.all.position;
+    ++collective_calls;
     return lock;
   }
+
+  /// For communication that runs beside the caller's stream.
+  Queue& side_queue() {
+    if (!side_queue_) side_queue_ = device->make_urgent_queue();
+    return *side_queue_;
+  }
+
   [[nodiscard]] Counters counters();
 
   bootstrap::Group group;
   std::shared_ptr<Device> device;
   Topology topology;
+  std::unique_ptr<SymmetricHeap> heap;  ///< For Transport::nvshmem.
   Workspace workspace;
   BufferTable buffers;
-  gemm::Scratch scratch;
+  Scratch scratch;
+  std::unique_ptr<Timeline> timeline;  ///< Null unless the communicator traces.
   KernelTable kernels;
   Sequencer sequencer;
+  std::unique_ptr<Route> route = std::make_unique<Route>(*this);
+  u64 collective_calls = 0;
+  int block_budget = kMaxBlocks;  ///< Of a collective; lower while it runs beside other work.
+  bool is_in_callback = false;
 
  private:
+  [[noreturn]] static void refuse_call_from_callback();
   /// For when the others do not come to free the shared memory together.
   void abandon_exports();
 
-  std::mutex mutex_;
+  std::unique_ptr<Queue> side_queue_;
+  std::recursive_mutex mutex_;
 };
 
 }  // namespace jitccl

@@ -39,14 +39,6 @@ fs::path expand_home(std::string_view text, std::string_view variable) {
   return home->string().append(text.substr(1));
 }
 
-/// An absolute path, so that it means the same after the program changes its working folder.
-fs::path parse_place(std::string_view text, std::string_view variable) {
-  fs::path path = expand_home(text, variable);
-  std::error_code error;
-  fs::path absolute = fs::absolute(path, error);
-  return error ? path : absolute;
-}
-
 std::vector<std::string> split_at_colons(std::string_view text) {
   std::vector<std::string> parts;
   std::istringstream stream{std::string(text)};
@@ -185,6 +177,13 @@ std::optional<std::string> environment_variable(const char* name) {
   return value;
 }
 
+fs::path parse_place(std::string_view text, std::string_view variable) {
+  fs::path path = expand_home(text, variable);
+  std::error_code error;
+  fs::path absolute = fs::absolute(path, error);
+  return error ? path : absolute;
+}
+
 TuningFile parse_tuning_file(std::string_view text, std::string_view what) {
   constexpr std::array kOff{"off", "none", "no", "false", "0"};
   if (text.empty() || std::ranges::count(kOff, text::fold(text)) != 0) return {};
@@ -207,6 +206,10 @@ Settings read_settings() {
   read(settings.sim_seed, "JITCCL_SIM_SEED", parse_seed);
   read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);
   read(settings.hip_runtime, "JITCCL_HIP_RUNTIME", expand_home);
+  read(settings.nccl, "JITCCL_NCCL", expand_home);
+  read(settings.nvshmem, "JITCCL_NVSHMEM", expand_home);
+  settings.node = text::trim(environment_variable("JITCCL_NODE").value_or(""));
+  settings.nccl_host = environment_variable("NCCL_HOSTID").value_or("");
   return settings;
 }
 

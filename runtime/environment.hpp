@@ -30,8 +30,13 @@ struct Settings {
   std::string device = "auto";                                   ///< JITCCL_DEVICE
   std::optional<std::filesystem::path> cuda_driver;              ///< JITCCL_CUDA_DRIVER
   std::optional<std::filesystem::path> hip_runtime;              ///< JITCCL_HIP_RUNTIME
+  std::optional<std::filesystem::path> nccl;                     ///< JITCCL_NCCL
+  std::optional<std::filesystem::path> nvshmem;                  ///< JITCCL_NVSHMEM
+  std::string node;                                              ///< JITCCL_NODE
+  std::string nccl_host;                                         ///< NCCL_HOSTID
   std::uint64_t sim_seed = 1;                                    ///< JITCCL_SIM_SEED
   TuningFile tuning;                                             ///< JITCCL_TUNING_FILE
+  bool trace = false;
   int max_blocks = std::numeric_limits<int>::max();
 };
 
@@ -39,6 +44,9 @@ struct Settings {
 std::optional<std::string> environment_variable(const char* name);
 /// Reads the variables as they are now. Throws Error{invalid_argument}, naming a bad one.
 Settings read_settings();
+/// An absolute path, so that it means the same after the program changes its working folder.
+std::filesystem::path parse_place(std::string_view text, std::string_view variable);
+
 /// Reads a path, or "off". `what` names the setting in an error.
 TuningFile parse_tuning_file(std::string_view text, std::string_view what);
 

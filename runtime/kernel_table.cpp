@@ -27,13 +27,13 @@ const Kernel& KernelTable::get(const Specialization& specialization, const custo
   const Specialization wanted = canonical(specialization, code);
   if (const Kernel* found = find_in(kernels_, wanted, code)) return *found;
   validate(specialization, code);
-  const jit::KernelSpec spec = kernel_spec(device_.info().target, wanted, code);
+  const jit::KernelSpec spec = spec_of(wanted, code);
   // Loading waits for running kernels. Once all ranks are here, those can all end; and none starts
   // another before the step below is over.
   agree_on(spec);
   Kernel kernel;
   group_.together(
-      "load " + spec.name, [&] { kernel = load(wanted, code); },
+      "load " + spec.name, [&] { kernel = load(spec, wanted, code); },
       group_.timeout() + kCompileAllowance);
   return kernels_.emplace_back(std::move(kernel));
 }
@@ -45,15 +45,29 @@ const Kernel& KernelTable::get_alone(const Specialization& specialization,
     if (const Kernel* found = find_in(*kernels, wanted, code)) return *found;
   }
   validate(specialization, code);
-  return own_kernels_.emplace_back(load(wanted, code));
+  return own_kernels_.emplace_back(load(spec_of(wanted, code), wanted, code));
 }
 
-Kernel KernelTable::load(const Specialization& specialization, const custom::CodeRef& code) {
-  const jit::KernelSpec spec = kernel_spec(device_.info().target, specialization, code);
-  const std::array<std::string, 2> entry_points{spec.name, "jitccl_gate"};
-  const auto functions = device_.load(fetch(spec, specialization, code).image, entry_points);
+jit::KernelSpec KernelTable::spec_of(const Specialization& specialization,
+                                     const custom::CodeRef& code) const {
+  jit::KernelSpec spec = kernel_spec(device_.info().target, specialization, code);
+  return timeline_ != nullptr ? jit::traced(std::move(spec)) : spec;
+}
+
+Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& specialization,
+                         const custom::CodeRef& code) {
+  std::vector<std::string> entry_points{spec.name, "jitccl_gate"};
+  if (specialization.op == Op::barrier) entry_points.emplace_back("jitccl_roll_call");
+  const auto started = Timeline::Clock::now();
+  const jit::Binary binary = fetch(spec, specialization, code);
+  const auto fetched = Timeline::Clock::now();
+  auto functions = device_.load(binary.image, entry_points);
   if (spec.shared_bytes != 0) device_.allow_shared_memory(functions[0].get(), spec.shared_bytes);
-  return {specialization,   cache::digest({spec.name}).low, functions[0], functions[1], code,
+  if (timeline_ != nullptr) timeline_->note_kernel(spec, binary.compiled, started, fetched);
+  functions.resize(3);
+  return {specialization,   cache::digest({spec.name}).low,
+          functions[0],     functions[1],
+          functions[2],     code,
           spec.shared_bytes};
 }
 
@@ -61,7 +75,8 @@ void KernelTable::load_link_kernels() {
   if (!link_kernels_.empty()) return;
   std::vector<Kernel> loaded;
   for (const Method& method : operation(Op::send_recv).methods) {
-    loaded.push_back(load(canonical({Op::send_recv, method.algorithm})));
+    const Specialization kernel = canonical({Op::send_recv, method.algorithm});
+    loaded.push_back(load(spec_of(kernel, {}), kernel, {}));
   }
   link_kernels_ = std::move(loaded);
 }
@@ -115,8 +130,9 @@ void KernelTable::agree_on(const jit::KernelSpec& spec) {
     group_.fail({ErrorCode::mismatch,
                  fmt::format("{}: rank {} needs {}, but rank {} needs {}. Check that every rank "
                              "makes the same calls in the same order.",
-                             spec.op, group_.rank(), spec.name, peer, wishes[peer].bytes),
-                 peer});
+                             spec.op, group_.name_of(group_.rank()), spec.name,
+                             group_.name_of(peer), wishes[peer].bytes),
+                 group_.name_of(peer)});
   }
 }
 
@@ -130,8 +146,9 @@ jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization
     return binary;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::cache_miss) throw;
-    throw Error(error.code(), fmt::format("{}\nFill the cache with: {}", error.what(),
-                                          warm_command(spec.target, specialization, code)));
+    std::string command = warm_command(spec.target, specialization, code);
+    if (spec.trace) command.insert(command.find(" --"), " --trace");
+    throw Error(error.code(), fmt::format("{}\nFill the cache with: {}", error.what(), command));
   }
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/device/device.hpp"
 #include "runtime/environment.hpp"
 #include "runtime/ops/operation.hpp"
+#include "runtime/timeline/timeline.hpp"
 
 namespace jitccl {
 
@@ -17,6 +18,7 @@ struct Kernel {
   std::uint64_t id = 0;  ///< The same on every rank.
   Function entry;
   Function gate;
+  Function roll_call;    ///< The barrier's module has this third kernel.
   custom::CodeRef code;  ///< A user's, if it holds any.
   std::size_t shared_bytes = 0;
 };
@@ -24,8 +26,12 @@ struct Kernel {
 /// The kernels that a communicator has loaded.
 class KernelTable {
  public:
-  KernelTable(bootstrap::Group& group, Device& device, const Settings& settings)
-      : group_(group), device_(device), jit_(settings.jit), record_(settings.record) {}
+  KernelTable(bootstrap::Group& group, Device& device, const Settings& settings, Timeline* timeline)
+      : group_(group),
+        device_(device),
+        jit_(settings.jit),
+        record_(settings.record),
+        timeline_(timeline) {}
 
   /// Collective at the first use of a kernel, and a short search after that.
   const Kernel& get(const Specialization& specialization, const custom::CodeRef& code = {});
@@ -46,7 +52,10 @@ class KernelTable {
   }
 
  private:
-  Kernel load(const Specialization& specialization, const custom::CodeRef& code = {});
+  [[nodiscard]] jit::KernelSpec spec_of(const Specialization& specialization,
+                                        const custom::CodeRef& code) const;
+  Kernel load(const jit::KernelSpec& spec, const Specialization& specialization,
+              const custom::CodeRef& code);
   void load_link_kernels();
   void meet_for_links(int to, int from);
   void agree_on(const jit::KernelSpec& spec);
@@ -57,6 +66,7 @@ class KernelTable {
   Device& device_;
   jit::Jit jit_;
   std::optional<std::filesystem::path> record_;
+  Timeline* timeline_;  ///< Null unless kernels are traced.
   std::deque<Kernel> kernels_;
   std::deque<Kernel> own_kernels_;  ///< Which peers may lack.
   std::vector<Kernel> link_kernels_;

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "jit/text.hpp"
+#include "templates/roll_call_abi.cuh"
 
 namespace jitccl {
 namespace {
@@ -23,7 +24,7 @@ bool can_let_ahead(const Topology& topology, const Plan& plan) {
 }  // namespace
 
 Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
-                     Memory host_failure, const Topology& topology)
+                     Memory host_failure, const Topology& topology, TimelineMemory* timeline)
     : group_(group),
       device_(device),
       host_failure_(std::move(host_failure)),
@@ -31,6 +32,7 @@ Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& w
       team_(workspace.all.team) {
   team_.host_failure = new (host_failure_.get()) u64{0};
   team_.finished = &workspace.signals(group.rank())->finished;
+  team_.timeline = timeline;
   team_.timeout = group.timeout().count() * device.info().clock_ticks_per_ms;
   ++ranks_alive;
 }
@@ -55,6 +57,11 @@ void Sequencer::follow(const Kernel& kernel, Stream stream) {
   }
 }
 
+void Sequencer::stamp(const Kernel& kernel, Activity activity, Stream stream) {
+  const GateArgs gate{team_, 0, activity};
+  device_.launch({kernel.gate.get(), 1, 1, std::as_bytes(std::span(&gate, 1)), stream});
+}
+
 void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan,
                        u64 call, Stream stream) {
   follow(kernel, stream);
@@ -63,6 +70,7 @@ void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, c
   team.finished = capturing_ ? nullptr : team_.finished;
   team.fingerprint = fingerprint({kernel.id, ++channel.position, call,
                                   static_cast<u64>(plan.blocks), static_cast<u64>(plan.threads)});
+  team.timeline = team_.timeline;
   team.timeout = team_.timeout;
   team.blocks = static_cast<u16>(plan.blocks);
   team.lets_ahead = can_let_ahead(topology_, plan);
@@ -70,7 +78,8 @@ void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, c
 
 void Sequencer::enlist_alone(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered) {
   if (ordered) follow(kernel, stream);
-  team = {.finished = ordered && !capturing_ ? team_.finished : nullptr, .timeout = team_.timeout};
+  team = team_;
+  if (!ordered || capturing_) team.finished = nullptr;
 }
 
 void Sequencer::check() {
@@ -79,9 +88,35 @@ void Sequencer::check() {
   if (word != 0) group_.fail(describe(std::bit_cast<Failure>(word)));
 }
 
+Error Sequencer::describe_in_job(Failure::Kind kind, int culprit) const {
+  const std::string who = culprit < 0 ? "a rank" : fmt::format("rank {}", culprit);
+  if (kind == Failure::timeout) {
+    return {ErrorCode::timeout,
+            fmt::format(
+                "{} was over {} late for a call across nodes, or has gone. Check that every "
+                "rank makes the same calls in the same order; JITCCL_TIMEOUT sets the deadline.",
+                who, text::format_duration(group_.timeout())),
+            culprit};
+  }
+  if (kind == Failure::mismatch) {
+    return {ErrorCode::mismatch,
+            fmt::format(
+                "{} disagrees with its peers on a call across nodes. Check that every rank makes "
+                "the same calls in the same order, with the same count, dtype and options.",
+                who),
+            culprit};
+  }
+  return {ErrorCode::peer_failed, fmt::format("a call across nodes has lost {}.", who), culprit};
+}
+
 Error Sequencer::describe(const Failure& failure) const {
-  const int reporter = failure.reporter;
-  int culprit = failure.culprit == Failure::kSomePeer ? -1 : failure.culprit;
+  if (failure.is_of_job) {
+    return describe_in_job(failure.kind,
+                           failure.call == kNobody ? -1 : static_cast<int>(failure.call));
+  }
+  const int reporter = group_.name_of(failure.reporter);
+  int peer = failure.culprit == Failure::kSomePeer ? -1 : failure.culprit;
+  int culprit = group_.name_of(peer);
   const u64 call = u64{failure.call} + 1;
   const std::string waited = text::format_duration(group_.timeout());
   if (failure.kind == Failure::overlap) {
@@ -114,12 +149,13 @@ Error Sequencer::describe(const Failure& failure) const {
             culprit};
   }
   // A rank that has joined a call leaves it unfinished only by dying.
-  for (int peer = 0; peer < group_.world() && culprit < 0; ++peer) {
-    if (peer != group_.rank() && group_.has_gone(peer)) culprit = peer;
+  for (int other = 0; other < group_.world() && peer < 0; ++other) {
+    if (group_.has_gone(other)) peer = other;
   }
+  culprit = group_.name_of(peer);
   std::string whom = "its peers' data";
   if (culprit >= 0) whom = fmt::format("rank {}", culprit);
-  const bool gone = culprit >= 0 && culprit != group_.rank() && group_.has_gone(culprit);
+  const bool gone = peer >= 0 && group_.has_gone(peer);
   return {ErrorCode::timeout,
           fmt::format("rank {} waited {} for {} (call {}){}. Check that every rank makes the same "
                       "calls in the same order; JITCCL_TIMEOUT sets the deadline.",

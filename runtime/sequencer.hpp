@@ -19,11 +19,20 @@ inline u64 fingerprint(std::initializer_list<u64> facts) {
 class Sequencer {
  public:
   Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
-            Memory host_failure, const Topology& topology);
+            Memory host_failure, const Topology& topology, TimelineMemory* timeline);
 
   Sequencer(const Sequencer&) = delete;
   Sequencer& operator=(const Sequencer&) = delete;
   ~Sequencer();
+
+  /// Makes what comes next on `stream` run after this communicator's earlier launches. Any loaded
+  /// kernel will do.
+  void follow(const Kernel& kernel, Stream stream);
+  /// Says that `stream` has been made to wait for the one that was last followed or launched on.
+  void continue_on(Stream stream) { (capturing_ ? captured_stream_ : eager_stream_) = stream; }
+
+  /// Marks an instant on the timeline, with a traced kernel's gate.
+  void stamp(const Kernel& kernel, Activity activity, Stream stream);
 
   /// Completes a team's arguments for one launch. `call` is a fingerprint of the call's own.
   void enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan, u64 call,
@@ -48,12 +57,12 @@ class Sequencer {
 
   /// Throws if a kernel or a step on the host has failed.
   void check();
+  /// Any thread may call it for a failure of the job.
+  [[nodiscard]] Error describe(const Failure& failure) const;
   void release() { host_failure_.reset(); }
 
  private:
-  /// Makes what comes next on `stream` run after this communicator's earlier launches.
-  void follow(const Kernel& kernel, Stream stream);
-  [[nodiscard]] Error describe(const Failure& failure) const;
+  [[nodiscard]] Error describe_in_job(Failure::Kind kind, int culprit) const;
 
   bootstrap::Group& group_;
   Device& device_;

@@ -29,13 +29,13 @@ inline constexpr u32 kRowGroup = 32;
 
 /// Why a communicator stopped, in one word so that a plain store reports it. Zero means it did not.
 struct Failure {
-  enum Kind : u8 { none, timeout, mismatch, overlap, misuse };
+  enum Kind : u8 { none, timeout, mismatch, overlap, misuse, network };
   static constexpr u8 kSomePeer = 0xFF;  ///< A wait for several ranks at once timed out.
 
   Kind kind;
   u8 reporter;
   u8 culprit;
-  u8 unused;
+  bool is_of_job;  ///< It was found across nodes, and `call` is the culprit's rank in the job.
   u32 call;
 };
 
@@ -57,10 +57,40 @@ struct Signals {
   alignas(128) u64 flags[kMaxBlocks][2][3][kMaxRanks];
 };
 
+enum class Activity : u8 {
+  kernel,  ///< A block's whole life.
+  wait,
+  move,
+  compute,
+  // Instants: around work that a callback has enqueued, and one by which the clocks are compared.
+  callback_begins,
+  callback_ends,
+  clock,
+};
+
+/// What one wave of a traced kernel did, in ticks of the device's clock.
+struct Interval {
+  u64 begin;
+  u64 end;
+  u32 kernel;  ///< Its JITCCL_TRACE.
+  u32 call;    ///< For Activity::kernel.
+  u32 block;
+  u16 wave;
+  Activity activity;
+};
+
+inline constexpr u32 kMaxIntervals = 1U << 20;
+
+struct TimelineMemory {
+  u64 count;  ///< It goes on counting those that find no room.
+  Interval intervals[kMaxIntervals];
+};
+
 struct TeamArgs {
   Signals* signals[kMaxRanks];
-  u64* host_failure;      ///< Host memory, where a failure is reported.
-  u64* finished;          ///< Counts this launch's blocks as they end; null in a graph.
+  u64* host_failure;         ///< Host memory, where a failure is reported.
+  u64* finished;             ///< Counts this launch's blocks as they end; null in a graph.
+  TimelineMemory* timeline;  ///< For traced kernels.
   u64 fingerprint;        ///< Stands for the kernel, the size and the shared buffers. Never zero.
   u64 timeout;            ///< In ticks of the device's clock.
   u8 members[kMaxRanks];  ///< Their ranks in the communicator.
@@ -88,8 +118,9 @@ struct CollectiveArgs {
   u64 pitch;
   u64 step;
   int root;
-  Window sources;  ///< Where the ranks' inputs meet: the inputs themselves, or workspace.
-  Window sinks;    ///< Where results go: the outputs themselves, or workspace.
+  u32 output_row_packs;  ///< If not zero, a reduce-scatter's output is such rows, `pitch` apart.
+  Window sources;        ///< Where the ranks' inputs meet: the inputs themselves, or workspace.
+  Window sinks;          ///< Where results go: the outputs themselves, or workspace.
 };
 inline constexpr u32 kMaxLaunchBytes = 1U << 30;
 
@@ -159,6 +190,7 @@ struct KernelArgs {
 struct GateArgs {
   TeamArgs team;
   u64 blocks;
+  Activity activity = Activity::wait;  ///< A traced gate with nothing to wait for marks an instant.
 };
 
 }  // namespace jitccl

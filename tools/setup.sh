@@ -19,7 +19,8 @@ required=(
 )
 optional=("clang-22 clang-22" "lld-22 ld.lld-22" "llvm-22 llvm-objdump-22")
 if $for_tests; then
-  optional+=("clang-format-22 clang-format-22" "clang-tidy-22 clang-tidy-22" "shellcheck shellcheck")
+  optional+=("clang-format-22 clang-format-22" "clang-tidy-22 clang-tidy-22" "shellcheck shellcheck"
+    "libopenmpi-dev mpicxx" "openmpi-bin mpirun")
 fi
 
 provided() {

@@ -14,6 +14,30 @@ constexpr std::size_t kMaxReasonBytes = 4096;
 
 }  // namespace
 
+Group::Group(const Membership& membership, Timeout timeout)
+    : names_(membership.names),
+      job_world_(membership.job_world),
+      mesh_([&] {
+        try {
+          return Mesh(membership.group, membership.rank, membership.world, timeout);
+        } catch (const Error& error) {
+          throw renamed(error);
+        }
+      }()),
+      timeout_(timeout) {}
+
+Error Group::renamed(const Error& error) const {
+  if (names_.empty() || names_.back() + 1 == std::ssize(names_)) return error;
+  std::string names;
+  for (const int name : names_) names += fmt::format("{}{}", names.empty() ? "" : ", ", name);
+  const int culprit = name_of(error.rank());
+  return {
+      error.code(),
+      fmt::format("{} failed. Counting its node's ranks ({}) from 0: {}",
+                  culprit < 0 ? "a rank" : fmt::format("rank {}", culprit), names, error.what()),
+      culprit};
+}
+
 std::vector<Message> Group::gather(std::string_view step, const std::function<Message()>& work,
                                    std::optional<Timeout> timeout, RankMask ranks) {
   check();
@@ -31,7 +55,7 @@ std::vector<Message> Group::gather(std::string_view step, const std::function<Me
   try {
     all = mesh_.exchange(step, mine.bytes, timeout.value_or(timeout_), mine.fd.get(), ranks);
   } catch (const Error& error) {
-    fail(error);
+    fail(renamed(error));
   }
   if (own_error) std::rethrow_exception(own_error);
   for (int peer = 0; peer < world(); ++peer) {
@@ -40,7 +64,8 @@ std::vector<Message> Group::gather(std::string_view step, const std::function<Me
     all[peer].bytes.erase(0, 1);
     if (!done) {
       throw Error(ErrorCode::peer_failed,
-                  fmt::format("{}: rank {} failed: {}", step, peer, all[peer].bytes), peer);
+                  fmt::format("{}: rank {} failed: {}", step, name_of(peer), all[peer].bytes),
+                  name_of(peer));
     }
   }
   return all;

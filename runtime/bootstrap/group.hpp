@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 #include <jitccl/error.hpp>
@@ -16,11 +17,15 @@ class Group {
  public:
   using Timeout = Mesh::Timeout;
 
-  Group(const Membership& membership, Timeout timeout)
-      : mesh_(membership.group, membership.rank, membership.world, timeout), timeout_(timeout) {}
+  Group(const Membership& membership, Timeout timeout);
 
   [[nodiscard]] int rank() const { return mesh_.rank(); }
   [[nodiscard]] int world() const { return mesh_.world(); }
+  /// What errors call a rank. It is another number where the group is one node of a job.
+  [[nodiscard]] int name_of(int rank) const {
+    return rank < 0 || names_.empty() ? rank : names_[rank];
+  }
+  [[nodiscard]] int job_world() const { return names_.empty() ? world() : job_world_; }
   [[nodiscard]] Timeout timeout() const { return timeout_; }
   [[nodiscard]] bool has_gone(int peer) const { return mesh_.has_gone(peer); }
 
@@ -40,10 +45,35 @@ class Group {
   [[noreturn]] void fail(const Error& error);
 
  private:
+  /// For an error of the mesh, which counts from 0.
+  [[nodiscard]] Error renamed(const Error& error) const;
+
+  std::vector<int> names_;
+  int job_world_;
   Mesh mesh_;
   Timeout timeout_;
   std::optional<Error> failure_;
 };
+
+/// Collective: removes and returns the `entries` whose weak pointer `in_use` has expired on every
+/// rank. All ranks have the same entries, in the same order.
+template <class Entry>
+std::vector<Entry> take_dropped(Group& group, std::string_view step, std::vector<Entry>& entries) {
+  const auto marks = group.gather(step, [&] {
+    Message dropped;
+    for (const Entry& entry : entries) dropped.bytes += entry.in_use.expired() ? 'x' : '.';
+    return dropped;
+  });
+  std::vector<Entry> kept;
+  std::vector<Entry> unused;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const bool is_dropped_by_all =
+        std::ranges::all_of(marks, [&](const auto& mark) { return mark.bytes.at(i) == 'x'; });
+    (is_dropped_by_all ? unused : kept).push_back(std::move(entries[i]));
+  }
+  entries = std::move(kept);
+  return unused;
+}
 
 // Ranks run the same version of the protocol on one host, so plain structs travel as they are.
 template <class T>

@@ -9,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <filesystem>
 #include <jitccl/error.hpp>
 #include <system_error>
 
@@ -114,20 +115,18 @@ cache::Digest random_digest() {
   return digest;
 }
 
-/// Differs between hosts, and unlike the host name is the same in all containers of one host.
-cache::Digest boot_id() {
-  std::array<char, 64> id{};
-  const UniqueFd file(::open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
-  if (!file || ::read(file.get(), id.data(), id.size()) <= 0) return {};
-  return cache::digest({std::string_view(id.data(), id.size())});
+/// Ranks can meet only as one user, in one network namespace of one host.
+cache::Digest meeting_ground(std::string_view node) {
+  std::error_code ignored;
+  const std::string network = std::filesystem::read_symlink("/proc/self/ns/net", ignored);
+  return cache::digest({boot_id(), network, std::to_string(::geteuid()), node});
 }
 
 Error several_hosts(std::string_view evidence) {
-  return {
-      ErrorCode::unsupported,
-      fmt::format("this job spans several hosts ({}), but the ranks of a communicator must share "
-                  "one. Make a communicator for each host.",
-                  evidence)};
+  return {ErrorCode::unsupported,
+          fmt::format("this job spans several hosts ({}), and a launcher's variables lead only to "
+                      "the ranks of one. Use from_mpi or Communicator::from_all_gather.",
+                      evidence)};
 }
 
 }  // namespace
@@ -174,21 +173,31 @@ Membership from_launcher(const Lookup& lookup) {
   return {group + ";", rank, world, number(launcher.local_rank, rank, 0, world - 1)};
 }
 
-Membership from_all_gather(int rank, int world, const AllGather& all_gather) {
-  check_place(rank, world);
+std::string boot_id() {
+  std::array<char, 256> id{};
+  const UniqueFd file(::open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
+  if (!file || ::read(file.get(), id.data(), id.size() - 1) <= 0)
+    ::gethostname(id.data(), id.size() - 1);
+  return id.data();
+}
+
+Roster from_all_gather(int rank, int world, const AllGather& all_gather, std::string_view node) {
+  check_place(rank, world, kMaxJobWorld);
   if (!all_gather) throw Error(ErrorCode::invalid_argument, "the all-gather callback is empty");
 
   struct Card {
     cache::Digest token;
     cache::Digest host;
+    cache::Digest ground;
     int rank = -1;
     int world = 0;
   };
-  const Card mine{random_digest(), boot_id(), rank, world};
+  const Card mine{random_digest(), cache::digest({boot_id()}), meeting_ground(node), rank, world};
   // Room for the largest world, in case the callback's is larger than this rank was told.
-  std::array<Card, kMaxWorld> cards;
+  std::vector<Card> cards(kMaxJobWorld);
   all_gather(&mine, cards.data(), sizeof mine);
 
+  Roster roster{.group = cards[0].token.hex(), .rank = rank};
   for (int peer = 0; peer < world; ++peer) {
     const Card& card = cards[peer];
     if (card.rank != peer || card.world != world) {
@@ -200,12 +209,11 @@ Membership from_all_gather(int rank, int world, const AllGather& all_gather) {
               card.rank, card.world, peer, world),
           peer);
     }
-    const cache::Digest unknown;
-    if (card.host != mine.host && card.host != unknown && mine.host != unknown) {
-      throw several_hosts(fmt::format("rank {} is not on the host of rank {}", peer, rank));
-    }
+    const auto first = std::ranges::find(cards, card.ground, &Card::ground);
+    roster.hosts.push_back(static_cast<int>(first - cards.begin()));
+    if (peer < rank && card.host == mine.host) ++roster.local_rank;
   }
-  return {cards[0].token.hex(), rank, world, rank};
+  return roster;
 }
 
 std::string unique_group() { return random_digest().hex(); }

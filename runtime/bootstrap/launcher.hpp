@@ -4,6 +4,8 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 namespace jitccl::bootstrap {
 
@@ -13,6 +15,19 @@ struct Membership {
   int rank = 0;
   int world = 1;
   int local_rank = 0;  ///< Its index among the ranks of its host.
+  // Where the group is one node of a job: what the job calls its ranks, and how many it has.
+  std::vector<int> names{};
+  int job_world = 0;
+};
+
+inline constexpr int kMaxJobWorld = 256;
+
+/// A rank's place in a job that may span hosts.
+struct Roster {
+  std::string group;
+  int rank = 0;
+  int local_rank = 0;
+  std::vector<int> hosts;  ///< For each rank, the first of those that it can meet on its host.
 };
 
 using Lookup = std::function<std::optional<std::string>(const char* variable)>;
@@ -25,8 +40,13 @@ Membership from_launcher(const Lookup& lookup);
 
 /// Gathers `bytes` from every rank into `all`, in rank order.
 using AllGather = std::function<void(const void* mine, void* all, std::size_t bytes)>;
-/// Agrees on a fresh group through the caller's own all-gather.
-Membership from_all_gather(int rank, int world, const AllGather& all_gather);
+/// Agrees on a fresh group through the caller's own all-gather. Ranks of one host that give
+/// different names as their `node` count as being on different ones.
+Roster from_all_gather(int rank, int world, const AllGather& all_gather,
+                       std::string_view node = {});
+
+/// Differs between hosts, and unlike the host name is the same in all containers of one host.
+std::string boot_id();
 
 /// A group name that nobody else has or can guess.
 std::string unique_group();

@@ -9,10 +9,12 @@
 
 namespace jitccl::bootstrap {
 
-void check_place(int rank, int world) {
-  if (world < 1 || world > kMaxWorld) {
-    throw Error(world < 1 ? ErrorCode::invalid_argument : ErrorCode::unsupported,
-                fmt::format("the world size is {}; jitccl serves 1 to {} ranks", world, kMaxWorld));
+void check_place(int rank, int world, int most) {
+  if (world < 1 || world > most) {
+    throw Error(
+        world < 1 ? ErrorCode::invalid_argument : ErrorCode::unsupported,
+        fmt::format("the world size is {}; jitccl serves 1 to {} ranks{}", world, most,
+                    most == kMaxWorld ? " this way, and more through from_all_gather" : ""));
   }
   if (rank < 0 || rank >= world) {
     throw Error(ErrorCode::invalid_argument,

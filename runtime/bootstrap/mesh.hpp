@@ -18,8 +18,8 @@ using RankMask = std::uint32_t;
 inline constexpr RankMask kEveryRank = ~RankMask{0};
 constexpr RankMask mask_of(int rank) { return RankMask{1} << rank; }
 
-/// Throws unless `world` is from 1 to kMaxWorld and `rank` is below it.
-void check_place(int rank, int world);
+/// Throws unless `world` is from 1 to `most` and `rank` is below it.
+void check_place(int rank, int world, int most = kMaxWorld);
 
 /// What one rank sent in an exchange.
 struct Message {

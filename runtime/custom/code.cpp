@@ -20,11 +20,7 @@ namespace {
 
 /// So that the same code has the same key, whichever editor saved it.
 std::string normalized(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  std::string lines;
-  for (; !text.empty(); text.remove_prefix(1)) {
-    if (!text.starts_with("\r\n")) lines += text.front() == '\r' ? '\n' : text.front();
-  }
+  const std::string lines = text::plain_lines(text);
   // Bytes of a legacy encoding can only be in comments, and a warm list could not hold them.
   using Json = nlohmann::json;
   return Json::parse(Json(lines).dump(-1, ' ', false, Json::error_handler_t::replace));

@@ -26,6 +26,10 @@ CodeRef code_of(const CustomKernel& kernel) {
 }
 
 const Kernel& load(Engine& engine, const CodeRef& code, DType dtype) {
+  if (engine.route->spans_nodes()) {
+    throw Error(ErrorCode::unsupported,
+                "launch: a kernel reaches only its own node; make a communicator for that");
+  }
   return engine.kernels.get({.dtype = dtype, .world = engine.topology.world}, code);
 }
 

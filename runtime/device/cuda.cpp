@@ -81,6 +81,14 @@ class CudaDevice final : public gpu::GpuDevice {
   }
 
  protected:
+  void copy_rows_at_once(const RowCopy& what, Stream stream) override {
+    const Copy2d copy{.from = {.address = what.from, .pitch = what.from_pitch},
+                      .to = {.address = what.to, .pitch = what.to_pitch},
+                      .bytes = what.bytes,
+                      .rows = what.rows};
+    cuda_.copy_2d(&copy, stream);
+  }
+
   [[nodiscard]] std::intptr_t enter() const override {
     Handle current = nullptr;
     cuda_.get_context(&current);

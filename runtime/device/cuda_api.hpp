@@ -14,6 +14,7 @@ inline constexpr int kAttributeMultiprocessors = 16;
 inline constexpr int kAttributeCapabilityMajor = 75;
 inline constexpr int kAttributeCapabilityMinor = 76;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
+inline constexpr int kMemoryUnified = 4;
 inline constexpr int kTensorOfBytes = 0;
 inline constexpr int kTensorNotInterleaved = 0;
 inline constexpr int kTensorSwizzle128 = 3;
@@ -37,6 +38,23 @@ struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned attribute_count;
 };
+struct CopySide {
+  std::size_t x = 0;
+  std::size_t y = 0;
+  int memory_type = kMemoryUnified;
+  const void* host = nullptr;
+  const void* address = nullptr;
+  Handle array = nullptr;
+  std::size_t pitch = 0;
+};
+
+struct Copy2d {
+  CopySide from;
+  CopySide to;
+  std::size_t bytes;
+  std::size_t rows;
+};
+
 struct alignas(8) Resource {
   int type;
   std::array<unsigned char, 92> internal;
@@ -55,6 +73,7 @@ struct alignas(8) Resource {
   X(context_device, cuCtxGetDevice, int*) \
   X(enable_peer_access, cuCtxEnablePeerAccess, Handle, unsigned) \
   X(copy, cuMemcpyAsync, void*, const void*, std::size_t, Handle) \
+  X(copy_2d, cuMemcpy2DAsync_v2, const Copy2d*, Handle) \
   X(set_function_attribute, cuFuncSetAttribute, Handle, int, int) \
   X(describe_tensor, cuTensorMapEncodeTiled, TensorMap*, int, std::uint32_t, void*, const std::uint64_t*, const std::uint64_t*, const std::uint32_t*, const std::uint32_t*, int, int, int, int) \
   X(launch_with_attributes, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)

@@ -81,7 +81,17 @@ struct Matrix {
   int box_rows;
 };
 
-/// A stream that jitccl's own tools and tests make, with graphs and timing.
+/// `rows` runs of `bytes`, whose starts lie a pitch apart.
+struct RowCopy {
+  void* to;
+  std::size_t to_pitch;
+  const void* from;
+  std::size_t from_pitch;
+  std::size_t bytes;
+  std::size_t rows;
+};
+
+/// A stream of jitccl's own, with graphs and timing.
 class Queue {
  public:
   /// Enqueues the captured work on its queue.
@@ -89,6 +99,10 @@ class Queue {
 
   virtual ~Queue() = default;
   [[nodiscard]] virtual Stream stream() const = 0;
+  /// Makes this stream wait for what `earlier` holds now.
+  virtual void follow(Stream earlier) = 0;
+  /// Makes `later` wait for what this stream holds now.
+  virtual void lead(Stream later) = 0;
   /// Records what `enqueue` puts on the stream, without running it.
   virtual Replay capture(const std::function<void()>& enqueue) = 0;
   /// Enqueues a time stamp, and returns its number.
@@ -117,6 +131,13 @@ class Device {
 
   /// Enqueues a copy between any two addresses, of host or device.
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
+  /// The same for rows of device memory.
+  virtual void copy_rows(const RowCopy& what, Stream stream) {
+    for (std::size_t row = 0; row < what.rows; ++row) {
+      copy(static_cast<std::byte*>(what.to) + row * what.to_pitch,
+           static_cast<const std::byte*>(what.from) + row * what.from_pitch, what.bytes, stream);
+    }
+  }
   virtual void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) = 0;
 
   /// Loads machine code. This waits for every kernel that is running in the context.
@@ -135,6 +156,11 @@ class Device {
   virtual void synchronize(Stream stream) = 0;
   virtual void synchronize_all() = 0;
   virtual std::unique_ptr<Queue> make_queue() = 0;
+  /// A queue whose kernels get free multiprocessors before those of other streams.
+  virtual std::unique_ptr<Queue> make_urgent_queue() { return make_queue(); }
+
+  /// Runs `work` with the device current, for a library that goes by the current device.
+  virtual void while_current(const std::function<void()>& work) { work(); }
 };
 
 }  // namespace jitccl

@@ -87,7 +87,7 @@ struct AccessDescription {
   X(module_unload, cuModuleUnload, hipModuleUnload, Handle) \
   X(module_function, cuModuleGetFunction, hipModuleGetFunction, Handle*, Handle, const char*) \
   X(launch, cuLaunchKernel, hipModuleLaunchKernel, Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**) \
-  X(stream_create, cuStreamCreate, hipStreamCreateWithFlags, Handle*, unsigned) \
+  X(stream_create, cuStreamCreateWithPriority, hipStreamCreateWithPriority, Handle*, unsigned, int) \
   X(stream_destroy, cuStreamDestroy_v2, hipStreamDestroy, Handle) \
   X(stream_synchronize, cuStreamSynchronize, hipStreamSynchronize, Handle) \
   X(stream_wait, cuStreamWaitEvent, hipStreamWaitEvent, Handle, Handle, unsigned) \

@@ -47,6 +47,7 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   Memory allocate_host(std::size_t bytes) override;
   ExportedMemory export_memory(void* data, std::size_t bytes) override;
   Memory import_memory(const MemoryHandle& handle, int fd) override;
+  void copy_rows(const RowCopy& what, Stream stream) override;
   void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) override;
   std::vector<Function> load(std::string_view image,
                              std::span<const std::string> entry_points) override;
@@ -56,6 +57,8 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   void synchronize(Stream stream) override;
   void synchronize_all() override;
   std::unique_ptr<Queue> make_queue() override;
+  std::unique_ptr<Queue> make_urgent_queue() override;
+  void while_current(const std::function<void()>& work) override;
 
   /// Takes ownership of a resource: `release(resource)` runs with the device current.
   template <class T, class Release>
@@ -84,6 +87,8 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   /// Makes the device current, and returns what `leave` needs to undo that.
   [[nodiscard]] virtual std::intptr_t enter() const = 0;
   virtual void leave(std::intptr_t previous) const noexcept = 0;
+  /// `copy_rows` as one call of the driver. The device is current.
+  virtual void copy_rows_at_once(const RowCopy& what, Stream stream) = 0;
   /// Memory for Transport::ipc, which Api::free releases.
   virtual void* allocate_exportable(std::size_t bytes, MemoryUse use);
   /// Physical memory for Transport::vmm.

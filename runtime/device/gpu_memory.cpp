@@ -117,6 +117,18 @@ Memory GpuDevice::import_memory(const MemoryHandle& handle, int fd) {
   return {whole, whole.get() + handle.offset};
 }
 
+void GpuDevice::copy_rows(const RowCopy& what, Stream stream) {
+  constexpr std::size_t kMaxPitch = 0x7FFF'FFFF;
+  if (what.to_pitch == what.bytes && what.from_pitch == what.bytes) {
+    copy(what.to, what.from, what.rows * what.bytes, stream);
+  } else if (what.rows == 1 || what.to_pitch > kMaxPitch || what.from_pitch > kMaxPitch) {
+    Device::copy_rows(what, stream);
+  } else {
+    const Current current(*this);
+    copy_rows_at_once(what, stream);
+  }
+}
+
 void GpuDevice::fill(void* to, std::uint32_t word, std::size_t words, Stream stream) {
   const Current current(*this);
   api_->fill(to, word, words, stream);

@@ -5,14 +5,17 @@ namespace {
 
 class GpuQueue final : public Queue {
  public:
-  explicit GpuQueue(GpuDevice& device) : device_(device), api_(device.api()) {
+  GpuQueue(GpuDevice& device, int priority) : device_(device), api_(device.api()) {
     const GpuDevice::Current current(device_);
     Handle stream = nullptr;
-    api_.stream_create(&stream, kStreamNonBlocking);
+    api_.stream_create(&stream, kStreamNonBlocking, priority);
     stream_ = device_.own(stream, api_.stream_destroy);
   }
 
   [[nodiscard]] Stream stream() const override { return stream_.get(); }
+
+  void follow(Stream earlier) override { order(earlier, stream()); }
+  void lead(Stream later) override { order(stream(), later); }
 
   Replay capture(const std::function<void()>& enqueue) override {
     const GpuDevice::Current current(device_);
@@ -48,15 +51,34 @@ class GpuQueue final : public Queue {
   }
 
  private:
+  /// A wait takes what the event holds at the time, so one event serves them all.
+  void order(Stream earlier, Stream later) {
+    const GpuDevice::Current current(device_);
+    if (!event_) event_ = device_.make_event(kEventDisableTiming);
+    api_.event_record(event_.get(), earlier);
+    api_.stream_wait(later, event_.get(), 0);
+  }
+
   GpuDevice& device_;
   const Api& api_;
   std::shared_ptr<void> stream_;
+  std::shared_ptr<void> event_;
   std::vector<std::shared_ptr<void>> stamps_;
 };
 
 }  // namespace
 
-std::unique_ptr<Queue> GpuDevice::make_queue() { return std::make_unique<GpuQueue>(*this); }
+std::unique_ptr<Queue> GpuDevice::make_queue() { return std::make_unique<GpuQueue>(*this, 0); }
+
+std::unique_ptr<Queue> GpuDevice::make_urgent_queue() {
+  // Both drivers clamp a priority to their range, in which lower numbers come first.
+  return std::make_unique<GpuQueue>(*this, -100);
+}
+
+void GpuDevice::while_current(const std::function<void()>& work) {
+  const Current current(*this);
+  work();
+}
 
 std::shared_ptr<void> GpuDevice::make_event(unsigned flags) {
   Handle event = nullptr;

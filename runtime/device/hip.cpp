@@ -54,6 +54,11 @@ class HipDevice final : public gpu::GpuDevice {
   }
 
  protected:
+  void copy_rows_at_once(const RowCopy& what, Stream stream) override {
+    hip_.copy_2d(what.to, what.to_pitch, what.from, what.from_pitch, what.bytes, what.rows,
+                 kCopyByAddress, stream);
+  }
+
   [[nodiscard]] std::intptr_t enter() const override {
     int previous = 0;
     hip_.get_device(&previous);

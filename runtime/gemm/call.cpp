@@ -90,7 +90,7 @@ Specialization Call::specialization(const Choice& choice) const {
   return {.op = op.id,
           .algorithm = choice.algorithm,
           .dtype = dtype,
-          .world = world,
+          .world = choice.algorithm == Algorithm::fused ? world : 1,
           .gemm = {options.layout, output_dtype, choice.tiling}};
 }
 

@@ -1,8 +1,5 @@
 #include "runtime/gemm/enqueue.hpp"
 
-#include <fmt/core.h>
-
-#include "jit/text.hpp"
 #include "runtime/gemm/launch.hpp"
 #include "runtime/gemm/operations.hpp"
 #include "runtime/gemm/plan.hpp"
@@ -11,28 +8,6 @@
 
 namespace jitccl::gemm {
 namespace {
-
-/// Collective, if the scratch memory has to grow.
-Place reserve(Engine& engine, const Operation& op, std::size_t bytes, bool capturing) {
-  if (bytes == 0) return {};
-  if (capturing && bytes > engine.scratch.size()) {
-    refuse(op, fmt::format("it needs {} of workspace, which cannot be allocated during graph "
-                           "capture. Call prepare with this shape first, or run it once",
-                           text::format_size(bytes)));
-  }
-  engine.scratch.reserve(engine.buffers, bytes);
-  if (capturing) engine.scratch.note_capture();
-  const Place place = engine.buffers.find(engine.scratch.data(), bytes);
-  if (!place) {
-    engine.group.fail({ErrorCode::mismatch,
-                       fmt::format("{}: the ranks have different shapes or options", op.name)});
-  }
-  return place;
-}
-
-Place reserve_for(Engine& engine, const Call& call, std::size_t bytes, Stream stream) {
-  return reserve(engine, call.op, bytes, bytes != 0 && engine.device->capture_id(stream) != 0);
-}
 
 void run_fused(Engine& engine, const Call& call, const Tensors& tensors, const Plan& plan,
                Stream stream) {
@@ -45,8 +20,8 @@ void run_fused(Engine& engine, const Call& call, const Tensors& tensors, const P
     shared = engine.buffers.find(written.data, written.bytes);
   }
   // Growing moves the table's entries, so the buffer is looked up again.
-  const Place scratch =
-      reserve_for(engine, call, fused_scratch_bytes(call, static_cast<bool>(shared)), stream);
+  const Place scratch = reserve_scratch(
+      engine, call.op, fused_scratch_bytes(call, static_cast<bool>(shared)), stream);
   if (shared) shared = engine.buffers.find(written.data, written.bytes);
   kernel.run_fused(shared, scratch, stream);
 }
@@ -57,11 +32,11 @@ void gather_then_multiply(Engine& engine, const Call& call, const Tensors& tenso
   kernel.load();
   void* gathered = call.options.gathered;
   if (gathered == nullptr) {
-    reserve_for(engine, call, call.gathered_bytes(), stream);
+    reserve_scratch(engine, call.op, call.gathered_bytes(), stream);
     gathered = engine.scratch.data();
   }
-  enqueue_exchange(engine, kAllGather, tensors.of[Tensors::input].data, gathered,
-                   call.shard_rows() * call.shape.k, call.dtype, {}, stream);
+  engine.route->exchange(kAllGather, tensors.of[Tensors::input].data, gathered,
+                         call.shard_rows() * call.shape.k, call.dtype, {}, stream);
   kernel.read_from({gathered, call.gathered_bytes()});
   kernel.run_plain(stream, true);
 }
@@ -70,7 +45,7 @@ void multiply_then_exchange(Engine& engine, const Call& call, const Tensors& ten
                             const Plan& plan, Stream stream) {
   KernelLaunch kernel(engine, call, tensors, plan, !reduces(call.op));
   kernel.load();
-  reserve_for(engine, call, call.product_bytes(), stream);
+  reserve_scratch(engine, call.op, call.product_bytes(), stream);
   void* const product = engine.scratch.data();
   void* const output = const_cast<void*>(tensors.of[Tensors::output].data);
   kernel.write_to({product, call.product_bytes()});
@@ -78,24 +53,58 @@ void multiply_then_exchange(Engine& engine, const Call& call, const Tensors& ten
 
   const std::size_t count = call.shape.m * call.shape.n;
   if (call.op.id == Op::gemm_all_to_all) {
-    enqueue_exchange(engine, kAllToAll, product, output, count, call.output_dtype, {}, stream);
+    engine.route->exchange(kAllToAll, product, output, count, call.output_dtype, {}, stream);
   } else if (call.op.id == Op::gemm_all_reduce) {
-    enqueue_all_reduce(engine, product, output, count, call.output_dtype,
-                       {.epilogue = call.epilogue_of_sum()}, stream);
+    engine.route->all_reduce(product, output, count, call.output_dtype,
+                             {.epilogue = call.epilogue_of_sum()}, stream);
   } else {
-    enqueue_reduce_scatter(engine, product, output, count, call.output_dtype,
-                           {.epilogue = call.epilogue_of_sum()}, stream);
+    engine.route->reduce_scatter(product, output, count, call.output_dtype,
+                                 {.epilogue = call.epilogue_of_sum()}, stream);
   }
+}
+
+/// Across nodes every operation is the unfused pair.
+GemmOptions unfused(GemmOptions options) {
+  if (options.algorithm == Algorithm::fused || options.algorithm == Algorithm::automatic) {
+    options.algorithm = Algorithm::unfused;
+  }
+  return options;
+}
+
+bool crosses_nodes(const Engine& engine, Op op, const GemmOptions& options) {
+  return engine.route->spans_nodes() && op != Op::gemm &&
+         unfused(options).algorithm != options.algorithm;
+}
+
+/// Every tiling at once, since the nodes agree on a first use but not on their plans.
+void load_across_nodes(Engine& engine, const Call& call, Stream stream) {
+  const custom::CodeRef code = custom::Access::code(call.epilogue());
+  const Tiling& tiling = call.options.tiling;
+  const u64 key = fingerprint({static_cast<u64>(call.op.id), static_cast<u64>(call.dtype),
+                               static_cast<u64>(call.output_dtype),
+                               static_cast<u64>(call.options.layout), static_cast<u64>(tiling.m),
+                               static_cast<u64>(tiling.n), code ? code->digest.low : 0});
+  const auto load = [&] {
+    for (const auto& [kernel, its_code] : call.kernels(engine.topology)) {
+      if (kernel.op == Op::gemm) engine.kernels.get(kernel, its_code);
+    }
+  };
+  engine.route->load_once(key, stream, std::cref(load));
 }
 
 }  // namespace
 
 void enqueue(Engine& engine, Op op, const void* input, const void* weight, void* output,
              GemmShape shape, DType dtype, const GemmOptions& options, Stream stream) {
-  const Call call(operation(op), shape, dtype, options, engine.topology.world);
-  const Tensors tensors(call, engine.group.rank(), input, weight, output);
+  if (crosses_nodes(engine, op, options)) {
+    enqueue(engine, op, input, weight, output, shape, dtype, unfused(options), stream);
+    return;
+  }
+  const Call call(operation(op), shape, dtype, options, engine.route->world());
+  const Tensors tensors(call, engine.route->rank(), input, weight, output);
   const Plan chosen = gemm::plan(call.op, engine.topology, call.request());
 
+  if (engine.route->spans_nodes() && op != Op::gemm) load_across_nodes(engine, call, stream);
   if (chosen.method->algorithm == Algorithm::fused) {
     run_fused(engine, call, tensors, chosen, stream);
   } else if (call.world == 1 && options.gathered == nullptr) {
@@ -112,16 +121,27 @@ void enqueue(Engine& engine, Op op, const void* input, const void* weight, void*
 void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
   const Operation& description = operation(op);
   if (description.fusion == nullptr) refuse(description, "only a GEMM is prepared with a shape");
-  const Call call(description, largest, dtype, options, engine.topology.world);
+  if (crosses_nodes(engine, op, options)) {
+    prepare(engine, op, largest, dtype, unfused(options));
+    return;
+  }
+  const Call call(description, largest, dtype, options, engine.route->world());
   bool needs_workspace = call.world > 1;
-  for (const auto& [kernel, code] : call.kernels(engine.topology)) {
-    engine.kernels.get(kernel, code);
-    needs_workspace = needs_workspace || kernel.algorithm == Algorithm::fused;
+  if (engine.route->spans_nodes() && op != Op::gemm) {
+    load_across_nodes(engine, call, engine.side_queue().stream());
+    engine.route->prepare(description.fusion->collective, call.output_dtype,
+                          {.epilogue = reduces(call.op) ? call.epilogue_of_sum() : Epilogue{}});
+  } else {
+    for (const auto& [kernel, code] : call.kernels(engine.topology)) {
+      engine.kernels.get(kernel, code);
+      needs_workspace = needs_workspace || kernel.algorithm == Algorithm::fused;
+    }
   }
   if (!needs_workspace) return;
   const std::size_t of_pair =
       op == Op::all_gather_gemm ? call.gathered_bytes() : call.product_bytes();
-  reserve(engine, call.op, std::max(of_pair, fused_scratch_bytes(call, false)), false);
+  reserve_scratch(engine, call.op, std::max(of_pair, fused_scratch_bytes(call, false)),
+                  std::nullopt);
 }
 
 }  // namespace jitccl::gemm

@@ -16,6 +16,9 @@ extern const Operation kGemmAllReduce;
 
 namespace gemm {
 
+/// Stands in where only the kernels matter. Every dtype and number of ranks takes it.
+inline constexpr GemmShape kEmptyShape{0, 16, 16};
+
 inline bool is_fp8(DType dtype) { return dtype == DType::f8_e4m3; }
 /// Whether the ranks' products are summed, so that the bias and the epilogue come after that.
 bool reduces(const Operation& op);

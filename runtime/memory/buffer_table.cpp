@@ -28,11 +28,8 @@ void check_request(std::size_t buffers, std::size_t bytes) {
 
 Buffer BufferTable::allocate(std::size_t bytes) {
   reclaim();
-  const auto provide = [&] {
-    check_request(entries_.size(), bytes);
-    return device_->allocate(std::max<std::size_t>(bytes, 1), transport_, MemoryUse::data);
-  };
-  return keep(share(group_, device_, "allocate", bytes, provide), bytes);
+  group_.together("allocate", [&] { check_request(entries_.size(), bytes); });
+  return keep(sharing_.allocate("allocate", bytes, MemoryUse::data), bytes);
 }
 
 Buffer BufferTable::add(void* data, std::size_t bytes) {
@@ -43,7 +40,7 @@ Buffer BufferTable::add(void* data, std::size_t bytes) {
   });
   const auto borrow = [&] { return Memory(static_cast<std::byte*>(data), [](std::byte*) {}); };
   try {
-    return keep(share(group_, device_, "register_buffer", bytes, borrow), bytes);
+    return keep(sharing_.share("register_buffer", bytes, borrow), bytes);
   } catch (const Error& error) {
     group_.check();
     log(LogLevel::info, fmt::format("a registered buffer stays plain: {}", error.what()));
@@ -65,27 +62,17 @@ Buffer BufferTable::keep(Region region, std::size_t bytes) {
 }
 
 void BufferTable::reclaim() {
-  const auto marks = group_.gather("allocate, register or reclaim buffers", [&] {
-    bootstrap::Message dropped;
-    for (const Entry& entry : entries_) dropped.bytes += entry.in_use.expired() ? 'x' : '.';
-    return dropped;
-  });
-  std::vector<Entry> kept;
-  std::vector<Entry> unused;
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
-    const bool dropped_by_all =
-        std::ranges::all_of(marks, [&](const auto& mark) { return mark.bytes.at(i) == 'x'; });
-    (dropped_by_all ? unused : kept).push_back(std::move(entries_[i]));
-  }
-  entries_ = std::move(kept);
+  std::vector<Entry> unused =
+      take_dropped(group_, "allocate, register or reclaim buffers", entries_);
   if (unused.empty()) return;
 
   group_.together("unmap buffers", [&] {
-    device_->synchronize_all();
+    sharing_.device->synchronize_all();
     for (Entry& entry : unused) entry.region.unmap_peers(group_.rank());
   });
   // No rank may launch a kernel that waits for this one while it frees.
   group_.together("free buffers", [&] { unused.clear(); });
+  if (sharing_.heap != nullptr) sharing_.heap->collect();
 }
 
 Place BufferTable::find(const void* data, std::size_t bytes) const {

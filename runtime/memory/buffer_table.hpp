@@ -22,8 +22,7 @@ struct Place {
 /// Buffer only marks it, and the ranks free it together, at a moment when all are on the host.
 class BufferTable {
  public:
-  BufferTable(bootstrap::Group& group, std::shared_ptr<Device> device, Transport transport)
-      : group_(group), device_(std::move(device)), transport_(transport) {}
+  explicit BufferTable(Sharing sharing) : sharing_(std::move(sharing)), group_(sharing_.group) {}
 
   Buffer allocate(std::size_t bytes);
   Buffer add(void* data, std::size_t bytes);
@@ -45,9 +44,8 @@ class BufferTable {
 
   Buffer keep(Region region, std::size_t bytes);
 
+  Sharing sharing_;
   bootstrap::Group& group_;
-  std::shared_ptr<Device> device_;
-  Transport transport_;
   std::vector<Entry> entries_;
   std::uint64_t last_id_ = 0;
 };

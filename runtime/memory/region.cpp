@@ -47,6 +47,7 @@ struct Offer {
   std::uint64_t ticket;  ///< Random, so it is on no other process's noticeboard.
   std::uint64_t bytes;
   std::uint64_t misalignment;
+  std::optional<SymmetricHeap::Address> in_heap;  ///< In place of the handle.
 };
 
 }  // namespace
@@ -65,13 +66,28 @@ void Region::unmap_peers(int own_rank) {
   }
 }
 
-Region share(bootstrap::Group& group, const std::shared_ptr<Device>& device, std::string_view step,
-             std::size_t bytes, const std::function<Memory()>& provide) {
+Region Sharing::allocate(std::string_view step, std::size_t bytes, MemoryUse use,
+                         const std::function<void(std::byte*)>& prepare) const {
+  const std::size_t room = std::max<std::size_t>(bytes, 1);
+  Memory memory = heap != nullptr ? heap->allocate(room) : nullptr;
+  return share(step, bytes, [&] {
+    if (!memory) memory = device->allocate(room, transport, use);
+    if (prepare) prepare(memory.get());
+    return memory;
+  });
+}
+
+Region Sharing::share(std::string_view step, std::size_t bytes,
+                      const std::function<Memory()>& provide) const {
   Region region{.bytes = bytes};
   std::shared_ptr<Noticeboard::Notice> notice;
   const auto offers = group.gather(step, [&] {
     const Memory& own = region.on[group.rank()] = provide();
     region.misalignment = reinterpret_cast<std::uintptr_t>(own.get()) % kPackBytes;
+    if (const auto address = heap != nullptr ? heap->locate(own.get(), bytes) : std::nullopt) {
+      return bootstrap::encode(
+          Offer{.bytes = bytes, .misalignment = *region.misalignment, .in_heap = address});
+    }
     ExportedMemory exported = device->export_memory(own.get(), bytes);
     std::random_device random;
     const std::uint64_t ticket = std::uint64_t{random()} << 32 | random();
@@ -86,7 +102,9 @@ Region share(bootstrap::Group& group, const std::shared_ptr<Device>& device, std
       region.bytes = std::min<std::size_t>(region.bytes, offer.bytes);
       if (region.misalignment != offer.misalignment) region.misalignment.reset();
       const auto neighbour = noticeboard().find(offer.ticket);
-      if (neighbour && offer.handle.transport == Transport::ipc) {
+      if (offer.in_heap) {
+        region.on[peer] = heap->reach(*offer.in_heap);
+      } else if (neighbour && offer.handle.transport == Transport::ipc) {
         device->enable_access_to(*neighbour->device);
         region.on[peer] = neighbour->memory;
       } else {

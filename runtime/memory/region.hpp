@@ -5,6 +5,7 @@
 
 #include "runtime/bootstrap/group.hpp"
 #include "runtime/device/device.hpp"
+#include "runtime/memory/symmetric_heap.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
@@ -22,9 +23,20 @@ struct Region {
   void unmap_peers(int own_rank);
 };
 
-/// Collective: every rank offers the `bytes` that `provide` returns, and maps those of the others.
-/// It succeeds on all ranks or throws on all.
-Region share(bootstrap::Group& group, const std::shared_ptr<Device>& device, std::string_view step,
-             std::size_t bytes, const std::function<Memory()>& provide);
+/// How one rank gets memory that its peers map, and maps theirs. Its steps are collective, and
+/// succeed on all ranks or throw on all.
+struct Sharing {
+  /// New memory, which `prepare` fills before any peer learns of it.
+  [[nodiscard]] Region allocate(std::string_view step, std::size_t bytes, MemoryUse use,
+                                const std::function<void(std::byte*)>& prepare = {}) const;
+  /// Every rank offers the `bytes` that `provide` returns.
+  [[nodiscard]] Region share(std::string_view step, std::size_t bytes,
+                             const std::function<Memory()>& provide) const;
+
+  bootstrap::Group& group;
+  std::shared_ptr<Device> device;
+  Transport transport;
+  SymmetricHeap* heap;  ///< For Transport::nvshmem.
+};
 
 }  // namespace jitccl

@@ -137,50 +137,52 @@ void probe(bootstrap::Group& group, Device& device, const Workspace& workspace, 
       throw Error(ErrorCode::device,
                   fmt::format("what rank {} writes to rank {} does not arrive. Check the PCIe "
                               "access control (ACS) and IOMMU settings",
-                              from, to),
-                  from);
+                              group.name_of(from), group.name_of(to)),
+                  group.name_of(from));
     }
   }
 }
 
-Workspace make_over(Transport transport, bootstrap::Group& group,
-                    const std::shared_ptr<Device>& device, std::size_t bytes, int max_blocks) {
+Workspace make_over(const Sharing& sharing, std::size_t bytes, int max_blocks) {
+  bootstrap::Group& group = sharing.group;
+  Device& device = *sharing.device;
   const Layout layout(bytes, group.world(), max_blocks);
   std::unique_ptr<Queue> queue;
-  Workspace workspace{.transport = transport};
-  workspace.region = share(group, device, "share the workspace", bytes, [&] {
-    queue = device->make_queue();
-    Memory memory = device->allocate(bytes, transport, MemoryUse::signals);
-    // Peers learn of the memory only after this, so no signal of theirs can be wiped.
-    device->fill(memory.get(), 0, layout.zeroed_bytes / 4, queue->stream());
-    device->fill(memory.get() + layout.zeroed_bytes, kEmptyWord, layout.emptied_bytes / 4,
-                 queue->stream());
-    device->synchronize(queue->stream());
-    return memory;
-  });
+  Workspace workspace{.transport = sharing.transport};
+  // Peers learn of the memory only after this, so no signal of theirs can be wiped.
+  const auto clear = [&](std::byte* memory) {
+    queue = device.make_queue();
+    device.fill(memory, 0, layout.zeroed_bytes / 4, queue->stream());
+    device.fill(memory + layout.zeroed_bytes, kEmptyWord, layout.emptied_bytes / 4,
+                queue->stream());
+    device.synchronize(queue->stream());
+  };
+  workspace.region = sharing.allocate("share the workspace", bytes, MemoryUse::signals, clear);
   open_channels(workspace, layout, group.rank(), group.world(), max_blocks);
-  probe(group, *device, workspace, queue->stream());
+  probe(group, device, workspace, queue->stream());
   return workspace;
 }
 
 }  // namespace
 
-Workspace make_workspace(bootstrap::Group& group, const std::shared_ptr<Device>& device,
-                         std::size_t bytes, int max_blocks, std::span<const Transport> transports) {
+Workspace make_workspace(Sharing sharing, std::size_t bytes, int max_blocks,
+                         std::span<const Transport> transports) {
   std::string reasons;
   int culprit = -1;
   for (const Transport transport : transports) {
     try {
-      return make_over(transport, group, device, bytes, max_blocks);
+      sharing.transport = transport;
+      return make_over(sharing, bytes, max_blocks);
     } catch (const Error& error) {
-      group.check();  // Otherwise every rank has thrown at the same step, and all move on.
+      sharing.group.check();  // Otherwise every rank has thrown at the same step, and all move on.
       const std::string reason = fmt::format("{}: {}", name(transport), error.what());
       log(LogLevel::info, "cannot use transport " + reason);
       reasons += "\n  " + reason;
       culprit = error.rank();
     }
   }
-  throw Error(ErrorCode::device, "the ranks cannot map each other's memory." + reasons, culprit);
+  throw Unreachable(
+      {ErrorCode::device, "the ranks cannot map each other's memory." + reasons, culprit});
 }
 
 }  // namespace jitccl

@@ -35,8 +35,14 @@ struct Workspace {
   [[nodiscard]] Signals* signals(int rank) const { return all.team.signals[rank]; }
 };
 
+/// The ranks cannot map each other's memory. All of a group throw it together.
+class Unreachable : public Error {
+ public:
+  explicit Unreachable(const Error& error) : Error(error) {}
+};
+
 /// Collective: sets up a workspace over the first transport that is proven to work for all ranks.
-Workspace make_workspace(bootstrap::Group& group, const std::shared_ptr<Device>& device,
-                         std::size_t bytes, int max_blocks, std::span<const Transport> transports);
+Workspace make_workspace(Sharing sharing, std::size_t bytes, int max_blocks,
+                         std::span<const Transport> transports);
 
 }  // namespace jitccl

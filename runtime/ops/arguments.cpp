@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <jitccl/communicator.hpp>
 #include <jitccl/error.hpp>
 
 #include "runtime/ops/names.hpp"
@@ -49,9 +50,31 @@ Rows part_of(const Operation& op, const Shape& shape, int dim, int parts, DType 
   return {outer, byte_count(op, all / outer / parts, dtype)};
 }
 
+bool check_buffers(const Operation& op, const void* input, const void* output, DType dtype,
+                   Rows part, Split split, int rank, int world) {
+  const std::size_t input_bytes = part.total() * (split.input ? world : 1);
+  const std::size_t output_bytes = part.total() * (split.output ? world : 1);
+  check_buffer(op, "input", input, input_bytes, dtype);
+  check_buffer(op, "output", output, output_bytes, dtype);
+  const std::size_t own_part = split.input == split.output ? 0 : rank * part.total();
+  const bool in_place = (split.input == split.output || part.count == 1 || world == 1) &&
+                        address(input) + (split.input ? own_part : 0) ==
+                            address(output) + (split.output ? own_part : 0);
+  if (!in_place) check_disjoint(op, input, input_bytes, output, output_bytes);
+  return in_place;
+}
+
 void check_rank(const Operation& op, std::string_view role, int rank, int world) {
   if (rank >= 0 && rank < world) return;
   refuse(op, fmt::format("the {} is rank {}. Valid values: 0 to {}", role, rank, world - 1));
+}
+
+void check_peers(const Operation& op, int to, int from, int rank, int world) {
+  if (to != kNoRank) check_rank(op, "receiver", to, world);
+  if (from != kNoRank) check_rank(op, "sender", from, world);
+  if ((to == rank) != (from == rank)) {
+    refuse(op, "a rank that sends to itself must receive from itself in the same call");
+  }
 }
 
 std::size_t byte_count(const Operation& op, std::size_t count, DType dtype) {

@@ -19,7 +19,19 @@ struct Rows {
 /// The part that results from cutting dimension `dim` of `shape` into `parts`.
 Rows part_of(const Operation& op, const Shape& shape, int dim, int parts, DType dtype);
 
+/// Which buffers of a call have a part for each rank.
+struct Split {
+  bool input = false;
+  bool output = false;
+};
+
+/// Checks a collective's two buffers, and returns whether the call is in place.
+bool check_buffers(const Operation& op, const void* input, const void* output, DType dtype,
+                   Rows part, Split split, int rank, int world);
+
 void check_rank(const Operation& op, std::string_view role, int rank, int world);
+/// The receiver and the sender of a send_recv.
+void check_peers(const Operation& op, int to, int from, int rank, int world);
 std::size_t byte_count(const Operation& op, std::size_t count, DType dtype);
 void check_buffer(const Operation& op, std::string_view role, const void* data, std::size_t bytes,
                   DType dtype);

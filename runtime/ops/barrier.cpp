@@ -1,5 +1,5 @@
+#include "runtime/engine.hpp"
 #include "runtime/ops/collectives.hpp"
-#include "runtime/ops/transfer.hpp"
 
 namespace jitccl {
 namespace {
@@ -15,10 +15,17 @@ RuleTable rules(jit::Family /*family*/, Placement /*placement*/) {
 
 const Operation kBarrier{Op::barrier, "barrier", {}, {}, kMethods, rules, {}};
 
-void enqueue_barrier(Engine& engine, Stream stream) {
-  Transfer transfer(engine, kBarrier, nullptr, nullptr, DType::u8, {1, 0});
-  transfer.choose(Algorithm::automatic);
-  transfer.launch(kUnlimited, stream);
+const Kernel& barrier_kernel(Engine& engine) {
+  return engine.kernels.get(
+      {.op = Op::barrier, .algorithm = Algorithm::push, .world = engine.topology.world});
+}
+
+void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark) {
+  const Kernel& kernel = barrier_kernel(engine);
+  const Plan chosen = plan(kBarrier, engine.topology, {});
+  CollectiveArgs args{};
+  engine.sequencer.enlist(args.team, engine.workspace.all, kernel, chosen, mark, stream);
+  engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream, {});
 }
 
 }  // namespace jitccl

@@ -9,6 +9,8 @@
 
 namespace jitccl {
 
+struct Kernel;
+
 inline constexpr std::array kAllDTypes{DType::f32,     DType::f16,     DType::bf16, DType::i32,
                                        DType::f8_e4m3, DType::f8_e5m2, DType::i8,   DType::u8,
                                        DType::i16,     DType::i64,     DType::f64};
@@ -34,9 +36,14 @@ void enqueue_reduce_scatter(Engine& engine, const void* input, void* output, con
                             DType dtype, const ReduceOptions& options, Stream stream);
 void enqueue_broadcast(Engine& engine, const void* input, void* output, std::size_t count,
                        DType dtype, int root, const MoveOptions& options, Stream stream);
+void check_link_buffers(const void* input, int to, const void* output, int from, std::size_t bytes,
+                        DType dtype);
 void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, int from,
                        std::size_t count, DType dtype, const MoveOptions& options, Stream stream);
-void enqueue_barrier(Engine& engine, Stream stream);
+/// Ranks whose `mark`s differ fail with a mismatch.
+void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark = 0);
+/// Collective at its first use.
+const Kernel& barrier_kernel(Engine& engine);
 void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
                                 std::size_t hidden, DType dtype, const RmsNorm& norm,
                                 Stream stream);

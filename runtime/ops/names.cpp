@@ -55,6 +55,7 @@ constexpr std::array kTransports{
     Spellings{"auto", "automatic"},
     Spellings{"ipc"},
     Spellings{"vmm"},
+    Spellings{"nvshmem"},
 };
 
 template <class Enum>

@@ -27,13 +27,6 @@ void check_may_load(Engine& engine) {
          "first");
 }
 
-void check_peers(int to, int from, int rank, int world) {
-  if (to != kNoRank) check_rank(kSendRecv, "receiver", to, world);
-  if (from != kNoRank) check_rank(kSendRecv, "sender", from, world);
-  if ((to == rank) != (from == rank))
-    refuse(kSendRecv, "a rank that sends to itself must receive from itself in the same call");
-}
-
 }  // namespace
 
 const Operation kSendRecv{Op::send_recv,
@@ -44,19 +37,24 @@ const Operation kSendRecv{Op::send_recv,
                           usual_rules<kWrite, 256 * kKiB, kSharedRules>,
                           {.args_type = "LinkArgs", .has_world = false}};
 
+void check_link_buffers(const void* input, int to, const void* output, int from, std::size_t bytes,
+                        DType dtype) {
+  if (to != kNoRank) check_buffer(kSendRecv, "input", input, bytes, dtype);
+  if (from != kNoRank) check_buffer(kSendRecv, "output", output, bytes, dtype);
+  if (to != kNoRank && from != kNoRank) check_disjoint(kSendRecv, input, bytes, output, bytes);
+}
+
 void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, int from,
                        std::size_t count, DType dtype, const MoveOptions& options, Stream stream) {
   const int rank = engine.group.rank();
-  check_peers(to, from, rank, engine.topology.world);
+  check_peers(kSendRecv, to, from, rank, engine.topology.world);
   const std::array links{to == kNoRank ? nullptr : &engine.workspace.to[to],
                          from == kNoRank ? nullptr : &engine.workspace.from[from]};
   for (Channel* link : links) {
     if (link != nullptr) ++link->position;  // As for a collective, a refused call counts.
   }
   const std::size_t bytes = byte_count(kSendRecv, count, dtype);
-  if (to != kNoRank) check_buffer(kSendRecv, "input", input, bytes, dtype);
-  if (from != kNoRank) check_buffer(kSendRecv, "output", output, bytes, dtype);
-  if (to != kNoRank && from != kNoRank) check_disjoint(kSendRecv, input, bytes, output, bytes);
+  check_link_buffers(input, to, output, from, bytes, dtype);
   if (to == rank && bytes != 0) engine.device->copy(output, input, bytes, stream);
   if (to == rank || (to == kNoRank && from == kNoRank)) return;
   check_may_load(engine);

@@ -11,17 +11,11 @@ Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void*
       dtype_(dtype),
       part_(engine.topology.world == 1 ? Rows{1, part.total()} : part),
       split_(split) {
-  const std::size_t world = engine.topology.world;
+  const int world = engine.topology.world;
+  in_place_ = check_buffers(op, input, output, dtype, part, split, engine.group.rank(), world);
   const std::size_t input_bytes = part.total() * (split.input ? world : 1);
   const std::size_t output_bytes = part.total() * (split.output ? world : 1);
-  check_buffer(op, "input", input, input_bytes, dtype);
-  check_buffer(op, "output", output, output_bytes, dtype);
   extents_ = {{{input, input_bytes}, {output, output_bytes}}};
-  const std::size_t own_part = split.input == split.output ? 0 : engine.group.rank() * part.total();
-  in_place_ = (split.input == split.output || part_.count == 1) &&
-              input_ + (split.input ? own_part : 0) == output_ + (split.output ? own_part : 0);
-  if (!in_place_) check_disjoint(op, input, input_bytes, output, output_bytes);
-
   // Parts that do not start on whole packs cannot be reached directly.
   if ((split.input || split.output) && part_.bytes % kPackBytes != 0) return;
   registered_input_ = engine.buffers.find(input, input_bytes);
@@ -46,6 +40,7 @@ Algorithm Transfer::choose(Algorithm wanted, ReduceOp reduce, const custom::Code
   if (!reachable) reach = Reach::plain;
   const int world = engine_.topology.world;
   plan_ = plan(op_, engine_.topology, {part_.total() * (split_.input ? world : 1), reach, wanted});
+  plan_.blocks = std::min(plan_.blocks, engine_.block_budget);
   kernel_ = &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, reduce, world}, code);
   return plan_.method->algorithm;
 }

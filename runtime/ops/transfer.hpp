@@ -10,12 +10,6 @@ namespace jitccl {
 
 inline constexpr std::size_t kUnlimited = kMaxLaunchBytes / kPackBytes;
 
-/// Which buffers of a call have a part for each rank.
-struct Split {
-  bool input = false;
-  bool output = false;
-};
-
 /// What all collectives do on the host: check the buffers, ask the dispatcher, and cut the call
 /// into launches that fit the workspace.
 class Transfer {

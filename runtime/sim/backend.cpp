@@ -105,6 +105,9 @@ class SimQueue final : public Queue {
 
   [[nodiscard]] Stream stream() const override { return stream_; }
 
+  void follow(Stream earlier) override { device_->order(earlier, stream_); }
+  void lead(Stream later) override { device_->order(stream_, later); }
+
   Replay capture(const std::function<void()>& enqueue) override {
     machine_.begin_capture(device_->host(), stream_);
     try {

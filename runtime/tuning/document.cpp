@@ -199,15 +199,8 @@ std::string decode_text(std::string_view bytes) {
   // A document starts with ASCII, so without a mark UTF-16 shows by a zero byte.
   const bool big_endian = bytes.starts_with("\xFE\xFF") || bytes.starts_with('\0');
   const bool little_endian = bytes.starts_with("\xFF\xFE") || bytes.substr(0, 2).ends_with('\0');
-  const std::string utf8 =
-      big_endian || little_endian ? from_utf16(bytes, big_endian) : std::string(bytes);
-  std::string_view rest = utf8;
-  while (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);
-  std::string text;
-  for (; !rest.empty(); rest.remove_prefix(1)) {
-    if (!rest.starts_with("\r\n")) text += rest.front() == '\r' ? '\n' : rest.front();
-  }
-  return text;
+  return text::plain_lines(big_endian || little_endian ? from_utf16(bytes, big_endian)
+                                                       : std::string(bytes));
 }
 
 Node parse_document(std::string_view text, std::string_view source) {

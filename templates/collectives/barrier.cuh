@@ -1,5 +1,6 @@
 #pragma once
 
+#include "sync/roll_call.cuh"
 #include "sync/team.cuh"
 
 namespace jitccl {

@@ -83,6 +83,7 @@ class BlockNorm {
   }
 
   JITCCL_DEVICE void find_factors(Shared& shared, u32 row, u32 rows) const {
+    const Timed timed(team_.args(), Activity::compute);
     team_.each_in_block(
         ceil_div(rows * kNormGroup, kWaveSize) * kWaveSize, [](u32 n) { return n / kNormGroup; },
         [&](u32 n, u32 r) {
@@ -96,6 +97,7 @@ class BlockNorm {
   }
 
   JITCCL_DEVICE void emit(const Shared& shared, u32 row, u32 rows) const {
+    const Timed timed(team_.args(), Activity::compute);
     using Operands = Norm<T>::Operands;
     team_.each_in_block(
         rows * norm_.width(),

@@ -10,8 +10,9 @@ template <class T, class Op, int World>
 JITCCL_DEVICE void reduce_scatter_one_stage(const CollectiveArgs& args) {
   Team<World> team(args.team);
   const Parts<T> input(args.input, args);
-  const SpanOf<T> output(args.output, args.bytes);
-  const Slices parts(World * output.packs(), World);
+  const u32 row = args.output_row_packs;
+  const SpanOf<T> output(args.output, row == 0 ? args.bytes : kMaxLaunchBytes);
+  const Slices parts(World * ceil_div(args.bytes, kPackBytes), World);
   const bool staged = is_staged(args.sources);
 
   if (staged) {
@@ -30,7 +31,10 @@ JITCCL_DEVICE void reduce_scatter_one_stage(const CollectiveArgs& args) {
         return from_each_rank<World>(
             [&](int rank) { return load_once(team.at(args.sources, rank, 0) + place); });
       },
-      [&](u32 i, const Packs<World>& packs) { output.put(i, result_of<T, Op>(args, i, packs)); });
+      [&](u32 i, const Packs<World>& packs) {
+        const u32 at = row == 0 ? i : i / row * static_cast<u32>(args.pitch / kPackBytes) + i % row;
+        output.put(at, result_of<T, Op>(args, i, packs));
+      });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
   if (!staged) team.meet(Phase::exit, Handover::nothing);
 }

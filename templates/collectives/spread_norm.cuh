@@ -39,6 +39,7 @@ class SpreadNorm : public Norm<T> {
   /// Writes the outputs at `position(n)`, for this thread's share of the n below `count`.
   template <class Position>
   JITCCL_DEVICE void normalize(u32 count, Position position) const {
+    const Timed timed(team_.args(), Activity::compute);
     team_.each_in_step(
         count,
         [&](u32 n) {
@@ -62,6 +63,7 @@ class SpreadNorm : public Norm<T> {
   }
 
   JITCCL_DEVICE float await(const u64* slot) const {
+    const Timed timed(team_.args(), Activity::wait);
     u64 word = 0;
     team_.watch().wait(Patience::later, Failure::kSomePeer, [&] {
       word = load_relaxed(slot);

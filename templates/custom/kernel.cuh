@@ -99,6 +99,7 @@ class Ranks {
   /// Each thread spins on its own `arrived()`, under the deadline. A timeout is blamed on `peer`.
   template <class Arrived>
   JITCCL_DEVICE bool wait_until(int peer, Arrived arrived) {
+    const Timed timed(args_.team, Activity::wait);
     // The closing meeting is more patient, so a rank that skipped its part cannot blame this one.
     if (require(static_cast<u32>(peer) < World)) watch_.wait(Patience::first, peer, arrived);
     return team_.agree();

@@ -35,6 +35,8 @@ class Work {
       if (step == tiles()) break;
       job_.each_strip(now, [&](const Tile& strip) {
         product(strip);
+        const Timed timed(job_.args.team,
+                          Epilogue::kCommunicates ? Activity::move : Activity::compute);
         epilogue_.deliver(strip, staged);
         done();
       });
@@ -69,6 +71,7 @@ JITCCL_DEVICE void plain(const GemmArgs& args) {
   struct Nobody {
   } nobody;
   using Own = Job<Loop, Nobody, 1, Snippet>;
+  const Timed timed(args.team, Activity::kernel);
   Own job(args, nobody, 0);
   Work<Own, Local<Own>, Store<Own>> work(job);
   Loop::run(args, work);

@@ -152,6 +152,7 @@ class AllReduce : public Scatter<Job> {
     for (u32 step = 0; own.args.staged_output != nullptr && step < own.order.count(); ++step) {
       const Tile tile = own.order.at(step);
       if (tile.shard == own.rank()) continue;
+      const Timed timed(own.args.team, Activity::move);
       own.each_strip(tile, [&](const Tile& strip) { this->collect(strip, tile.shard); });
     }
   }

@@ -124,6 +124,7 @@ class Pipeline {
 
     // The input must be there, and the tile before, whose place the stages take, delivered.
     block_sync();
+    const Timed timed(args.team, Activity::compute);
 #pragma unroll 1
     for (u32 stage = 0; stage + 1 < kStages; ++stage) fill(stage * kStageBytes);
     await_next_stage();

@@ -39,6 +39,7 @@ class AllGather {
     if (tile.shard == job_.rank()) return {args_.input, &args_.input_map, tile.row};
     if (tile.shard != awaited_) {
       awaited_ = tile.shard;
+      const Timed timed(args_.team, Activity::wait, thread_index() % loaders == 0);
 #pragma unroll 1
       for (u32 block = thread_index() % loaders; block < block_count(); block += loaders) {
         await(tile.shard, block);
@@ -93,6 +94,7 @@ class AllGather {
     const u32 quota = ceil_div(2 * kWorld * stretches(), job_.order.count() + 1);
 #pragma unroll 1
     for (u32 done = 0; sent_ + 1 < kWorld && (sent_ < distance || done < quota); ++done) {
+      const Timed timed(args_.team, Activity::move);
       const u32 peer = (job_.rank() + kWorld - 1 - sent_) % kWorld;
       copy(inbox(peer) + job_.rank() * shard_packs(), own_shard(), stretch_);
       if (++stretch_ < stretches()) continue;
@@ -115,6 +117,7 @@ class AllGather {
           kept_ == 0 ? own_shard() : inbox(job_.rank()) + shard * shard_packs();
       Pack* const to = args_.gathered + shard * shard_packs();
       if (to == from) continue;
+      const Timed timed(args_.team, Activity::move);
       if (kept_ != 0) await(shard, block_index());
 #pragma unroll 1
       for (u32 stretch = 0; stretch < stretches(); ++stretch) copy(to, from, stretch);

@@ -171,6 +171,10 @@ class Sm90 {
   template <class Meanwhile>
   JITCCL_DEVICE void accumulate(float (&sums)[kN / 2], u32 group, Cursor& at,
                                 Meanwhile meanwhile) const {
+#ifdef JITCCL_TRACE
+    await(full(at.stage), at.parity);  // Until its input has come, a tile is not being computed.
+#endif
+    const Timed timed(args_.team, Activity::compute, thread_index() == 4 * kWaveSize);
     if constexpr (kIsFp8) {
       // The tensor cores keep fewer bits when they add fp8 products, so each stage's sum is added
       // to the total in fp32.

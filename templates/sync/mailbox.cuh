@@ -136,6 +136,7 @@ class Mailbox {
     Pack* const first = team_.at(window_, team_.rank(), slot);
     Packs<N> packs;
     u32 top = 0;
+    const Timed timed(team_.args(), Activity::wait);
     team_.watch().wait(Patience::later, sender, [&] {
       top = 0;
 #pragma unroll

@@ -63,6 +63,7 @@ class Team {
   [[nodiscard]] JITCCL_DEVICE u32 blocks() const { return args_.blocks; }
   [[nodiscard]] JITCCL_DEVICE u32 threads() const { return blocks() * thread_count(); }
   [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
+  [[nodiscard]] JITCCL_DEVICE const TeamArgs& args() const { return args_; }
   [[nodiscard]] JITCCL_DEVICE Watch& watch() { return watch_; }
   [[nodiscard]] JITCCL_DEVICE u32 bank() const { return watch_.call() % 2; }
   /// The same on every rank, never zero, and different for every call.
@@ -104,6 +105,7 @@ class Team {
   JITCCL_DEVICE bool meet(Phase phase, Handover handover, Threads crew = {}) {
     // The threads that signal speak for the whole block, and must not vouch for skipped work.
     if (!agree(crew)) return false;
+    const Timed timed(args_, Activity::wait);
     if (thread_index() < World) {
       if (handover == Handover::writes) fence_release();
       // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
@@ -118,6 +120,7 @@ class Team {
   JITCCL_DEVICE void greet() {
     const u32 peer = thread_index() - (thread_count() - kWaveSize);
     if (is_last_block() && peer < World && watch_.may_greet()) {
+      const Timed timed(args_, Activity::wait, peer == (rank() == 0 ? 1 : 0));
       trade_flags(Phase::entry, 0, static_cast<int>(peer), false);
     }
   }
@@ -195,6 +198,7 @@ class Team {
   const TeamArgs& args_;
   u64 counts_;
   Watch watch_;
+  const Timed timed_{args_, Activity::kernel, thread_index() == 0, watch_.call()};
 };
 
 }  // namespace jitccl

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "abi.cuh"
+#include "sync/timeline.cuh"
 
 namespace jitccl {
 

@@ -18,7 +18,8 @@ endfunction()
 
 jitccl_test_program(test_drivers
   SOURCES fixture.cpp hip_test.cpp hip_fault_test.cpp hip_process_test.cpp hip_abi_test.cpp
-          hip_tune_test.cpp cuda_abi_test.cpp cublas_abi_test.cpp ../tools/program.cpp
+          hip_tune_test.cpp cuda_abi_test.cpp cublas_abi_test.cpp nccl_abi_test.cpp
+          ../tools/program.cpp
   LIBRARIES jitccl_harness nlohmann_json::nlohmann_json)
 target_compile_definitions(test_drivers PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>"
                                                 JITCCL_DEVICE_DIR="${PROJECT_SOURCE_DIR}/runtime/device")
@@ -57,12 +58,16 @@ foreach(root $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda)
       set_source_files_properties(cublas_abi_test.cpp PROPERTIES
         COMPILE_OPTIONS "-isystem;${root}/include" COMPILE_DEFINITIONS HAS_CUBLAS_HEADER)
     endif()
+    if(EXISTS "${root}/include/nccl.h")
+      set_source_files_properties(nccl_abi_test.cpp PROPERTIES
+        COMPILE_OPTIONS "-isystem;${root}/include" COMPILE_DEFINITIONS HAS_NCCL_HEADER)
+    endif()
     break()
   endif()
 endforeach()
 
 foreach(suite "hip" "hip with compilers" "hip headers" "hip library" "cuda headers"
-              "cublas headers")
+              "cublas headers" "nccl headers")
   string(REPLACE " " "_" name "drivers ${suite}")
   jitccl_test(${name} test_drivers "--test-suite=${suite}")
 endforeach()

@@ -14,6 +14,7 @@ COUNTERPART(jitccl::gpu::AllocationProperties, CUmemAllocationProp);
 COUNTERPART(jitccl::gpu::AccessDescription, CUmemAccessDesc);
 COUNTERPART(jitccl::cuda::LaunchAttribute, CUlaunchAttribute);
 COUNTERPART(jitccl::cuda::LaunchConfig, CUlaunchConfig);
+COUNTERPART(jitccl::cuda::Copy2d, CUDA_MEMCPY2D);
 COUNTERPART(jitccl::cuda::Resource, CUdevResource);
 COUNTERPART(jitccl::TensorMap, CUtensorMap);
 #endif
@@ -57,6 +58,7 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
              CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
   SAME_VALUE(cuda::kLaunchClusterDimension, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
   SAME_VALUE(cuda::kFunctionMaxDynamicSharedBytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  SAME_VALUE(cuda::kMemoryUnified, CU_MEMORYTYPE_UNIFIED);
   SAME_VALUE(cuda::kTensorOfBytes, CU_TENSOR_MAP_DATA_TYPE_UINT8);
   SAME_VALUE(cuda::kTensorNotInterleaved, CU_TENSOR_MAP_INTERLEAVE_NONE);
   SAME_VALUE(cuda::kTensorSwizzle128, CU_TENSOR_MAP_SWIZZLE_128B);
@@ -90,6 +92,14 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_FIELD(cuda::LaunchConfig, stream, hStream);
   SAME_FIELD(cuda::LaunchConfig, attributes, attrs);
   SAME_FIELD(cuda::LaunchConfig, attribute_count, numAttrs);
+  SAME_SIZE(cuda::Copy2d);
+  compared.add("CopySide");
+  SAME_FIELD(cuda::Copy2d, from.memory_type, srcMemoryType);
+  SAME_FIELD(cuda::Copy2d, from.address, srcDevice);
+  SAME_FIELD(cuda::Copy2d, from.pitch, srcPitch);
+  SAME_FIELD(cuda::Copy2d, to.address, dstDevice);
+  SAME_FIELD(cuda::Copy2d, bytes, WidthInBytes);
+  SAME_FIELD(cuda::Copy2d, rows, Height);
   SAME_SIZE(cuda::Resource);
   SAME_FIELD(cuda::Resource, type, type);
   SAME_FIELD(cuda::Resource, multiprocessors, sm.smCount);

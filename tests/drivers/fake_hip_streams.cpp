@@ -124,6 +124,18 @@ int hipMemcpyAsync(void* to, const void* from, std::size_t bytes, int kind, void
   });
 }
 
+int hipMemcpy2DAsync(char* to, std::size_t to_pitch, const char* from, std::size_t from_pitch,
+                     std::size_t bytes, std::size_t rows, int kind, void* stream) {
+  return serve(__func__, [&] {
+    require(kind == hip::kCopyByAddress && bytes <= to_pitch && bytes <= from_pitch);
+    enqueue(stream, [=] {
+      for (std::size_t row = 0; row < rows; ++row) {
+        std::memcpy(to + row * to_pitch, from + row * from_pitch, bytes);
+      }
+    });
+  });
+}
+
 int hipMemsetD32Async(void* to, int word, std::size_t words, void* stream) {
   return serve(__func__, [&] {
     forbid(!can_reach(to, words * 4), "a fill out of the device's reach");
@@ -131,7 +143,7 @@ int hipMemsetD32Async(void* to, int word, std::size_t words, void* stream) {
   });
 }
 
-int hipStreamCreateWithFlags(void** stream, unsigned /*flags*/) {
+int hipStreamCreateWithPriority(void** stream, unsigned /*flags*/, int /*priority*/) {
   return serve(__func__, [&] { *stream = track(new FakeStream{current_device()}, "stream"); });
 }
 

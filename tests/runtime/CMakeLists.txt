@@ -1,10 +1,15 @@
+add_library(jitccl_device_test STATIC device_test.cpp workers.cpp)
+target_link_libraries(jitccl_device_test PUBLIC jitccl_test_support jitccl_harness)
+target_compile_options(jitccl_device_test PRIVATE -O0)
+
 jitccl_test_program(test_runtime
-  SOURCES all_reduce_test.cpp buffer_test.cpp cuda_test.cpp device_test.cpp failure_test.cpp
+  SOURCES all_reduce_test.cpp buffer_test.cpp cuda_test.cpp failure_test.cpp
           collectives_test.cpp norm_test.cpp send_recv_test.cpp
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
           sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
           gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp
-  LIBRARIES jitccl_harness)
+          nvshmem_test.cpp overlap_test.cpp timeline_test.cpp
+  LIBRARIES jitccl_device_test nlohmann_json::nlohmann_json)
 
 jitccl_test(runtime test_runtime --test-suite=host)
 
@@ -18,6 +23,7 @@ function(jitccl_device_test device suites)
 endfunction()
 
 jitccl_device_test(cuda device,hardware,cuda LABELS gpu RESOURCE_LOCK gpu)
+jitccl_device_test(cuda nvshmem LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(cuda:sm80 device,hardware LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(hip device,hardware LABELS gpu RESOURCE_LOCK gpu)
 foreach(device cuda cuda:sm80 hip)
@@ -47,4 +53,8 @@ endfunction()
 
 jitccl_example_test(epilogue)
 jitccl_example_test(mlp)
+if(TARGET example_overlap)
+  jitccl_test(example_overlap_gpu example_overlap)
+  set_tests_properties(example_overlap_gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+endif()
 jitccl_example_test(ring "${PROJECT_SOURCE_DIR}/tools/examples/ring.cuh")

@@ -45,7 +45,7 @@ TEST_CASE("a graph keeps its workspace, which cannot grow during the capture") {
     Batch small(rank, {gemm_call(Op::gemm_all_reduce, kSmall)});
     Batch large(rank, {gemm_call(Op::gemm_all_reduce, {40, 72, 8})});
     const auto replay_nothing = rank.queue->capture([&] {
-      CHECK(mentions(error_of([&] { small.enqueue(); }), "Call prepare with this shape"));
+      CHECK(mentions(error_of([&] { small.enqueue(); }), "call prepare with this shape"));
     });
     rank.comm.prepare(Op::gemm_all_reduce, kSmall, DType::bf16,
                       {.algorithm = Algorithm::fused, .tiling = kSmallTile});

@@ -1,55 +1,14 @@
-// Ranks as processes. The test starts its own program again, to run the case of suite "worker".
-
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
+// Ranks as processes.
 
 #include <algorithm>
 #include <csignal>
 #include <cstring>
 
-#include "runtime/device/backend.hpp"
 #include "tests/runtime/gemm_test.hpp"
+#include "tests/runtime/workers.hpp"
 
 namespace jitccl::test {
 namespace {
-
-/// Starts `world` workers as torchrun would, and returns their wait statuses.
-std::vector<int> run_workers(int world, const std::string& test_case) {
-  const std::string run = Communicator::unique_group();
-  std::vector<pid_t> children(world);
-  for (int rank = 0; rank < world; ++rank) {
-    std::vector<std::string> variables{"RANK=" + std::to_string(rank),
-                                       "LOCAL_RANK=" + std::to_string(rank),
-                                       "WORLD_SIZE=" + std::to_string(world),
-                                       "LOCAL_WORLD_SIZE=" + std::to_string(world),
-                                       "MASTER_ADDR=127.0.0.1",
-                                       "MASTER_PORT=29500",
-                                       "TORCHELASTIC_RUN_ID=" + run};
-    for (char* const* entry = environ; *entry != nullptr; ++entry) variables.emplace_back(*entry);
-    std::vector<std::string> words{"worker", "--no-skip", "--minimal", "--test-suite=worker",
-                                   "--test-case=" + test_case};
-    const auto pointers = [](std::vector<std::string>& strings) {
-      std::vector<char*> list(strings.size() + 1);
-      std::ranges::transform(strings, list.begin(), [](std::string& text) { return text.data(); });
-      return list;
-    };
-    REQUIRE(::posix_spawn(&children[rank], "/proc/self/exe", nullptr, nullptr,
-                          pointers(words).data(), pointers(variables).data()) == 0);
-  }
-  std::vector<int> statuses(world);
-  for (int rank = 0; rank < world; ++rank) ::waitpid(children[rank], &statuses[rank], 0);
-  return statuses;
-}
-
-Rank join(const std::string& group, int rank, const Setup& ranks) {
-  const auto open = [&] {
-    const BackendChoice choice = choose_backend(ranks.settings.device, ranks.settings);
-    return choice.backend->open({.family = choice.family, .local_rank = rank});
-  };
-  return Rank(std::make_shared<Engine>(bootstrap::Membership{group, rank, ranks.world},
-                                       ranks.settings, open));
-}
 
 void expect_rank_sum(Communicator& comm) {
   const Buffer buffer = comm.allocate(sizeof(int));
@@ -74,7 +33,7 @@ TEST_SUITE("worker" * doctest::skip()) {
         if (job.rank >= world) continue;
         Setup ranks = setup(world);
         ranks.settings.transport = transport;
-        Rank rank = join(job.group + "/some", job.rank, ranks);
+        Rank rank = join_process(job.group + "/some", job.rank, ranks);
         std::vector<Call> calls = every_way({.count = 4104});
         // Processes that share a GPU take turns on it, so the rest is tried at two sizes only.
         if (world == 2 || world == 3) append(calls, one_of_each(world));
@@ -92,8 +51,8 @@ TEST_SUITE("worker" * doctest::skip()) {
     for (const Transport transport : {Transport::ipc, Transport::vmm}) {
       Setup ranks = setup(job.world);
       ranks.settings.transport = transport;
-      Rank rank =
-          join(job.group + (transport == Transport::ipc ? "/ipc" : "/vmm"), job.rank, ranks);
+      Rank rank = join_process(job.group + (transport == Transport::ipc ? "/ipc" : "/vmm"),
+                               job.rank, ranks);
       std::vector<Call> calls(kFusedOps.size());
       std::ranges::transform(kFusedOps, calls.begin(),
                              [](Op op) { return gemm_call(op, {6, 72, 24}); });

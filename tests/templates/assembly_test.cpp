@@ -1,7 +1,9 @@
 // The real compilers' machine code, for every family. Each rule is also shown a kernel that breaks
 // it.
 
+#include <algorithm>
 #include <fstream>
+#include <regex>
 
 #include "templates/abi.cuh"
 #include "tests/templates/bench.hpp"
@@ -39,6 +41,22 @@ TEST_CASE("every algorithm's machine code keeps the rules") {
       INFO(kernel_spec(bench.target, specialization).name);
       check_clean(bench.kernel(specialization));
     }
+  });
+}
+
+TEST_CASE("switched off, the timeline adds no instruction") {
+  for_each_compiler([](const Bench& bench) {
+    jit::Config bare = bench.config;
+    const std::regex use(R"(const (jitccl::)?Timed timed[^;]*;)");
+    for (auto& [file, source] : bare.templates) source = std::regex_replace(source, use, "");
+    REQUIRE(bare.templates != bench.config.templates);
+    const auto spec = kernel_spec(
+        bench.target, {Op::all_reduce, Algorithm::push_two_stage, DType::f32, ReduceOp::sum, 2});
+    const auto lines = [](const jit::Config& config, const jit::KernelSpec& kernel) {
+      return std::ranges::count(jit::Jit(config).list(kernel, jit::Listing::assembly), '\n');
+    };
+    CHECK(lines(bench.config, spec) == lines(bare, spec));
+    CHECK(lines(bench.config, jit::traced(spec)) > lines(bare, spec));
   });
 }
 

@@ -15,9 +15,10 @@ namespace {
 
 constexpr std::size_t kLargestPlain = 64 * kKiB;
 
-Json time_call(harness::Rank& rank, harness::Call call, bool buffers_named, double bandwidth) {
+bool is_gemm(const harness::Call& call) { return operation(call.op).fusion != nullptr; }
+
+Json time_call(harness::Rank& rank, const harness::Call& call, double bandwidth) {
   const std::size_t bytes = call.count * size_of(call.dtype);
-  if (!buffers_named && bytes > kLargestPlain) call.buffers = harness::Buffers::registered;
   const bool registered = call.buffers == harness::Buffers::registered;
   harness::Batch batch(rank, {call});
   const harness::Measurement measured = measure(rank, batch, harness::repeats_for(bytes));
@@ -91,27 +92,67 @@ void print_tables(const Json& results) {
   print(fmt::format("ran on {}\n", results.back()["device"].get<std::string>()));
 }
 
-Status bench(const Arguments& arguments, const Settings& settings) {
+/// A run of its own, since traced kernels are slower. It is a graph, so that the hosts' pace does
+/// not show, after one that is left out.
+TraceSummary trace(Trial trial, const std::string& path) {
+  constexpr int kTracedCalls = 5;
+  trial.setup.settings.trace = true;
+  TraceSummary summary;
+  harness::run_ranks(trial.setup, [&](harness::Rank& rank) {
+    harness::Batch batch(rank, trial.calls);
+    batch.load(1);
+    batch.rehearse();
+    rank.comm.prepare(Op::barrier, DType::u8);
+    const Queue::Replay replay = rank.queue->capture([&] {
+      for (std::size_t call = 0; call < batch.size(); ++call) {
+        for (int i = 0; i < kTracedCalls; ++i) batch.enqueue(call, rank.stream);
+      }
+    });
+    rank.barrier();
+    replay();
+    rank.engine.timeline->drop_intervals(rank.stream);
+    replay();
+    TraceSummary own = rank.comm.write_trace(path);
+    if (rank.index() == 0) summary = std::move(own);
+  });
+  return summary;
+}
+
+std::vector<Trial> trials_to_time(const Arguments& arguments, const Settings& settings) {
   const std::vector<std::uint64_t> sizes{8 * kKiB, 64 * kKiB, 256 * kKiB,
                                          kMiB,     8 * kMiB,  64 * kMiB};
+  std::vector<Trial> trials = read_trials(arguments, settings, sizes, {4096, 6144, 12288});
+  for (Trial& trial : trials) {
+    trial.setup.partition = true;
+    for (harness::Call& call : trial.calls) {
+      if (arguments.has("--buffers") || call.count * size_of(call.dtype) <= kLargestPlain) continue;
+      call.buffers = harness::Buffers::registered;
+    }
+  }
+  return trials;
+}
+
+Status bench(const Arguments& arguments, const Settings& settings) {
+  const std::vector<Trial> trials = trials_to_time(arguments, settings);
+  const auto path = arguments.value(
+      "--trace", [](std::string_view text) { return parse_place(text, "--trace").string(); });
+  if (path && trials.size() > 1) usage_error("--trace takes one --world at a time");
+  // First, so that a path that cannot be written costs no long wait.
+  if (path) print_note(fmt::format("wrote {}\n{}", *path, trace(trials.front(), *path).text));
+
   Json results = Json::array();
   double bandwidth = 0;
   bool right = true;
-  for (Trial& trial : read_trials(arguments, settings, sizes, {4096, 6144, 12288})) {
-    const auto is_gemm = [](const harness::Call& call) {
-      return operation(call.op).fusion != nullptr;
-    };
+  for (const Trial& trial : trials) {
     if (bandwidth == 0 && !std::ranges::all_of(trial.calls, is_gemm)) {
       harness::run_ranks({1, trial.setup.settings}, [&](harness::Rank& rank) {
         bandwidth = harness::copy_bandwidth(*rank.engine.device);
       });
     }
-    trial.setup.partition = true;
     harness::run_ranks(trial.setup, [&](harness::Rank& rank) {
       for (const harness::Call& call : trial.calls) {
-        const Json result = is_gemm(call)
-                                ? time_gemm(rank, call)
-                                : time_call(rank, call, arguments.has("--buffers"), bandwidth);
+        const Json result =
+            is_gemm(call) ? time_gemm(rank, call) : time_call(rank, call, bandwidth);
         if (rank.index() != 0) continue;
         right = right && result["wrong"] == 0;
         results.push_back(result);
@@ -125,7 +166,9 @@ Status bench(const Arguments& arguments, const Settings& settings) {
 }  // namespace
 
 Command bench_command() {
-  return {"bench", "Time an operation, and check the timed results", trial_options(), bench};
+  std::vector<Option> options = trial_options();
+  options.push_back({"--trace", "Also write a timeline of a few calls to this file, for Perfetto"});
+  return {"bench", "Time an operation, and check the timed results", options, bench};
 }
 
 }  // namespace jitccl::cli

@@ -75,7 +75,6 @@ std::vector<Tiling> tilings_of(const Selection& selection) {
 
 std::vector<WarmItem> expand_gemm(const Selection& selection, const jit::Target& target,
                                   const Operation& op, int world, std::optional<Error>& refusal) {
-  constexpr GemmShape kAnyShape{0, 16, 16};
   std::vector<WarmItem> items;
   for (const DType dtype : op.dtypes) {
     if (std::ranges::count(or_else(selection.dtypes, {dtype}), dtype) == 0) continue;
@@ -87,7 +86,7 @@ std::vector<WarmItem> expand_gemm(const Selection& selection, const jit::Target&
       for (Topology& topology : topologies_of(selection, target.family, world)) {
         topology.shared_bytes = gemm::shared_limit(target);
         try {
-          const gemm::Call call(op, kAnyShape, dtype, options, world);
+          const gemm::Call call(op, gemm::kEmptyShape, dtype, options, world);
           for (const auto& [kernel, code] : call.kernels(topology)) {
             items.push_back({target, kernel, code});
           }

@@ -15,7 +15,8 @@ Status show(const Arguments& arguments, const Settings& settings) {
   custom::CodeRef code = read_users_code(arguments);
   if (!code) code = call.activation;
   validate(call.specialization, code);
-  const jit::KernelSpec spec = kernel_spec(call.target, call.specialization, code);
+  jit::KernelSpec spec = kernel_spec(call.target, call.specialization, code);
+  if (arguments.has("--trace")) spec = jit::traced(spec);
   const std::string text = jit::Jit(settings.jit).list(spec, static_cast<jit::Listing>(listing));
 
   if (arguments.json()) {
@@ -41,6 +42,7 @@ Status show(const Arguments& arguments, const Settings& settings) {
 Command show_command() {
   std::vector<Option> options = call_options();
   options.push_back({"--emit", "source (default), expanded, ptx, asm, key or resources"});
+  options.push_back({"--trace", "The form that keeps a timeline", Option::Kind::flag});
   add_code_options(options);
   return {"show", "Print a kernel: its source, its machine code or its cache key", options, show};
 }

@@ -153,6 +153,10 @@ Status warm(const Arguments& arguments, const Settings& settings) {
                     : "no kernel matches all the selectors; leave out --stages or --algo");
   }
 
+  if (arguments.has("--trace")) {
+    for (Task& task : tasks) task.spec = jit::traced(task.spec);
+  }
+
   print_note("Warming " + count_of(tasks.size(), "kernel"));
   Tally tally(tasks);
   jit::Config config = settings.jit;
@@ -180,6 +184,7 @@ Command warm_command() {
                      Option::Kind::repeated});
   options.push_back(tuning_file_option());
   options.push_back({"--jobs", "Compiles at a time (default: one a core)"});
+  options.push_back({"--trace", "The forms that keep a timeline", Option::Kind::flag});
   add_code_options(options);
   return {"warm",
           "Compile kernels into the cache, with no GPU; an omitted selector means all its values",

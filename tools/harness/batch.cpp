@@ -19,9 +19,10 @@ std::uint64_t seed_of(std::uint64_t batch_seed, std::size_t call, std::size_t ca
 }  // namespace
 
 Batch::Batch(Rank& rank, const std::vector<Call>& calls) : rank_(rank) {
+  Topology topology = rank.engine.topology;
+  topology.world = rank.world();
   for (const Call& call : calls) {
-    lay_out(jobs_.emplace_back(call, workload(call, rank.index(), rank.engine.topology)),
-            arena_bytes_);
+    lay_out(jobs_.emplace_back(call, workload(call, rank.index(), topology)), arena_bytes_);
   }
   if (std::ranges::count(calls, Op::send_recv, &Call::op) != 0 &&
       !rank.engine.kernels.has_link_kernels()) {

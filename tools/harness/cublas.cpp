@@ -61,7 +61,8 @@ bool CublasGemm::is_available(const Rank& rank) {
   }
 }
 
-CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout)
+CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout,
+                       std::optional<int> multiprocessors)
     : rank_(rank),
       workspace_(rank.engine.device->allocate(kWorkspaceBytes, Transport::ipc, MemoryUse::data)) {
   const gpu::GpuDevice::Current current(gpu_of(rank));
@@ -70,7 +71,8 @@ CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout la
   const auto set = [&](int attribute, int value) {
     call("cublasLtMatmulDescSetAttribute", product_.get(), attribute, &value, sizeof value);
   };
-  set(cublas::kMultiprocessorTarget, rank.engine.device->info().usable_multiprocessors);
+  set(cublas::kMultiprocessorTarget,
+      multiprocessors.value_or(rank.engine.device->info().usable_multiprocessors));
 
   // Its matrices are column-major, so it computes the transpose: weight times input.
   const int output_type = dtype == DType::f16 ? cublas::kF16 : cublas::kBf16;

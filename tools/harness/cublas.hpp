@@ -15,8 +15,9 @@ class CublasGemm {
   /// Whether the rank is on an NVIDIA GPU, and the library can be found.
   static bool is_available(const Rank& rank);
 
-  /// fp8 goes to bf16, with no scales.
-  CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout);
+  /// fp8 goes to bf16, with no scales. Without `multiprocessors` it takes all of the rank's.
+  CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout,
+             std::optional<int> multiprocessors = {});
 
   /// Collective: times its suggestions on all ranks at once, and keeps the fastest. The first one
   /// can take half as long again on a partition.

@@ -15,11 +15,11 @@ struct Rank {
   explicit Rank(const std::shared_ptr<Engine>& owner)
       : engine(*owner), comm(owner), queue(engine.device->make_queue()), stream(queue->stream()) {}
 
-  [[nodiscard]] int index() const { return engine.group.rank(); }
-  [[nodiscard]] int world() const { return engine.group.world(); }
-  /// Meets the other ranks on the host, however long they take over their reference results.
+  [[nodiscard]] int index() const { return comm.rank(); }
+  [[nodiscard]] int world() const { return comm.world_size(); }
+  /// Meets the node's other ranks on the host, however long they take over their reference results.
   void barrier();
-  /// Collective: every rank's `value`.
+  /// Collective: the `value` of each of the node's ranks.
   std::vector<double> gather(double value);
 
   Engine& engine;

@@ -6,6 +6,8 @@
 #include <jitccl/counters.hpp>
 #include <jitccl/custom.hpp>
 #include <jitccl/gemm.hpp>
+#include <jitccl/overlap.hpp>
+#include <jitccl/trace.hpp>
 #include <jitccl/types.hpp>
 #include <memory>
 #include <optional>
@@ -31,6 +33,10 @@ struct Options {
   std::optional<int> max_blocks;
   /// A file that `jitccl tune` wrote, which must exist; or "off" for the built-in rules alone.
   std::optional<std::string> tuning_file;
+  /// Ranks of one host that give different names here are different nodes. All give one, or none.
+  std::optional<std::string> node;
+  /// Uses kernels that keep a timeline for `write_trace`. They are slower.
+  bool trace = false;
 };
 
 struct ReduceOptions {
@@ -93,7 +99,8 @@ class Buffer {
   bool shared_ = false;
 };
 
-/// One rank of a group of 1 to 8 on one host. Ranks are threads or processes, and may share a GPU.
+/// One rank of a group. Ranks are threads or processes, and may share a GPU. Up to 8 on one host
+/// form a node, and NCCL or RCCL joins nodes.
 ///
 /// All ranks make the same calls in the same order, constructors included. Operations are enqueued
 /// on a stream, and can be captured in a graph if all ranks do so. The first use of a kernel
@@ -107,9 +114,10 @@ class Communicator {
   /// Gathers `bytes` from every rank into `all`, in rank order.
   using AllGather = std::function<void(const void* mine, void* all, std::size_t bytes)>;
 
-  /// Joins the other processes that torchrun, mpirun or srun started.
+  /// Joins the other processes that torchrun, mpirun or srun started on this host.
   static Communicator from_env(const Options& options = {});
-  /// Joins the ranks that `all_gather` reaches. It is called before this returns, never after.
+  /// Joins the ranks that `all_gather` reaches, on any hosts. It is called before this returns,
+  /// never after.
   static Communicator from_all_gather(int rank, int world_size, const AllGather& all_gather,
                                       const Options& options = {});
   /// Joins the threads or processes of this user that give the same `group`.
@@ -127,6 +135,8 @@ class Communicator {
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int world_size() const;
+  /// The ranks of a node, which reach each other with no network.
+  [[nodiscard]] int node_size() const;
   /// For people: "NVIDIA H100 80GB HBM3 (sm90)".
   [[nodiscard]] std::string device_name() const;
   [[nodiscard]] Transport transport() const;
@@ -194,6 +204,25 @@ class Communicator {
   void gemm_all_reduce(const void* input, const void* weight, void* output, GemmShape shape,
                        DType dtype, Stream stream, const GemmOptions& options = {});
 
+  // The next four run communication beside work that the caller enqueues. They call back before
+  // they return, and all has ended once `stream` has passed the call.
+
+  /// all_gather along dimension 0, beside `work` that touches neither buffer.
+  void overlap_all_gather(const void* input, void* output, const Shape& shape, DType dtype,
+                          Stream stream, const ChunkWork& work, const OverlapOptions& options = {});
+  /// The same for a reduce_scatter that sums.
+  void overlap_reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
+                              Stream stream, const ChunkWork& work,
+                              const OverlapOptions& options = {});
+  /// Gathers m / world_size rows of k elements from each rank, and has `gemm` multiply each rank's
+  /// rows while the next arrive. `input` may be this rank's rows of `gathered`.
+  void overlap_all_gather_gemm(const void* input, void* gathered, GemmShape shape, DType dtype,
+                               Stream stream, const ChunkWork& gemm);
+  /// Has `gemm` make an m x n product of `dtype` in chunks. `output` becomes this rank's
+  /// m / world_size rows of the sum of all ranks' products.
+  void overlap_gemm_reduce_scatter(void* output, GemmShape shape, DType dtype, Stream stream,
+                                   const ChunkWork& gemm, const OverlapOptions& options = {});
+
   // Only the two ranks concerned make these calls. A send holds its stream until the receive has
   // started, so ranks that send in a circle must use send_recv.
   void send(const void* input, std::size_t count, DType dtype, int to, Stream stream,
@@ -204,6 +233,10 @@ class Communicator {
   /// `to`; `send` does likewise with the place of its `input`.
   void send_recv(const void* input, int to, void* output, int from, std::size_t count, DType dtype,
                  Stream stream, const MoveOptions& options = {});
+
+  /// Collective, with Options::trace: waits for the device, and writes what has happened since the
+  /// last such call to a file that Perfetto opens. Rank 0's `path` counts.
+  TraceSummary write_trace(const std::string& path);
 
   // These two serve programs that link no GPU runtime of their own.
   /// A new stream on the rank's device; `get()` is its handle.

@@ -6,4 +6,6 @@
 #include <jitccl/error.hpp>
 #include <jitccl/gemm.hpp>
 #include <jitccl/log.hpp>
+#include <jitccl/overlap.hpp>
+#include <jitccl/trace.hpp>
 #include <jitccl/types.hpp>

@@ -66,9 +66,10 @@ struct Tiling {
 
 /// How ranks map each other's memory.
 enum class Transport {
-  automatic,  ///< The first of the others that works on every rank.
+  automatic,  ///< The first of the next two that works on every rank.
   ipc,        ///< CUDA IPC or hipIpc handles.
   vmm,        ///< Virtual memory allocations, passed as file descriptors.
+  nvshmem,    ///< NVSHMEM's symmetric heap. Each rank is a process.
 };
 
 /// The vendor's own handle: a cudaStream_t, CUstream or hipStream_t. Null is the default stream.

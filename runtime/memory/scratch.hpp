@@ -4,7 +4,10 @@
 
 #include "runtime/memory/buffer_table.hpp"
 
-namespace jitccl::gemm {
+namespace jitccl {
+
+class Engine;
+struct Operation;
 
 /// The registered memory through which GEMMs gather inputs and exchange products. It is as large as
 /// the largest call so far needed, or up to half as large again.
@@ -31,4 +34,9 @@ class Scratch {
   std::vector<Buffer> of_graphs_;
 };
 
-}  // namespace jitccl::gemm
+/// Finds `bytes` of the engine's scratch memory for work on `stream`, if there is any. Collective
+/// if it has to grow, which moves the entries of the buffer table.
+Place reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
+                      std::optional<Stream> stream);
+
+}  // namespace jitccl

@@ -1,0 +1,126 @@
+#include "runtime/cluster/sentry.hpp"
+
+#include <fmt/core.h>
+
+#include <bit>
+
+#include "runtime/deadline.hpp"
+#include "runtime/ops/collectives.hpp"
+
+namespace jitccl::cluster {
+namespace {
+
+constexpr std::chrono::milliseconds kLook{20};
+constexpr int kThreads = 64;
+
+u64 read(u64& word) { return std::atomic_ref(word).load(); }
+
+Failure blaming(Failure::Kind kind, u32 rank) {
+  return {.kind = kind, .is_of_job = true, .call = rank};
+}
+
+}  // namespace
+
+Sentry::Sentry(Engine& engine, const Layout& layout, std::vector<Network*> networks)
+    : engine_(engine),
+      layout_(layout),
+      networks_(std::move(networks)),
+      kernel_(barrier_kernel(engine)),
+      memory_(engine.device->allocate_host(sizeof(RollBoard))),
+      board_(new (memory_.get()) RollBoard{}),
+      thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+
+void Sentry::launch(RollArgs::Step step, const Roll& roll, Stream stream) {
+  const bool is_counted = step == RollArgs::neither;
+  RollArgs args{.board = board_,
+                .roll = roll,
+                .node_size = static_cast<u32>(layout_.node_size()),
+                .step = step};
+  for (int peer = 0; peer < layout_.node_size(); ++peer) {
+    args.names[peer] = static_cast<u16>(engine_.group.name_of(peer));
+  }
+  engine_.sequencer.enlist_alone(args.team, kernel_, stream, is_counted);
+  engine_.sequencer.launch(
+      {kernel_.roll_call.get(), 1, kThreads, std::as_bytes(std::span(&args, 1)), stream},
+      is_counted);
+}
+
+void Sentry::guard(const Roll& roll, Stream stream, const std::function<void()>& work) {
+  launch(RollArgs::open, roll, stream);
+  try {
+    work();
+  } catch (const Error& error) {
+    give_up(error.what());
+  }
+  launch(RollArgs::close, roll, stream);
+  check();
+}
+
+void Sentry::check() {
+  if (!has_given_up_.load(std::memory_order_acquire)) return;
+  engine_.group.fail(*error_);
+}
+
+Roll Sentry::current_roll() const {
+  std::array<u64, sizeof(Roll) / sizeof(u64)> words{};
+  for (std::size_t k = 0; k < words.size(); ++k) words[k] = read(board_->roll[k]);
+  return std::bit_cast<Roll>(words);
+}
+
+Failure Sentry::judge() const {
+  if (read(board_->steps) % 2 == 0) return blaming(Failure::network, kNobody);
+  if (read(board_->said.fingerprint) == Mark::kFailed) {
+    return std::bit_cast<Failure>(read(board_->said.failure));
+  }
+  const Roll roll = current_roll();
+  std::optional<Failure> absent;
+  for (int k = 0; k < roll.nodes; ++k) {
+    const u64 fingerprint = read(board_->heard[k].fingerprint);
+    if (fingerprint == roll.expected) continue;
+    if (fingerprint != 0) return std::bit_cast<Failure>(read(board_->heard[k].failure));
+    if (!absent)
+      absent = blaming(Failure::timeout, layout_.ranks_of(roll.first_node + k)[roll.place]);
+  }
+  return absent.value_or(blaming(Failure::timeout, roll.partner));
+}
+
+void Sentry::give_up(const std::optional<std::string>& trouble) {
+  const std::scoped_lock lock(mutex_);
+  if (has_given_up_) return;
+  // First, since an aborted receive may leave garbage on the board.
+  Failure failure = judge();
+  if (trouble && failure.kind == Failure::timeout) failure.kind = Failure::network;
+  std::atomic_ref(board_->verdict).store(std::bit_cast<u64>(failure));
+  const Error error = engine_.sequencer.describe(failure);
+  error_.emplace(error.code(),
+                 trouble ? fmt::format("{} {}", error.what(), *trouble) : error.what(),
+                 error.rank());
+  has_given_up_.store(true, std::memory_order_release);
+  for (Network* network : networks_) network->abort();
+}
+
+void Sentry::watch(const std::stop_token& stop) {
+  using Clock = std::chrono::steady_clock;
+  // A peer that waits within its own node knows better who is late, and gets the time to say so.
+  const auto patience = engine_.group.timeout() * 3 / 2;
+  std::mutex sleep;
+  std::condition_variable_any never;
+  std::unique_lock lock(sleep);
+  u64 seen = 0;
+  Clock::time_point since;
+  while (
+      !never.wait_for(lock, stop, kLook, [&] { return stop.stop_requested() || has_given_up_; })) {
+    const u64 steps = read(board_->steps);
+    if (std::exchange(seen, steps) != steps) since = Clock::now();
+    if (steps % 2 == 0) continue;
+    for (Network* network : networks_) {
+      if (const auto trouble = network->trouble()) give_up(trouble);
+    }
+    const auto waited = Clock::now() - since;
+    if (waited > patience + kSlowStart || (waited > patience && current_roll().is_patient == 0)) {
+      give_up({});
+    }
+  }
+}
+
+}  // namespace jitccl::cluster

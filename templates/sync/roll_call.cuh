@@ -1,0 +1,71 @@
+#pragma once
+
+// NCCL neither compares the ranks' calls nor says who is absent. So the ranks first trade marks
+// through it, and this kernel runs before that and after the call.
+
+#include "roll_call_abi.cuh"
+#include "sync/team.cuh"
+
+namespace jitccl {
+
+JITCCL_DEVICE u64 failure_in_job(u32 kind, u32 culprit) {
+  return u64{culprit} << 32 | 1U << 24 | kind;
+}
+
+/// A node that has failed sends nothing of use, and says why instead.
+JITCCL_DEVICE Mark own_mark(const RollArgs& args) {
+  const u64 word = load_relaxed(&args.team.signals[args.team.rank]->failure);
+  if (word == 0)
+    return {args.roll.said, failure_in_job(Failure::mismatch, args.names[args.team.rank])};
+  const auto failure = bit_cast<Failure>(word);
+  if (failure.is_of_job) return {Mark::kFailed, word};
+  const u32 culprit = failure.culprit < args.node_size ? args.names[failure.culprit] : kNobody;
+  return {Mark::kFailed, failure_in_job(failure.kind, culprit)};
+}
+
+JITCCL_DEVICE void open_roll(const RollArgs& args) {
+  RollBoard& board = *args.board;
+  for (u32 k = thread_index(); k < args.roll.nodes; k += thread_count()) {
+    store_relaxed(&board.heard[k].fingerprint, k == args.roll.own ? args.roll.expected : 0);
+  }
+  if (thread_index() != 0) return;
+  const Mark mark = own_mark(args);
+  store_relaxed(&board.said.fingerprint, mark.fingerprint);
+  store_relaxed(&board.said.failure, mark.failure);
+  struct Words {
+    u64 of[sizeof(Roll) / sizeof(u64)];
+  };
+  const auto words = bit_cast<Words>(args.roll);
+#pragma unroll
+  for (u32 k = 0; k < sizeof(Roll) / sizeof(u64); ++k) store_relaxed(board.roll + k, words.of[k]);
+}
+
+/// A failure stops the node's kernels, which would pass the network's garbage on.
+JITCCL_DEVICE void close_roll(const RollArgs& args) {
+  RollBoard& board = *args.board;
+  u64 failure = load_relaxed(&board.verdict);
+  for (u32 k = thread_index(); k < args.roll.nodes && failure == 0; k += thread_count()) {
+    if (load_relaxed(&board.heard[k].fingerprint) == args.roll.expected) continue;
+    failure = load_relaxed(&board.heard[k].failure);
+  }
+  if (failure == 0 || load_relaxed(&args.team.signals[args.team.rank]->failure) != 0) return;
+  store_relaxed(args.team.host_failure, failure);
+#pragma unroll 1
+  for (u32 peer = 0; peer < args.node_size; ++peer) {
+    store_relaxed(&args.team.signals[peer]->failure, failure);
+  }
+}
+
+}  // namespace jitccl
+
+JITCCL_KERNEL(64, 1) jitccl_roll_call(JITCCL_ARGS(jitccl::RollArgs) args) {
+  using jitccl::RollArgs;
+  jitccl::await_previous_kernel();
+  if (args.step == RollArgs::open) jitccl::open_roll(args);
+  if (args.step == RollArgs::close) jitccl::close_roll(args);
+  jitccl::block_sync();
+  if (args.step != RollArgs::neither && jitccl::thread_index() == 0) {
+    jitccl::store_relaxed(&args.board->steps, jitccl::load_relaxed(&args.board->steps) + 1);
+  }
+  jitccl::count_ended_block(args.team);
+}

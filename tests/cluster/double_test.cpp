@@ -1,0 +1,129 @@
+// Several nodes on the simulator, as threads, with a double of the network.
+
+#include <latch>
+#include <thread>
+
+#include "runtime/cluster/assembly.hpp"
+#include "runtime/device/backend.hpp"
+#include "tests/cluster/cases.hpp"
+#include "tests/cluster/network_double.hpp"
+
+namespace jitccl::test {
+namespace {
+
+/// Runs a rank for each letter of `nodes`, on the node of that name. A blank names none.
+void run_job(Setup ranks, std::string_view nodes, const std::function<void(Rank&)>& body,
+             bool has_network = true) {
+  const std::string group = Communicator::unique_group();
+  const auto world = static_cast<int>(nodes.size());
+  std::latch all_done(world);
+  harness::run_threads(world, [&](int index) {
+    Settings settings = ranks.settings;
+    settings.workspace_bytes = Workspace::kMinBytes;
+    if (nodes[index] != ' ') settings.node = nodes[index];
+    cluster::Sources sources{[&](int local_rank) {
+      const BackendChoice choice = choose_backend(settings.device, settings);
+      const auto device = choice.backend->open({.family = choice.family, .local_rank = local_rank});
+      return ranks.intercept ? ranks.intercept(index, device) : device;
+    }};
+    if (has_network) sources.open_network = open_network_double;
+    Rank rank(
+        cluster::assemble(bootstrap::Membership{group, index, world, index}, settings, sources));
+    CHECK_NOTHROW(body(rank));
+    all_done.arrive_and_wait();
+  });
+}
+
+/// Ranks 0 and 1 reach each other's memory, and so do 2 and 3.
+Setup on_two_islands() {
+  struct Islander : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    void enable_access_to(Device& peer) override {
+      if (peer.info().index / 2 != info().index / 2)
+        throw Error(ErrorCode::device, "no peer access");
+    }
+    Memory import_memory(const MemoryHandle& /*handle*/, int /*fd*/) override {
+      throw Error(ErrorCode::device, "no peer access");
+    }
+  };
+  Setup ranks = setup(4);
+  ranks.intercept = [](int, const std::shared_ptr<Device>& real) {
+    return std::make_shared<Islander>(real);
+  };
+  return ranks;
+}
+
+TEST_CASE("every collective works across nodes, however the ranks lie on them") {
+  for (const auto& [nodes, size] : {std::pair("aabb", 2), {"abcabc", 2}, {"aab", 1}}) {
+    CAPTURE(nodes);
+    run_job(setup(0), nodes, [expected = size](Rank& rank) {
+      CHECK(rank.comm.node_size() == expected);
+      expect_right(rank, exact_calls(rank.world()));
+    });
+  }
+}
+
+TEST_CASE("large messages, float sums, epilogues, the norm and the GEMMs work across nodes") {
+  run_job(setup(0), "aabb", [](Rank& rank) {
+    expect_right(rank, large_calls(rank.world()));
+    expect_one_sum(rank);
+    expect_composites(rank);
+  });
+}
+
+TEST_CASE("a late rank is named on every node") {
+  run_job(with_short_deadline(setup(0)), "aabbcc", expect_late_rank_named);
+}
+
+TEST_CASE("a node that passes another count or dtype is named") {
+  run_job(with_short_deadline(setup(0)), "aabb",
+          [](Rank& rank) { expect_other_call_named(rank, 256, DType::f32); });
+  run_job(with_short_deadline(setup(0)), "aabb",
+          [](Rank& rank) { expect_other_call_named(rank, 512, DType::i32); });
+}
+
+TEST_CASE("no node times out while another loads its kernels") {
+  struct Slow : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    std::vector<Function> load(std::string_view image,
+                               std::span<const std::string> names) override {
+      if (names[0].starts_with("broadcast_push"))
+        std::this_thread::sleep_for(std::chrono::seconds(2));
+      return DeviceProxy::load(image, names);
+    }
+  };
+  run_job(with_fault<Slow>(with_short_deadline(setup(0)), 1), "ab",
+          [](Rank& rank) { expect_right(rank, {{.op = Op::broadcast, .count = 8}}); });
+}
+
+TEST_CASE("GPUs that cannot reach each other form smaller nodes") {
+  run_job(on_two_islands(), "    ", [](Rank& rank) {
+    CHECK(rank.comm.node_size() == 2);
+    expect_right(rank, {{.count = 100, .dtype = DType::i32}});
+  });
+  const Error error =
+      error_of([] { run_job(on_two_islands(), "    ", [](Rank&) {}, /*has_network=*/false); });
+  CHECK(mentions(error, "no peer access"));
+  CHECK_MESSAGE(mentions(error, "NCCL cannot stand in"), error.what());
+}
+
+TEST_CASE("a missing NCCL or NVSHMEM is named, with the variable that points to it") {
+  struct Nvidia : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    [[nodiscard]] const DeviceInfo& info() const override { return nvidia; }
+    DeviceInfo nvidia{.backend = "cuda"};
+  };
+  Setup ranks = setup(2);
+  ranks.settings.nccl = ranks.settings.nvshmem = "/no/such/library";
+  const Error nccl =
+      error_of([&] { cluster::open_nccl(std::make_shared<Nvidia>(nullptr), ranks.settings); });
+  CHECK(nccl.code() == ErrorCode::not_found);
+  CHECK(mentions(nccl, "JITCCL_NCCL"));
+  ranks.settings.transport = Transport::nvshmem;
+  const Error nvshmem = error_of([&] { harness::run_ranks(ranks, [](Rank&) {}); });
+  CHECK(nvshmem.code() == ErrorCode::not_found);
+  CHECK(mentions(nvshmem, "JITCCL_NVSHMEM"));
+}
+
+}  // namespace
+}  // namespace jitccl::test
