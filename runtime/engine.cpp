@@ -175,7 +175,7 @@ Engine::~Engine() {
     group.together("destroy", [] {}, std::min(kFarewell, group.timeout()));
     group.together("unmap", unmap);
     group.together("free", release);
-    if (heap) heap->collect();
+    if (heap) heap->leave();
   } catch (const std::exception&) {
     try {
       unmap();

@@ -43,6 +43,7 @@ struct InitAttributes {
   X(status, nvshmemx_init_status, int())                               \
   X(unique_id, nvshmemx_get_uniqueid, int(UniqueId*))                  \
   X(start, nvshmemx_hostlib_init_attr, int(unsigned, InitAttributes*)) \
+  X(end, nvshmemx_hostlib_finalize, void())                            \
   X(own_pe, nvshmem_my_pe, int())                                      \
   X(pes, nvshmem_n_pes, int())                                         \
   X(allocate, nvshmem_malloc, void*(std::size_t))                      \

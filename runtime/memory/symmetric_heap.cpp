@@ -38,6 +38,8 @@ struct SymmetricHeap::Library {
 #undef JITCCL_MEMBER
   std::mutex mutex;
   std::vector<Block> blocks;  ///< In the same order on every PE.
+  /// If jitccl started it. Its thread would crash the process's exit without the context.
+  std::shared_ptr<Device> started_on;
 };
 
 namespace {
@@ -111,6 +113,7 @@ void SymmetricHeap::start() {
         .arguments = {.unique_id = {.id = &id, .rank = rank, .ranks = ranks}}};
     check("nvshmemx_hostlib_init_attr", library->start(nvshmem::kInitWithUniqueId, &attributes));
   });
+  library_->started_on = device_;
 }
 
 void SymmetricHeap::run(std::string_view step, const std::function<void()>& work) {
@@ -160,6 +163,14 @@ void SymmetricHeap::collect() {
   run("free to NVSHMEM's heap", [unused, library = library_] {
     for (void* data : unused) library->free(data);
   });
+}
+
+void SymmetricHeap::leave() {
+  collect();
+  const std::scoped_lock lock(library_->mutex);
+  if (!library_->started_on || !library_->blocks.empty()) return;
+  run("end NVSHMEM", library_->end);
+  library_->started_on.reset();
 }
 
 std::optional<SymmetricHeap::Address> SymmetricHeap::locate(const std::byte* data,

@@ -8,7 +8,7 @@
 
 namespace jitccl {
 
-/// One rank's use of NVSHMEM's heap. A process has one NVSHMEM, which stays until it ends.
+/// One rank's use of NVSHMEM's heap. A process has one NVSHMEM, which its communicators share.
 ///
 /// NVSHMEM's steps are collective and have no deadline. So the ranks meet before each, and it runs
 /// on a thread that can be left behind.
@@ -28,6 +28,9 @@ class SymmetricHeap {
   Memory allocate(std::size_t bytes);
   /// Collective: frees what all ranks have dropped, of earlier communicators too.
   void collect();
+  /// Collective: collects, and ends an NVSHMEM that jitccl started if nothing of its heap is in
+  /// use.
+  void leave();
 
   /// Empty unless the range lies in the heap.
   [[nodiscard]] std::optional<Address> locate(const std::byte* data, std::size_t bytes) const;

@@ -115,13 +115,15 @@ class Scatter {
       inbox.base[sender] = reinterpret_cast<Pack*>(address_on(rank, scratch) + sender * shard_);
     }
     // The kernel's first meeting tells it that the peers' copies have landed.
-    reduce_last(sum, inbox, 0, 0, shape_.n);
+    reduce(sum, inbox, 0, 0, shape_.n, engine_.topology.max_blocks, stream_);
   }
 
   void run_pipeline(const OverlapOptions& options) {
     const Place scratch = reserve(world_);
     const Kernel& sum = engine_.kernels.get(kernel());
     const int budget = budget_of(engine_, options);
+    // What one rank left free on a shared GPU, another's GEMM would take.
+    const int reserved = engine_.topology.contended ? 0 : budget;
     const std::size_t step =
         shape_.n >= kWideColumnStep * options.chunks ? kWideColumnStep : kColumnStep;
     const std::size_t steps = (shape_.n + step - 1) / step;
@@ -135,7 +137,7 @@ class Scatter {
       const std::size_t columns = edge(chunk + 1) - first;
       const std::size_t offset = first * shape_.m * size_of(dtype_);
       multiply(0, shape_.m, first, columns, engine_.scratch.data() + offset,
-               chunk == 0 ? 0 : budget);
+               chunk == 0 ? 0 : reserved);
       const Window products = scratch.region->window(scratch.offset + offset);
       const std::size_t part = shard_ / shape_.n * columns;
       if (chunk + 1 < chunks) {
@@ -143,7 +145,7 @@ class Scatter {
         reduce(sum, products, part, first, columns, budget, fork.side());
       } else {
         fork.join();
-        reduce_last(sum, products, part, first, columns);
+        reduce(sum, products, part, first, columns, engine_.topology.max_blocks, stream_);
       }
     }
   }
@@ -174,6 +176,8 @@ class Scatter {
   /// Sums some columns of the output. Rank r's terms lie r * `step` into each of the `sources`.
   void reduce(const Kernel& sum, const Window& sources, std::size_t step, std::size_t first_column,
               std::size_t columns, int blocks, Stream stream) {
+    // On a shared GPU a whole grid, waiting, would take multiprocessors from the GEMM it waits for.
+    if (engine_.topology.contended) enqueue_barrier(engine_, stream);
     const std::size_t element = size_of(dtype_);
     const auto bytes = static_cast<u32>(shard_ / shape_.n * columns);
     CollectiveArgs args{.output = output_ + first_column * element,
@@ -190,13 +194,6 @@ class Scatter {
     args.team.lets_ahead = false;  // The next chunk's blocks would take seats beyond the budget.
     const std::array extents{Extent{output_, shard_}};
     engine_.sequencer.launch(sum, plan.blocks, plan.threads, args, stream, extents);
-  }
-
-  void reduce_last(const Kernel& sum, const Window& sources, std::size_t step,
-                   std::size_t first_column, std::size_t columns) {
-    // On a shared GPU a whole grid, waiting, would take multiprocessors from the GEMM it waits for.
-    if (engine_.topology.contended) enqueue_barrier(engine_, stream_);
-    reduce(sum, sources, step, first_column, columns, engine_.topology.max_blocks, stream_);
   }
 
   Engine& engine_;

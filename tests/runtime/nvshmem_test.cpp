@@ -43,6 +43,10 @@ TEST_SUITE("worker" * doctest::skip()) {
   TEST_CASE("starting NVSHMEM") {
     const auto job = bootstrap::from_launcher(environment_variable);
     Buffer survivor;
+    {
+      Rank brief = join_over_nvshmem(job, "/brief");
+      expect_right(brief, {{.count = 100}});
+    }
     void* first_place = nullptr;
     {
       Rank rank = join_over_nvshmem(job, "/first");
@@ -60,6 +64,7 @@ TEST_SUITE("worker" * doctest::skip()) {
       else
         rank.comm.allocate(64);
     }
+    // NVSHMEM cannot end now, as rank 0 keeps a buffer.
     Rank rank = join_over_nvshmem(job, "/second");
     expect_right(rank, every_way({.count = 100}));
   }
@@ -91,20 +96,24 @@ TEST_SUITE("worker" * doctest::skip()) {
       own = allocate(kMiB);
     });
 
-    Rank rank = join_over_nvshmem(job, "/joined");
-    expect_right(rank, every_way({.count = 4104}));
-    CHECK(pointer_on(rank.comm.allocate(64).data(), own_pe()) != nullptr);
-    const Buffer registered = rank.comm.register_buffer(own, kMiB);
-    CHECK(registered.is_shared());
-    std::vector values(1024, job.rank + 1);
-    rank.comm.copy(own, values.data(), 4096, rank.stream);
-    rank.comm.all_reduce(own, own, 1024, DType::i32, rank.stream,
-                         {.algorithm = Algorithm::two_stage});
-    rank.comm.copy(values.data(), own, 4096, rank.stream);
-    rank.comm.synchronize(rank.stream);
-    CHECK(values == std::vector(1024, job.world * (job.world + 1) / 2));
-    CHECK(mentions(error_of([&] { join_over_nvshmem({Communicator::unique_group()}, ""); }),
-                   "1 ranks and 2 PEs"));
+    {
+      Rank rank = join_over_nvshmem(job, "/joined");
+      expect_right(rank, every_way({.count = 4104}));
+      CHECK(pointer_on(rank.comm.allocate(64).data(), own_pe()) != nullptr);
+      const Buffer registered = rank.comm.register_buffer(own, kMiB);
+      CHECK(registered.is_shared());
+      std::vector values(1024, job.rank + 1);
+      rank.comm.copy(own, values.data(), 4096, rank.stream);
+      rank.comm.all_reduce(own, own, 1024, DType::i32, rank.stream,
+                           {.algorithm = Algorithm::two_stage});
+      rank.comm.copy(values.data(), own, 4096, rank.stream);
+      rank.comm.synchronize(rank.stream);
+      CHECK(values == std::vector(1024, job.world * (job.world + 1) / 2));
+      CHECK(mentions(error_of([&] { join_over_nvshmem({Communicator::unique_group()}, ""); }),
+                     "1 ranks and 2 PEs"));
+    }
+    CHECK(status() >= nvshmem::kStatusInitialized);
+    plain.engine.device->while_current(end);
   }
 }
 
@@ -112,12 +121,12 @@ TEST_SUITE_BEGIN("nvshmem");
 
 TEST_CASE("every operation works over an NVSHMEM that the communicator starts") {
   if (!have_nvshmem()) return;
-  CHECK(run_workers(3, "starting NVSHMEM") == std::vector(3, 0));
+  for (const int status : run_workers(3, "starting NVSHMEM")) CHECK(status == 0);
 }
 
 TEST_CASE("a communicator joins the application's NVSHMEM, and registers its memory") {
   if (!have_nvshmem()) return;
-  CHECK(run_workers(2, "joining NVSHMEM") == std::vector(2, 0));
+  for (const int status : run_workers(2, "joining NVSHMEM")) CHECK(status == 0);
 }
 
 TEST_CASE("threads cannot share an NVSHMEM") {

@@ -116,10 +116,12 @@ TEST_CASE("an overlapped GEMM and reduce-scatter gives the bits of the plain col
     harness::run_ranks(setup(world), [&](Rank& rank) {
       const std::size_t m = std::size_t{3} * world;
       expect_scatter(rank, {m, 72, 1}, {.schedule = Schedule::ring}, world % 2);
-      expect_scatter(rank, {m, 72, 1}, {.chunks = 4, .multiprocessors = 1}, world % 2);
+      expect_scatter(rank, {m, 72, 1},
+                     {.schedule = Schedule::pipeline, .chunks = 4, .multiprocessors = 1},
+                     world % 2);
       if (world != 2) return;
-      expect_scatter(rank, {m, 16, 1}, {.chunks = 64}, 0);
-      expect_scatter(rank, {m, 776, 1}, {.chunks = 3}, 0);
+      expect_scatter(rank, {m, 16, 1}, {Schedule::pipeline, 64}, 0);
+      expect_scatter(rank, {m, 776, 1}, {Schedule::pipeline, 3}, 0);
       expect_scatter(rank, {0, 16, 1}, {}, 0);
     });
   }

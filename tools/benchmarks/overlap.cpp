@@ -119,11 +119,12 @@ bool time_scatter(Rank& rank) {
     multiply();
     rank.comm.reduce_scatter(product.data(), layer.output(), count, kType, rank.stream);
   };
-  return layer.report("GEMM + reduce-scatter", {{"GEMM alone", multiply},
-                                                {"one after the other", in_turn},
-                                                {"ring", overlapped({.schedule = Schedule::ring})},
-                                                {"pipeline", overlapped({})},
-                                                {"pipeline, 2 chunks", overlapped({.chunks = 2})}});
+  return layer.report("GEMM + reduce-scatter",
+                      {{"GEMM alone", multiply},
+                       {"one after the other", in_turn},
+                       {"ring", overlapped({Schedule::ring})},
+                       {"pipeline", overlapped({Schedule::pipeline})},
+                       {"pipeline, 2 chunks", overlapped({Schedule::pipeline, 2})}});
 }
 
 }  // namespace
