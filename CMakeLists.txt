@@ -3,9 +3,20 @@ project(jitccl VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Multi-GPU communication kernels, generated at first call")
 
 option(JITCCL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(JITCCL_BUILD_EXAMPLES "Build the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(JITCCL_BUILD_PYTHON "Build the Python module; it needs nanobind" OFF)
+option(JITCCL_INSTALL "Have install rules" ${PROJECT_IS_TOP_LEVEL})
 option(JITCCL_WERROR "Treat compiler warnings as errors" OFF)
 set(JITCCL_TOOLCHAIN_DIR "${PROJECT_SOURCE_DIR}/.toolchain" CACHE PATH
     "Where tools/setup.sh puts compilers; searched after the system's own places")
+if(SKBUILD)
+  # pip builds in a temporary folder, whose name anyone could take later.
+  set(JITCCL_TOOLCHAIN_DIR "")
+elseif(PROJECT_IS_TOP_LEVEL)
+  # A process has one libstdc++. Where the ROCm that tools/setup.sh fetched needs a newer one than
+  # the compiler's, the script links it into this folder, for the programs in the build tree.
+  set(CMAKE_BUILD_RPATH "${JITCCL_TOOLCHAIN_DIR}/cxx")
+endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -17,18 +28,22 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-unknown-pragmas
+set(JITCCL_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-unknown-pragmas
                     $<$<BOOL:${JITCCL_WERROR}>:-Werror>)
+add_compile_options(${JITCCL_WARNINGS} -fno-semantic-interposition)
 
-find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-
+include(tools/cmake/dependencies.cmake)
 include(tools/cmake/layers.cmake)
+
 add_subdirectory(cache)
 add_subdirectory(jit)
 add_subdirectory(runtime)
 add_subdirectory(tools)
+if(SKBUILD)
+  install(TARGETS jitccl_cli RUNTIME DESTINATION jitccl/bin)
+elseif(JITCCL_INSTALL)
+  include(tools/cmake/install.cmake)
+endif()
 
 if(JITCCL_BUILD_TESTS)
   enable_testing()

@@ -21,4 +21,4 @@ jitccl_expose(jitccl_jit jit)
 target_include_directories(jitccl_jit PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_link_libraries(jitccl_jit
   PUBLIC jitccl_cache
-  PRIVATE fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE jitccl_fmt jitccl_json Threads::Threads ${CMAKE_DL_LIBS})

@@ -8,17 +8,19 @@ namespace jitccl::jit {
 std::vector<std::string> compile_options(const Target& target) {
   if (target.is_simulated) {
     // Hidden symbols let a module be unloaded. Higher optimisation costs more than it saves.
-    return {"-std=c++20",
-            "-O1",
-            "-ffp-contract=off",
-            "-fno-math-errno",
-            "-fno-strict-aliasing",
-            "-fno-exceptions",
-            "-Werror=return-type",
-            "-fvisibility=hidden",
-            "-fPIC",
-            "-shared",
-            "-nostdlib"};
+    return {
+        "-std=c++20",
+        "-O1",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-fno-exceptions",
+        "-Werror=return-type",
+        "-fvisibility=hidden",
+        "-fPIC",
+        "-shared",
+        "-Wl,-Bsymbolic",  // A program such as Python exports a .bss of its own by the same names.
+        "-nostdlib"};
   }
   if (vendor(target.family) == Vendor::nvidia) {
     return {"--gpu-architecture=" + target.arch,

@@ -1,6 +1,7 @@
 add_subdirectory(bootstrap)
 
-add_library(jitccl STATIC
+# The whole library with its inner parts, for the project's own programs.
+add_library(jitccl_runtime STATIC
   bootstrap/group.cpp
   cluster/assembly.cpp
   cluster/cluster.cpp
@@ -63,16 +64,27 @@ add_library(jitccl STATIC
   tuning/file.cpp
   tuning/merge.cpp
   tuning/profile.cpp)
-add_library(jitccl::jitccl ALIAS jitccl)
 add_subdirectory(sim)
-jitccl_expose(jitccl templates)
-target_include_directories(jitccl PUBLIC include)
-target_compile_definitions(jitccl PRIVATE JITCCL_TOOLCHAIN_DIR="${JITCCL_TOOLCHAIN_DIR}")
-target_link_libraries(jitccl PUBLIC jitccl_bootstrap PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
-if(PROJECT_IS_TOP_LEVEL)
-  # A process has one libstdc++. Where the ROCm that tools/setup.sh fetched needs a newer one than
-  # the compiler's, the script links it into this folder, for the project's own programs.
-  set(is_program "$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>")
-  target_link_options(jitccl INTERFACE
-    "$<BUILD_INTERFACE:$<${is_program}:LINKER:-rpath,${JITCCL_TOOLCHAIN_DIR}/cxx>>")
+jitccl_expose(jitccl_runtime templates)
+target_include_directories(jitccl_runtime PUBLIC include)
+set_source_files_properties(environment.cpp PROPERTIES
+  COMPILE_DEFINITIONS JITCCL_TOOLCHAIN_DIR="${JITCCL_TOOLCHAIN_DIR}")
+target_link_libraries(jitccl_runtime PUBLIC jitccl_bootstrap PRIVATE jitccl_fmt jitccl_json)
+
+# What users link: the public interface alone.
+add_library(jitccl SHARED c_interface.cpp)
+add_library(jitccl::jitccl ALIAS jitccl)
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_target_properties(jitccl PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+                                        LINK_DEPENDS "${exports}")
+target_compile_definitions(jitccl PRIVATE JITCCL_VERSION="${PROJECT_VERSION}")
+target_compile_features(jitccl INTERFACE cxx_std_20)
+target_include_directories(jitccl INTERFACE
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/jit/include>")
+target_link_libraries(jitccl PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,jitccl_runtime>" jitccl_fmt)
+target_link_options(jitccl PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
+
+if(JITCCL_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()

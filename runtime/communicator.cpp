@@ -23,7 +23,7 @@ Communicator create(const Options& options, const Who&... who) {
     const BackendChoice choice = choose_backend(settings.device, settings);
     return choice.backend->open({choice.family, options.device_index, local_rank});
   };
-  return Communicator(cluster::assemble(who..., settings, {open}));
+  return EngineAccess::wrap(cluster::assemble(who..., settings, {open}));
 }
 
 }  // namespace

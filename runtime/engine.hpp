@@ -78,4 +78,12 @@ class Engine {
   std::recursive_mutex mutex_;
 };
 
+/// The way between a communicator and its engine, for the library's own parts.
+struct EngineAccess {
+  static Communicator wrap(std::shared_ptr<Engine> engine) {
+    return Communicator(std::move(engine));
+  }
+  static Engine& of(const Communicator& comm) { return comm.engine(); }
+};
+
 }  // namespace jitccl

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 #include <jitccl/error.hpp>
+#include <mutex>
 #include <sstream>
 #include <utility>
 #include <vector>
@@ -143,6 +144,7 @@ std::vector<Prefix> toolkit_prefixes() {
       {absolute_folder("ROCM_PATH"), {"lib"}, {"bin", "llvm/bin"}},
       {"/opt/rocm", {"lib"}, {"bin", "llvm/bin"}},
       {absolute_folder("CONDA_PREFIX"), {"lib"}, {"bin"}},
+      {absolute_folder("NVSHMEM_HOME"), {"lib"}, {}},
       {own / "cuda", {"lib"}, {"bin"}},
       {own / "rocm", {"lib"}, {"bin", "llvm/bin"}},
   };
@@ -152,12 +154,20 @@ void add_folder(Folders& folders, const fs::path& folder) {
   if (folder.is_absolute() && std::ranges::count(folders, folder) == 0) folders.push_back(folder);
 }
 
+std::mutex added_mutex;
+Folders added_folders;
+
 jit::Toolchain read_toolchain() {
   jit::Toolchain toolchain;
   read(toolchain.nvrtc, "JITCCL_NVRTC", expand_home);
   read(toolchain.hiprtc, "JITCCL_HIPRTC", expand_home);
   read(toolchain.clang, "JITCCL_CLANG", expand_home);
   read(toolchain.cxx, "JITCCL_CXX", expand_home);
+  read(toolchain.library_folders, "JITCCL_LIBRARY_PATH", parse_places);
+  {
+    const std::scoped_lock lock(added_mutex);
+    for (const auto& folder : added_folders) add_folder(toolchain.library_folders, folder);
+  }
   for (const auto& folder : split_at_colons(environment_variable("PATH").value_or(""))) {
     add_folder(toolchain.program_folders, folder);
   }
@@ -188,6 +198,11 @@ TuningFile parse_tuning_file(std::string_view text, std::string_view what) {
   constexpr std::array kOff{"off", "none", "no", "false", "0"};
   if (text.empty() || std::ranges::count(kOff, text::fold(text)) != 0) return {};
   return {parse_place(text, what), true};
+}
+
+void add_library_folders(const Folders& folders) {
+  const std::scoped_lock lock(added_mutex);
+  for (const auto& folder : folders) add_folder(added_folders, folder);
 }
 
 Settings read_settings() {

@@ -42,6 +42,9 @@ struct Settings {
 
 /// A variable's value; an empty one counts as unset.
 std::optional<std::string> environment_variable(const char* name);
+/// Has later settings look for libraries there too, as JITCCL_LIBRARY_PATH would.
+void add_library_folders(const std::vector<std::filesystem::path>& folders);
+
 /// Reads the variables as they are now. Throws Error{invalid_argument}, naming a bad one.
 Settings read_settings();
 /// An absolute path, so that it means the same after the program changes its working folder.

@@ -88,7 +88,11 @@ void Sequencer::check() {
   if (word != 0) group_.fail(describe(std::bit_cast<Failure>(word)));
 }
 
-Error Sequencer::describe_in_job(Failure::Kind kind, int culprit) const {
+Error Sequencer::describe_in_job(const Failure& failure) const {
+  const auto rank = [](u32 half) { return half == kNobody ? -1 : static_cast<int>(half); };
+  const int culprit = rank(failure.call & kNobody);
+  const int reporter = rank(failure.call >> 16);
+  const Failure::Kind kind = failure.kind;
   const std::string who = culprit < 0 ? "a rank" : fmt::format("rank {}", culprit);
   if (kind == Failure::timeout) {
     return {ErrorCode::timeout,
@@ -99,21 +103,19 @@ Error Sequencer::describe_in_job(Failure::Kind kind, int culprit) const {
             culprit};
   }
   if (kind == Failure::mismatch) {
-    return {ErrorCode::mismatch,
-            fmt::format(
-                "{} disagrees with its peers on a call across nodes. Check that every rank makes "
-                "the same calls in the same order, with the same count, dtype and options.",
-                who),
-            culprit};
+    return {
+        ErrorCode::mismatch,
+        fmt::format("{} and {} disagree on a call across nodes. Check that every rank makes "
+                    "the same calls in the same order, with the same count, dtype and options.",
+                    fmt::format("rank {}", reporter < 0 ? group_.name_of(group_.rank()) : reporter),
+                    who),
+        culprit};
   }
   return {ErrorCode::peer_failed, fmt::format("a call across nodes has lost {}.", who), culprit};
 }
 
 Error Sequencer::describe(const Failure& failure) const {
-  if (failure.is_of_job) {
-    return describe_in_job(failure.kind,
-                           failure.call == kNobody ? -1 : static_cast<int>(failure.call));
-  }
+  if (failure.is_of_job) return describe_in_job(failure);
   const int reporter = group_.name_of(failure.reporter);
   int peer = failure.culprit == Failure::kSomePeer ? -1 : failure.culprit;
   int culprit = group_.name_of(peer);

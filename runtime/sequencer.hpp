@@ -62,7 +62,7 @@ class Sequencer {
   void release() { host_failure_.reset(); }
 
  private:
-  [[nodiscard]] Error describe_in_job(Failure::Kind kind, int culprit) const;
+  [[nodiscard]] Error describe_in_job(const Failure& failure) const;
 
   bootstrap::Group& group_;
   Device& device_;

@@ -35,7 +35,9 @@ struct Failure {
   Kind kind;
   u8 reporter;
   u8 culprit;
-  bool is_of_job;  ///< It was found across nodes, and `call` is the culprit's rank in the job.
+  /// It comes from another node. The halves of `call` are then the ranks in the job of the culprit,
+  /// and of the reporter if that was of the culprit's node.
+  bool is_of_job;
   u32 call;
 };
 

@@ -31,7 +31,9 @@ struct Roll {
 
 /// Host memory, so that a thread can watch a call that does not end.
 struct RollBoard {
-  u64 steps;    ///< Odd while a call is under way.
+  // Calls so far. A second opens before the first has closed only once a failure has let it by.
+  u64 opened;
+  u64 closed;
   u64 verdict;  ///< The Failure for which the host has aborted the network.
   u64 roll[sizeof(Roll) / sizeof(u64)];
   Mark said;

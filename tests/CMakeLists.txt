@@ -2,7 +2,7 @@ find_package(doctest 2.4 REQUIRED)
 
 add_library(jitccl_test_support STATIC support/main.cpp)
 jitccl_expose(jitccl_test_support tests)
-target_link_libraries(jitccl_test_support PUBLIC doctest::doctest fmt::fmt Threads::Threads)
+target_link_libraries(jitccl_test_support PUBLIC doctest::doctest jitccl_fmt Threads::Threads)
 target_compile_definitions(jitccl_test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
 # jitccl_test_program(NAME SOURCES ... LIBRARIES ...) builds a doctest program.
@@ -29,3 +29,7 @@ add_subdirectory(sim)
 add_subdirectory(drivers)
 add_subdirectory(templates)
 add_subdirectory(tools)
+add_subdirectory(install)
+if(JITCCL_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()

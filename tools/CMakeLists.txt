@@ -1,4 +1,4 @@
-add_library(jitccl_harness STATIC
+add_library(jitccl_harness STATIC EXCLUDE_FROM_ALL
   harness/batch.cpp
   harness/content.cpp
   harness/cublas.cpp
@@ -14,9 +14,13 @@ add_library(jitccl_harness STATIC
   harness/workload.cpp)
 target_compile_options(jitccl_harness PRIVATE -ffp-contract=off)  # References round as kernels do.
 jitccl_expose(jitccl_harness tools)
-target_link_libraries(jitccl_harness PUBLIC jitccl PRIVATE fmt::fmt)
+target_link_libraries(jitccl_harness PUBLIC jitccl_runtime PRIVATE jitccl_fmt)
 
 add_subdirectory(cli)
+
+if(NOT JITCCL_BUILD_EXAMPLES AND NOT JITCCL_BUILD_TESTS)
+  return()
+endif()
 
 foreach(example all_reduce epilogue mlp ring)
   add_executable(example_${example} examples/${example}.cpp)
@@ -31,5 +35,5 @@ endif()
 
 foreach(name fused_norm overheads overlap)
   add_executable(benchmark_${name} benchmarks/${name}.cpp)
-  target_link_libraries(benchmark_${name} PRIVATE jitccl_harness fmt::fmt)
+  target_link_libraries(benchmark_${name} PRIVATE jitccl_harness jitccl_fmt)
 endforeach()

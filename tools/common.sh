@@ -70,3 +70,10 @@ configure() {
   [[ -e $1/CMakeCache.txt ]] && generator=()
   run cmake -S . -B "$1" "${generator[@]}" --log-level=WARNING "${@:2}"
 }
+
+# The same with the tests, and with the Python module if tools/setup.sh --tests got a Python for it.
+configure_tests() {
+  local python=$toolchain/python/bin/python module=()
+  [[ ! -x $python ]] || module=(-DJITCCL_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$python")
+  configure "$@" -DJITCCL_BUILD_TESTS=ON "${module[@]}"
+}

@@ -43,17 +43,17 @@ for file in "${files[@]}"; do
       if ((named)); then host+=("$file"); fi
       ;;
     templates/*.cuh) cxx+=("$file") device+=("${file#templates/}") ;;
-    *.cuh) cxx+=("$file") ;;
+    *.cuh | *.h | *.c) cxx+=("$file") ;;
     *.sh | .ci/run) shell+=("$file") ;;
     tests/*.py) python+=("$file") ;;
-    *.py) python+=("$file") typed+=("$file") ;;
+    *.py | *.pyi) python+=("$file") typed+=("$file") ;;
   esac
 done
 
 tidy=(clang-tidy-22 --quiet --extra-arg=-Wno-unknown-warning-option)
 
 tidy_host() {
-  [[ -e $build/compile_commands.json ]] || configure "$build" || return
+  [[ -e $build/compile_commands.json ]] || configure_tests "$build" || return
   printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" "${tidy[@]}" -p "$build"
 }
 

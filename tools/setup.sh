@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tools/setup.sh [--tests]
-# Installs whatever is missing to build and run jitccl; with --tests, also the linters
-# and the ROCm headers that the tests compare with.
+# Installs whatever is missing to build and run jitccl; with --tests, also the linters, MPI,
+# a Python with PyTorch, and the ROCm headers that the tests compare with.
 # System packages come through apt, and everything else goes into .toolchain/.
 
 # shellcheck source=tools/common.sh
@@ -20,7 +20,7 @@ required=(
 optional=("clang-22 clang-22" "lld-22 ld.lld-22" "llvm-22 llvm-objdump-22")
 if $for_tests; then
   optional+=("clang-format-22 clang-format-22" "clang-tidy-22 clang-tidy-22" "shellcheck shellcheck"
-    "libopenmpi-dev mpicxx" "openmpi-bin mpirun")
+    "libopenmpi-dev mpicxx" "openmpi-bin mpirun" "pkgconf pkg-config")
 fi
 
 provided() {
@@ -186,6 +186,18 @@ fetch_nvrtc() {
   [[ -n $library ]] && cp -a "${library%/*}"/libnvrtc{,-builtins}.so.* "$stage/part"
 }
 
+# PyPI's PyTorch brings gigabytes of CUDA, so without conda the tests that need it are skipped.
+fetch_python() {
+  local packages=(numpy pytest 'nanobind>=2.9,<4')
+  if conda_create "$stage/part" python=3.12 pip pytorch-cpu 'libblas=*=*openblas'; then
+    packages+=('transformers==5.*')
+  else
+    rm -rf "$stage/part"
+    create_venv "$stage/part" || return
+  fi
+  pip_install "$stage/part" --no-compile --root-user-action=ignore "${packages[@]}"
+}
+
 fetch_python_linters() {
   create_venv "$stage/part" && pip_install "$stage/part" 'ruff==0.14.*' 'mypy==1.18.*'
 }
@@ -195,9 +207,8 @@ has_disassemblers() {
     PATH=$toolchain/cuda/bin:$PATH has_program cuobjdump
 }
 
-needs_python_linters() {
-  $for_tests && [[ ! -x $toolchain/lint/bin/python ]] && project_files | grep -z '\.py$' >/dev/null
-}
+# lacks_python FOLDER
+lacks_python() { $for_tests && [[ ! -x $toolchain/$1/bin/python ]]; }
 
 mkdir -p "$toolchain"
 # Two runs at once would share the staging folder.
@@ -210,5 +221,6 @@ has_hiprtc || install_part rocm "hipRTC (compiles for gfx942, as clang 22 also d
 link_cxx_runtime
 if needs_hip_headers; then install_part hip "ROCm's HIP headers" fetch_hip_headers; fi
 has_disassemblers || install_part cuda/bin "nvdisasm and cuobjdump (show SASS)" fetch_disassemblers
-if needs_python_linters; then install_part lint "ruff and mypy" fetch_python_linters; fi
+if lacks_python python; then install_part python "Python with pytest and PyTorch" fetch_python; fi
+if lacks_python lint; then install_part lint "ruff and mypy" fetch_python_linters; fi
 say "set-up is done"

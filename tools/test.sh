@@ -7,7 +7,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
 no_arguments "$@"
 
 tools/setup.sh --tests
-configure build -DJITCCL_WERROR=ON -DJITCCL_BUILD_TESTS=ON
+configure_tests build -DJITCCL_WERROR=ON
 run cmake --build build --parallel "$(nproc)"
 
 # Both always run, so that one pass shows everything that is wrong.

@@ -58,6 +58,7 @@ void Cluster::check() {
 }
 
 void Cluster::prepare(Op op, DType dtype, const ReduceOptions& options) {
+  engine_.device->synchronize_all();  // Nothing else orders it after a graph's replay.
   Stream stream = engine_.side_queue().stream();
   begin(operation(op), dtype, options, stream);
   engine_.device->synchronize(stream);
@@ -66,12 +67,15 @@ void Cluster::prepare(Op op, DType dtype, const ReduceOptions& options) {
 
 void Cluster::load_once(std::uint64_t key, Stream stream, const std::function<void()>& load) {
   if (std::ranges::find(loaded_, key) != loaded_.end()) return;
-  // In a capture nothing runs, so nothing can time out.
+  // In a capture nothing runs yet, but the first replay may come while another node compiles.
   const bool meets = engine_.device->capture_id(stream) == 0;
   sentry_.follow(stream);
-  if (meets) along_rail(key, stream, {});
+  if (meets) {
+    Route::barrier(stream);
+    along_rail(key, stream, {});
+  }
   load();
-  if (meets) along_rail(key, stream, {}, /*is_patient=*/true);
+  along_rail(key, stream, {}, /*is_patient=*/true);
   sentry_.seal(stream);
   loaded_.push_back(key);
 }

@@ -1,4 +1,5 @@
-// The operations across nodes. Lambdas go by reference, so that no call allocates for them.
+// The operations across nodes. Each starts with a step within the node, so that a late rank is
+// named by its own node. Lambdas go by reference, which spares their allocation.
 
 #include <fmt/core.h>
 
@@ -104,6 +105,7 @@ void Cluster::exchange(const Operation& op, const void* input, void* output, con
     std::byte* const own = stage(1) + node_ * step;
     const auto cross = [&] { parts_.rail->all_gather(own, stage(1), step, stream); };
     copy(own, piece_of(input, part, piece), piece.bytes, stream);
+    Route::barrier(stream);
     along_rail(mark, stream, std::cref(cross));
     Route::exchange(op, stage(1), stage(0), {nodes, step}, DType::u8, {.dim = 1}, stream);
   };
@@ -141,11 +143,13 @@ void Cluster::broadcast(const void* input, void* output, std::size_t count, DTyp
     if (place_ != layout_.place_of(root)) return;
     parts_.rail->broadcast(input, output, whole.bytes, layout_.node_of(root), stream);
   };
+  Route::barrier(stream);
   along_rail(mark_of(kBroadcast, dtype, whole, root), stream, std::cref(cross));
   Route::broadcast(nullptr, output, count, dtype, layout_.place_of(root), {}, stream);
 }
 
 void Cluster::barrier(Stream stream) {
+  sentry_.follow(stream);
   Route::barrier(stream);
   along_rail(mark_of(kBarrier, DType::u8, {}, 0), stream, {});
   sentry_.seal(stream);

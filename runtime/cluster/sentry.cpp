@@ -16,7 +16,7 @@ constexpr int kThreads = 64;
 u64 read(u64& word) { return std::atomic_ref(word).load(); }
 
 Failure blaming(Failure::Kind kind, u32 rank) {
-  return {.kind = kind, .is_of_job = true, .call = rank};
+  return {.kind = kind, .is_of_job = true, .call = u32{kNobody} << 16 | rank};
 }
 
 }  // namespace
@@ -45,6 +45,17 @@ void Sentry::launch(RollArgs::Step step, const Roll& roll, Stream stream) {
       is_counted);
 }
 
+void Sentry::follow(Stream stream) {
+  // NCCL launches from threads of its own, for which that handle means another stream.
+  constexpr std::uintptr_t kPerThreadStream = 2;
+  if (reinterpret_cast<std::uintptr_t>(stream) == kPerThreadStream &&
+      !engine_.device->info().target.is_simulated) {
+    throw Error(ErrorCode::unsupported,
+                "a call across nodes cannot use the per-thread default stream");
+  }
+  engine_.sequencer.follow(kernel_, stream);
+}
+
 void Sentry::guard(const Roll& roll, Stream stream, const std::function<void()>& work) {
   launch(RollArgs::open, roll, stream);
   try {
@@ -61,6 +72,11 @@ void Sentry::check() {
   engine_.group.fail(*error_);
 }
 
+bool Sentry::is_busy() const {
+  const u64 closed = read(board_->closed);
+  return read(board_->opened) != closed;
+}
+
 Roll Sentry::current_roll() const {
   std::array<u64, sizeof(Roll) / sizeof(u64)> words{};
   for (std::size_t k = 0; k < words.size(); ++k) words[k] = read(board_->roll[k]);
@@ -68,7 +84,7 @@ Roll Sentry::current_roll() const {
 }
 
 Failure Sentry::judge() const {
-  if (read(board_->steps) % 2 == 0) return blaming(Failure::network, kNobody);
+  if (!is_busy()) return blaming(Failure::network, kNobody);
   if (read(board_->said.fingerprint) == Mark::kFailed) {
     return std::bit_cast<Failure>(read(board_->said.failure));
   }
@@ -106,17 +122,19 @@ void Sentry::watch(const std::stop_token& stop) {
   std::mutex sleep;
   std::condition_variable_any never;
   std::unique_lock lock(sleep);
-  u64 seen = 0;
-  Clock::time_point since;
+  u64 closed = 0;
+  Clock::time_point since = Clock::now();
   while (
       !never.wait_for(lock, stop, kLook, [&] { return stop.stop_requested() || has_given_up_; })) {
-    const u64 steps = read(board_->steps);
-    if (std::exchange(seen, steps) != steps) since = Clock::now();
-    if (steps % 2 == 0) continue;
+    const u64 closed_before = std::exchange(closed, read(board_->closed));
+    if (!is_busy() || closed != closed_before) {
+      since = Clock::now();
+      continue;
+    }
     for (Network* network : networks_) {
       if (const auto trouble = network->trouble()) give_up(trouble);
     }
-    const auto waited = Clock::now() - since;
+    const auto waited = Clock::now() - since - kLook;
     if (waited > patience + kSlowStart || (waited > patience && current_roll().is_patient == 0)) {
       give_up({});
     }

@@ -30,7 +30,7 @@ class Sentry {
 
   // The guard's kernels keep no order among streams, and neither do copies. These two go around
   // all.
-  void follow(Stream stream) { engine_.sequencer.follow(kernel_, stream); }
+  void follow(Stream stream);
   void seal(Stream stream) { launch(RollArgs::neither, {}, stream); }
 
   /// Throws if the networks have been aborted.
@@ -39,6 +39,7 @@ class Sentry {
  private:
   void launch(RollArgs::Step step, const Roll& roll, Stream stream);
   void watch(const std::stop_token& stop);
+  [[nodiscard]] bool is_busy() const;
   [[nodiscard]] Roll current_roll() const;
   [[nodiscard]] Failure judge() const;
   /// With no `trouble`, the deadline has passed.

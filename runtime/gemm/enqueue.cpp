@@ -118,6 +118,15 @@ void enqueue(Engine& engine, Op op, const void* input, const void* weight, void*
   }
 }
 
+Function method_of(Op op) {
+  // In the order of Op.
+  constexpr std::array kFunctions{&Communicator::gemm, &Communicator::all_gather_gemm,
+                                  &Communicator::gemm_reduce_scatter,
+                                  &Communicator::gemm_all_to_all, &Communicator::gemm_all_reduce};
+  if (operation(op).fusion == nullptr) refuse(operation(op), "it is no GEMM");
+  return kFunctions.at(static_cast<int>(op) - static_cast<int>(Op::gemm));
+}
+
 void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
   const Operation& description = operation(op);
   if (description.fusion == nullptr) refuse(description, "only a GEMM is prepared with a shape");
@@ -128,6 +137,7 @@ void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOp
   const Call call(description, largest, dtype, options, engine.route->world());
   bool needs_workspace = call.world > 1;
   if (engine.route->spans_nodes() && op != Op::gemm) {
+    engine.device->synchronize_all();  // Nothing else orders it after a graph's replay.
     load_across_nodes(engine, call, engine.side_queue().stream());
     engine.route->prepare(description.fusion->collective, call.output_dtype,
                           {.epilogue = reduces(call.op) ? call.epilogue_of_sum() : Epilogue{}});

@@ -1,8 +1,13 @@
-# Static, so that a program still starts on a host with another Boost, or none.
-set(Boost_USE_STATIC_LIBS ON)
-find_package(Boost 1.65 CONFIG REQUIRED COMPONENTS context)
-
-target_sources(jitccl PRIVATE
+target_sources(jitccl_runtime PRIVATE
   address_space.cpp backend.cpp block.cpp fiber.cpp machine.cpp module.cpp primitives.cpp
   scheduler.cpp weak_memory.cpp)
-target_link_libraries(jitccl PRIVATE Boost::context Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(jitccl_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# Static, so that a program still starts on a host with another Boost, or none.
+set(Boost_USE_STATIC_LIBS ON)
+find_package(Boost 1.65 CONFIG QUIET COMPONENTS context)
+if(TARGET Boost::context)
+  target_link_libraries(jitccl_runtime PRIVATE Boost::context)
+  set_source_files_properties(fiber.cpp TARGET_DIRECTORY jitccl_runtime
+                              PROPERTIES COMPILE_DEFINITIONS JITCCL_HAS_BOOST_CONTEXT)
+endif()

@@ -3,11 +3,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <boost/context/detail/fcontext.hpp>
 #include <cerrno>
 #include <cstring>
 
 #include "jit/files.hpp"
+#include "runtime/sim/context.hpp"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -15,10 +15,6 @@
 
 namespace jitccl::sim {
 namespace {
-
-// boost::context::fiber unwinds a stack that it drops, so this uses the switch beneath it. A
-// context there is the stack pointer of the side that is not running, with its registers above.
-namespace context = boost::context::detail;
 
 context::fcontext_t scheduler = nullptr;
 

@@ -8,23 +8,29 @@
 
 namespace jitccl {
 
-JITCCL_DEVICE u64 failure_in_job(u32 kind, u32 culprit) {
-  return u64{culprit} << 32 | 1U << 24 | kind;
+JITCCL_DEVICE u64 failure_in_job(u32 kind, u32 culprit, u32 opponent = kNobody) {
+  return u64{opponent} << 48 | u64{culprit} << 32 | 1U << 24 | kind;
+}
+
+JITCCL_DEVICE u64 failure_of_node(const RollArgs& args) {
+  return load_relaxed(&args.team.signals[args.team.rank]->failure);
 }
 
 /// A node that has failed sends nothing of use, and says why instead.
 JITCCL_DEVICE Mark own_mark(const RollArgs& args) {
-  const u64 word = load_relaxed(&args.team.signals[args.team.rank]->failure);
+  const u64 word = failure_of_node(args);
   if (word == 0)
     return {args.roll.said, failure_in_job(Failure::mismatch, args.names[args.team.rank])};
   const auto failure = bit_cast<Failure>(word);
   if (failure.is_of_job) return {Mark::kFailed, word};
   const u32 culprit = failure.culprit < args.node_size ? args.names[failure.culprit] : kNobody;
-  return {Mark::kFailed, failure_in_job(failure.kind, culprit)};
+  return {Mark::kFailed, failure_in_job(failure.kind, culprit, args.names[failure.reporter])};
 }
 
 JITCCL_DEVICE void open_roll(const RollArgs& args) {
   RollBoard& board = *args.board;
+  // The host has yet to judge the call that is stuck.
+  if (load_relaxed(&board.opened) != load_relaxed(&board.closed)) return;
   for (u32 k = thread_index(); k < args.roll.nodes; k += thread_count()) {
     store_relaxed(&board.heard[k].fingerprint, k == args.roll.own ? args.roll.expected : 0);
   }
@@ -48,8 +54,7 @@ JITCCL_DEVICE void close_roll(const RollArgs& args) {
     if (load_relaxed(&board.heard[k].fingerprint) == args.roll.expected) continue;
     failure = load_relaxed(&board.heard[k].failure);
   }
-  if (failure == 0 || load_relaxed(&args.team.signals[args.team.rank]->failure) != 0) return;
-  store_relaxed(args.team.host_failure, failure);
+  if (failure == 0 || failure_of_node(args) != 0) return;
 #pragma unroll 1
   for (u32 peer = 0; peer < args.node_size; ++peer) {
     store_relaxed(&args.team.signals[peer]->failure, failure);
@@ -64,8 +69,14 @@ JITCCL_KERNEL(64, 1) jitccl_roll_call(JITCCL_ARGS(jitccl::RollArgs) args) {
   if (args.step == RollArgs::open) jitccl::open_roll(args);
   if (args.step == RollArgs::close) jitccl::close_roll(args);
   jitccl::block_sync();
-  if (args.step != RollArgs::neither && jitccl::thread_index() == 0) {
-    jitccl::store_relaxed(&args.board->steps, jitccl::load_relaxed(&args.board->steps) + 1);
+  if (jitccl::thread_index() == 0) {
+    // A peer may have found it, and no other kernel of this call need follow to tell the host.
+    const jitccl::u64 failure = jitccl::failure_of_node(args);
+    if (failure != 0) jitccl::store_relaxed(args.team.host_failure, failure);
+    jitccl::u64* const count =
+        args.step == RollArgs::open ? &args.board->opened : &args.board->closed;
+    if (args.step != RollArgs::neither)
+      jitccl::store_relaxed(count, jitccl::load_relaxed(count) + 1);
   }
   jitccl::count_ended_block(args.team);
 }

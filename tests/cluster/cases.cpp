@@ -15,19 +15,28 @@ Matrix16 filled(std::size_t count, const std::function<double(std::size_t)>& val
   return words;
 }
 
-/// Calls until the failure has reached this rank.
-Error error_of_calls(Rank& rank, const Buffer& buffer, std::size_t count, DType dtype) {
+constexpr std::size_t kUsualCount = 48 * 1024;  ///< Beyond the low-latency kernels.
+
+void call(Rank& rank, const Buffer& buffer, Op op, std::size_t count, DType dtype) {
+  void* const input = buffer.data();
+  void* const output = static_cast<char*>(input) + buffer.size() / 2;
+  if (op == Op::all_reduce) rank.comm.all_reduce(input, output, count, dtype, rank.stream);
+  if (op == Op::reduce_scatter) rank.comm.reduce_scatter(input, output, count, dtype, rank.stream);
+  if (op == Op::all_gather)
+    rank.comm.all_gather(input, output, count / rank.world(), dtype, rank.stream);
+  if (op == Op::broadcast) rank.comm.broadcast(input, output, count, dtype, 0, rank.stream);
+}
+
+Error error_of_call(Rank& rank, const Buffer& buffer, Op op, std::size_t count, DType dtype) {
   return error_of([&] {
-    rank.comm.all_reduce(buffer.data(), buffer.data(), count, dtype, rank.stream);
+    call(rank, buffer, op, count, dtype);
     rank.comm.synchronize(rank.stream);
   });
 }
 
-Buffer warmed_up(Rank& rank) {
-  Buffer buffer = rank.comm.allocate(4096);
-  for (const DType dtype : {DType::i32, DType::f32}) {
-    rank.comm.all_reduce(buffer.data(), buffer.data(), 256, dtype, rank.stream);
-  }
+Buffer warmed_up(Rank& rank, Op op) {
+  Buffer buffer = rank.comm.allocate(8 * kUsualCount);
+  for (const DType dtype : {DType::i32, DType::f32}) call(rank, buffer, op, 48, dtype);
   rank.comm.synchronize(rank.stream);
   return buffer;
 }
@@ -152,25 +161,27 @@ void expect_composites(Rank& rank) {
         }).code() == ErrorCode::unsupported);
 }
 
-void expect_late_rank_named(Rank& rank) {
+void expect_late_rank_named(Rank& rank, Op op) {
   const int last = rank.world() - 1;
-  const Buffer buffer = warmed_up(rank);
+  const Buffer buffer = warmed_up(rank, op);
   if (rank.index() == last) return;
-  const Error error = error_of_calls(rank, buffer, 256, DType::i32);
+  const Error error = error_of_call(rank, buffer, op, kUsualCount, DType::i32);
   CHECK_MESSAGE(error.rank() == last, error.what());
   CHECK_MESSAGE(mentions(error, "rank " + std::to_string(last)), error.what());
   CHECK(error_of([&] { rank.comm.barrier(rank.stream); }).rank() == last);
 }
 
-void expect_other_call_named(Rank& rank, std::size_t count, DType dtype) {
-  // A whole node differs, so only the network can find out.
-  const int size = rank.comm.node_size();
-  const bool differs = rank.index() >= rank.world() - size;
-  const Buffer buffer = warmed_up(rank);
-  const Error error = differs ? error_of_calls(rank, buffer, count, dtype)
-                              : error_of_calls(rank, buffer, 256, DType::i32);
+void expect_other_call_named(Rank& rank, Op op, int first_to_differ, bool differs_in_count) {
+  const bool differs = rank.index() >= first_to_differ;
+  const Buffer buffer = warmed_up(rank, op);
+  const Error error = error_of_call(rank, buffer, op, differs && differs_in_count ? 480 : 240,
+                                    differs && !differs_in_count ? DType::f32 : DType::i32);
   CHECK_MESSAGE(error.code() == ErrorCode::mismatch, error.what());
-  CHECK((error.rank() >= rank.world() - size) != differs);
+  bool names_one = false;
+  for (int culprit = first_to_differ; culprit < rank.world(); ++culprit) {
+    names_one = names_one || mentions(error, "rank " + std::to_string(culprit));
+  }
+  CHECK_MESSAGE(names_one, error.what());
 }
 
 }  // namespace jitccl::test

@@ -17,7 +17,8 @@ void expect_one_sum(Rank& rank);
 void expect_composites(Rank& rank);
 
 // These two make the communicator fail, by the fault of the last rank or node.
-void expect_late_rank_named(Rank& rank);
-void expect_other_call_named(Rank& rank, std::size_t count, DType dtype);
+void expect_late_rank_named(Rank& rank, Op op);
+/// The ranks from `first_to_differ` on pass another count, or else another dtype.
+void expect_other_call_named(Rank& rank, Op op, int first_to_differ, bool differs_in_count);
 
 }  // namespace jitccl::test

@@ -72,14 +72,21 @@ TEST_CASE("large messages, float sums, epilogues, the norm and the GEMMs work ac
 }
 
 TEST_CASE("a late rank is named on every node") {
-  run_job(with_short_deadline(setup(0)), "aabbcc", expect_late_rank_named);
+  for (const auto& [nodes, op] :
+       {std::pair("aabbcc", Op::all_reduce), {"aabb", Op::all_gather}, {"aabb", Op::broadcast}}) {
+    run_job(with_short_deadline(setup(0)), nodes,
+            [which = op](Rank& rank) { expect_late_rank_named(rank, which); });
+  }
 }
 
-TEST_CASE("a node that passes another count or dtype is named") {
-  run_job(with_short_deadline(setup(0)), "aabb",
-          [](Rank& rank) { expect_other_call_named(rank, 256, DType::f32); });
-  run_job(with_short_deadline(setup(0)), "aabb",
-          [](Rank& rank) { expect_other_call_named(rank, 512, DType::i32); });
+TEST_CASE("a node or a rank that passes another count or dtype is named") {
+  const auto expect = [](Op op, int first, bool differs_in_count) {
+    run_job(with_short_deadline(setup(0)), "aabb",
+            [&](Rank& rank) { expect_other_call_named(rank, op, first, differs_in_count); });
+  };
+  expect(Op::reduce_scatter, 2, false);
+  expect(Op::all_reduce, 2, true);
+  expect(Op::all_reduce, 3, true);
 }
 
 TEST_CASE("no node times out while another loads its kernels") {

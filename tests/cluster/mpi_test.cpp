@@ -79,14 +79,31 @@ TEST_CASE("every operation works across nodes, eagerly and in graphs") {
 TEST_CASE("a late rank is named on every node") {
   NEEDS_DEVICE();
   Rank rank = join(kShort);
-  expect_late_rank_named(rank);
+  expect_late_rank_named(rank, Op::all_gather);
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+TEST_CASE("a late rank is no hang for calls on two streams") {
+  NEEDS_DEVICE();
+  Rank rank = join(kShort);
+  const auto other = rank.comm.make_stream();
+  if (rank.index() != rank.world() - 1) {
+    const Error error = error_of([&] {
+      rank.comm.barrier(rank.stream);
+      rank.comm.barrier(other.get());
+      rank.comm.synchronize(other.get());
+      rank.comm.synchronize(rank.stream);
+    });
+    CHECK_MESSAGE(error.code() == ErrorCode::timeout, error.what());
+    rank.engine.device->synchronize_all();
+  }
   MPI_Barrier(MPI_COMM_WORLD);
 }
 
 TEST_CASE("a node that passes another count is named") {
   NEEDS_DEVICE();
   Rank rank = join(kShort);
-  expect_other_call_named(rank, 512, DType::i32);
+  expect_other_call_named(rank, Op::reduce_scatter, rank.world() - rank.comm.node_size(), true);
   MPI_Barrier(MPI_COMM_WORLD);
 }
 

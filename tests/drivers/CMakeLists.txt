@@ -2,7 +2,7 @@ add_library(fake_hip_objects OBJECT fake_hip.cpp fake_hip_memory.cpp fake_hip_st
 target_compile_options(fake_hip_objects PRIVATE -O0)
 # It takes headers from these, and no code.
 target_include_directories(fake_hip_objects PRIVATE
-  $<TARGET_PROPERTY:jitccl,INCLUDE_DIRECTORIES>
+  $<TARGET_PROPERTY:jitccl_runtime,INCLUDE_DIRECTORIES>
   $<TARGET_PROPERTY:jitccl_test_support,INCLUDE_DIRECTORIES>)
 
 # A stand-in for the HIP runtime that lacks the symbols that match HIDDEN.
@@ -20,7 +20,7 @@ jitccl_test_program(test_drivers
   SOURCES fixture.cpp hip_test.cpp hip_fault_test.cpp hip_process_test.cpp hip_abi_test.cpp
           hip_tune_test.cpp cuda_abi_test.cpp cublas_abi_test.cpp nccl_abi_test.cpp
           ../tools/program.cpp
-  LIBRARIES jitccl_harness nlohmann_json::nlohmann_json)
+  LIBRARIES jitccl_harness jitccl_json)
 target_compile_definitions(test_drivers PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>"
                                                 JITCCL_DEVICE_DIR="${PROJECT_SOURCE_DIR}/runtime/device")
 add_dependencies(test_drivers jitccl_cli)

@@ -9,7 +9,7 @@ jitccl_test_program(test_runtime
           sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
           gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp
           nvshmem_test.cpp overlap_test.cpp timeline_test.cpp
-  LIBRARIES jitccl_device_test nlohmann_json::nlohmann_json)
+  LIBRARIES jitccl_device_test jitccl_json)
 
 jitccl_test(runtime test_runtime --test-suite=host)
 

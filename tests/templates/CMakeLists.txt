@@ -1,7 +1,7 @@
 # Checks of the machine code that the real compilers make of the templates.
 jitccl_test_program(templates_test
   SOURCES assembly_test.cpp gemm_test.cpp listing.cpp rules.cpp
-  LIBRARIES jitccl)
+  LIBRARIES jitccl_runtime)
 jitccl_test(templates templates_test --test-suite-exclude=gemm)
 jitccl_test(templates_gemm templates_test --test-suite=gemm)
 # The longest test starts first, so that no core idles at the end.

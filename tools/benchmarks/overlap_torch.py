@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory  # Defines torch.ops.symm_mem.
+
 from torch_timing import start_ranks, time_in_turns
 
 CALLS_IN_A_GRAPH = 4
@@ -16,7 +17,9 @@ def report(title: str, times: list[float]) -> None:
     if dist.get_rank() != 0:
         return
     for name, us in zip(("GEMM alone", "PyTorch's fused operation"), times, strict=True):
-        print(f"{title}, {dist.get_world_size()} ranks, {name:26} {us:7.0f} us {us / times[0]:5.2f}x")
+        print(
+            f"{title}, {dist.get_world_size()} ranks, {name:26} {us:7.0f} us {us / times[0]:5.2f}x"
+        )
 
 
 def time_gather(group: str, m: int, n: int, k: int) -> None:

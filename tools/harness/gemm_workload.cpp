@@ -7,6 +7,7 @@
 #include <numbers>
 #include <random>
 
+#include "runtime/gemm/enqueue.hpp"
 #include "runtime/gemm/operations.hpp"
 #include "templates/abi.cuh"
 #include "tools/harness/workload.hpp"
@@ -164,11 +165,7 @@ struct Model {
 
 void enqueue_gemm(Communicator& comm, Op op, const void* input, const void* weight, void* output,
                   GemmShape shape, DType dtype, Stream stream, const GemmOptions& options) {
-  constexpr std::array kCalls{&Communicator::gemm, &Communicator::all_gather_gemm,
-                              &Communicator::gemm_reduce_scatter, &Communicator::gemm_all_to_all,
-                              &Communicator::gemm_all_reduce};
-  const auto member = kCalls.at(static_cast<int>(op) - static_cast<int>(Op::gemm));
-  (comm.*member)(input, weight, output, shape, dtype, stream, options);
+  (comm.*gemm::method_of(op))(input, weight, output, shape, dtype, stream, options);
 }
 
 Workload gemm_workload(const Call& call, int rank, const Topology& topology) {

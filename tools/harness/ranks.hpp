@@ -13,7 +13,10 @@ namespace jitccl::harness {
 /// A communicator with a stream, and a way in to its engine.
 struct Rank {
   explicit Rank(const std::shared_ptr<Engine>& owner)
-      : engine(*owner), comm(owner), queue(engine.device->make_queue()), stream(queue->stream()) {}
+      : engine(*owner),
+        comm(EngineAccess::wrap(owner)),
+        queue(engine.device->make_queue()),
+        stream(queue->stream()) {}
 
   [[nodiscard]] int index() const { return comm.rank(); }
   [[nodiscard]] int world() const { return comm.world_size(); }

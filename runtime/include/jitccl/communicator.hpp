@@ -126,8 +126,6 @@ class Communicator {
   /// A name for `join` that nobody else has.
   static std::string unique_group();
 
-  /// For jitccl's own tools.
-  explicit Communicator(std::shared_ptr<Engine> engine);
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
   /// Waits for the work on the device. Graphs that captured its calls must not be replayed after.
@@ -250,6 +248,8 @@ class Communicator {
   void check();
 
  private:
+  friend struct EngineAccess;
+  explicit Communicator(std::shared_ptr<Engine> engine);
   [[nodiscard]] Engine& engine() const;
 
   std::shared_ptr<Engine> engine_;

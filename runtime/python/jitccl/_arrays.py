@@ -1,0 +1,106 @@
+"""What differs between PyTorch's tensors and NumPy's arrays. Neither is imported unasked."""
+
+import importlib
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import ArgumentError
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, (torch.Tensor, torch.dtype))
+
+
+def _numpy() -> Any:
+    return importlib.import_module("numpy")
+
+
+def _shape_of(role: str, value: Any) -> list[int]:
+    if not hasattr(value, "__dlpack__"):
+        kind = type(value).__name__
+        raise TypeError(f"{role} must be a PyTorch tensor or a NumPy array, not {kind}")
+    return list(value.shape)
+
+
+def check_are_writable(outputs: tuple[Any, ...]) -> None:
+    for output in outputs:
+        if hasattr(output, "flags") and not output.flags.writeable:
+            raise ArgumentError("an array to write into is read-only")
+
+
+def exported(value: Any) -> Any:
+    """What the core takes for an argument."""
+    return sys.modules["torch"].utils.dlpack.to_dlpack(value) if is_torch(value) else value
+
+
+def count(value: Any) -> int:
+    return math.prod(value.shape)
+
+
+def usual_dtype() -> Any:
+    return sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else "float32"
+
+
+def dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, str) or is_torch(dtype):
+        return str(dtype).removeprefix("torch.").removesuffix("uz")
+    return str(_numpy().dtype(dtype).name)
+
+
+def item_size(dtype: Any) -> int:
+    return int((dtype if is_torch(dtype) else _numpy().dtype(dtype)).itemsize)
+
+
+def view(memory: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """Some bytes of the core's as a tensor or an array, by the kind of `dtype`."""
+    library = sys.modules["torch"] if is_torch(dtype) else _numpy()
+    return library.from_dlpack(memory).view(dtype).reshape(shape)
+
+
+def _resized(shape: list[int], dim: int, times: int, over: int) -> list[int]:
+    """The core refuses a dimension that does not exist or divide, so this need not."""
+    if times == over:
+        return shape
+    shape = shape or [1]
+    if -len(shape) <= dim < len(shape):
+        shape[dim] = shape[dim] * times // over
+    return shape
+
+
+def _empty(like: Any, shape: list[int], dtype: Any) -> Any:
+    return like.new_empty(shape, dtype=dtype) if is_torch(like) else _numpy().empty(shape, dtype)
+
+
+def empty_like(input: Any, dim: int = 0, times: int = 1, over: int = 1) -> Any:
+    """With the extent of `dim` scaled."""
+    return _empty(input, _resized(_shape_of("input", input), dim, times, over), input.dtype)
+
+
+def is_transposed(layout: str) -> bool:
+    return layout.lower() in ("kn", "kxn")
+
+
+def empty_product(input: Any, weight: Any, layout: str, times: int = 1, over: int = 1) -> Any:
+    """With the extent of dimension 0 scaled."""
+    rows, matrix = _shape_of("input", input)[:-1], _shape_of("weight", weight)
+    columns = matrix[-1:] if is_transposed(layout) else matrix[:1]
+    is_fp8 = is_torch(input) and input.dtype.itemsize == 1
+    dtype = sys.modules["torch"].bfloat16 if is_fp8 else input.dtype
+    return _empty(input, [*_resized(rows, 0, times, over), *columns], dtype)
+
+
+def activate(tensor: Any, activation: str) -> Any:
+    """An activation that autograd can follow."""
+    functional = sys.modules["torch"].nn.functional
+    if activation == "none":
+        return tensor
+    if activation == "silu":
+        return functional.silu(tensor)
+    if activation in ("gelu", "gelu_tanh"):
+        return functional.gelu(tensor, approximate="none" if activation == "gelu" else "tanh")
+    raise ArgumentError(
+        f"unknown activation '{activation}'. Valid values: none, gelu, gelu_tanh, silu"
+    )

@@ -1,0 +1,212 @@
+"""A communicator apart from its operations: how it starts and ends, and its memory."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _arrays, _core
+from .errors import ArgumentError
+
+if TYPE_CHECKING:
+    from typing import Self, Unpack
+
+    from ._operators import Rank
+
+
+class Options(TypedDict, total=False):
+    """As in communicator.hpp. What is left out comes from the JITCCL_* variables."""
+
+    device: str
+    device_index: int
+    transport: str
+    workspace_bytes: int
+    timeout: float
+    """In seconds."""
+    max_blocks: int
+    tuning_file: str | PathLike[str]
+    node: str
+    trace: bool
+
+
+def _read(options: Options) -> _core.Options:
+    for name in options.keys() - Options.__annotations__.keys():
+        raise TypeError(
+            f"unknown option '{name}'. Valid ones: {', '.join(Options.__annotations__)}"
+        )
+    torch = sys.modules.get("torch")
+    # PyTorch may have chosen its device with no context that would show it.
+    if "device_index" not in options and torch is not None and torch.cuda.is_initialized():
+        options = {**options, "device_index": torch.cuda.current_device()}
+    return _core.Options(**options)
+
+
+class Member:
+    rank: int
+    world_size: int
+    node_size: int
+    device_name: str
+    transport: str
+
+    def __init__(self, core: _core.Core) -> None:
+        """Use one of the class methods."""
+        self._core = core
+        *facts, self._device_index = core.describe()
+        self.rank, self.world_size, self.node_size, self.device_name, self.transport = facts  # type: ignore[assignment]
+        self._torch_rank: Rank | None = None
+        # torch.compile cannot import, so this may not wait for the first call.
+        if "torch" in sys.modules:
+            self._for_torch()
+
+    @classmethod
+    def from_process_group(cls, group: Any = None, **options: Unpack[Options]) -> Self:
+        """Joins the ranks of a gloo or NCCL group, by default the world, on any hosts."""
+        import torch
+        import torch.distributed as dist
+
+        if not dist.is_initialized() or dist.get_rank(group) < 0:
+            raise ArgumentError("from_process_group needs a group that this process belongs to")
+        world = dist.get_world_size(group)
+        device = torch.device("cpu")
+        if "gloo" not in str(dist.get_backend(group)) and "cpu:" not in dist.get_backend_config(
+            group
+        ):
+            device = torch.device("cuda", options.get("device_index", torch.cuda.current_device()))
+
+        def all_gather(mine: bytes) -> bytes:
+            # gloo writes on a thread of its own, which may not touch inference tensors.
+            with torch.inference_mode(False):
+                own = torch.tensor(list(mine), dtype=torch.uint8, device=device)
+                parts = [torch.empty_like(own) for _ in range(world)]
+                dist.all_gather(parts, own, group)
+                return bytes(torch.cat(parts).tolist())
+
+        return cls.from_all_gather(dist.get_rank(group), world, all_gather, **options)
+
+    @classmethod
+    def from_env(cls, **options: Unpack[Options]) -> Self:
+        """Joins the other processes that torchrun, mpirun or srun started on this host."""
+        return cls(_core.Core.from_env(_read(options)))
+
+    @classmethod
+    def from_all_gather(
+        cls,
+        rank: int,
+        world_size: int,
+        all_gather: Callable[[bytes], bytes],
+        **options: Unpack[Options],
+    ) -> Self:
+        """`all_gather` takes this rank's bytes, and returns those of all ranks joined."""
+        return cls(_core.Core.from_all_gather(rank, world_size, all_gather, _read(options)))
+
+    @classmethod
+    def join(cls, group: str, rank: int, world_size: int, **options: Unpack[Options]) -> Self:
+        """Joins the threads or processes of this user that give the same `group`."""
+        return cls(_core.Core.join(group, rank, world_size, _read(options)))
+
+    @staticmethod
+    def unique_group() -> str:
+        """A name for `join` that nobody else has."""
+        return _core.unique_group()
+
+    def close(self) -> None:
+        """Waits for the work on the device. Tensors from `empty` stay valid."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def device(self) -> str:
+        """Where tensors have to be: "cuda:0", or "cpu" on the simulator."""
+        return "cpu" if self._device_index < 0 else f"cuda:{self._device_index}"
+
+    def empty(self, *shape: int | Sequence[int], dtype: Any = None) -> Any:
+        """Collective: a registered tensor, which peers reach with no copy.
+
+        With a NumPy dtype it is an array. Its memory goes back once all ranks have dropped it.
+        """
+        given: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        extents = [operator.index(extent) for extent in given]
+        dtype = _arrays.usual_dtype() if dtype is None else dtype
+        size = math.prod(extents) * _arrays.item_size(dtype)
+        if min(extents, default=0) < 0 or size >= 2**63:
+            raise ArgumentError(f"empty: {tuple(extents)} is not the shape of any tensor")
+        if self._device_index >= 0 and not _arrays.is_torch(dtype):
+            raise ArgumentError("empty: a NumPy array cannot be on a GPU; give a PyTorch dtype")
+        return _arrays.view(self._core.allocate(size), extents, dtype)
+
+    def register(self, tensor: Any) -> Any:
+        """Collective: the same memory as a registered tensor, for as long as the result is kept.
+
+        Memory that peers cannot map stays plain, and works all the same.
+        """
+        memory = self._core.register(_arrays.exported(tensor))
+        return _arrays.view(memory, tensor.shape, tensor.dtype)
+
+    def reclaim(self) -> None:
+        """Collective: gives back what all ranks have dropped. `empty` does so too."""
+        self._core.reclaim()
+
+    def prepare(
+        self,
+        operation: str,
+        dtype: Any,
+        *,
+        op: str = "sum",
+        shape: tuple[int, int, int] | None = None,
+    ) -> None:
+        """Collective: loads an operation's kernels, and for a GEMM makes room for (m, n, k)."""
+        self._core.prepare(operation, _arrays.dtype_name(dtype), op, shape)
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, then checks."""
+        self._core.synchronize(0 if self._torch_rank is None else self._torch_rank.stream())
+
+    def check(self) -> None:
+        """Raises if a rank was late, gone or in disagreement. Does not wait for the device."""
+        self._core.check()
+
+    def counters(self) -> dict[str, int]:
+        """What this rank has done to get its kernels."""
+        names = ("compiles", "cache_hits", "damaged_entries", "failed_stores")
+        return dict(zip(names, self._core.counters(), strict=True))
+
+    def write_trace(self, path: str | PathLike[str]) -> str:
+        """Collective, with `trace=True`: writes a Perfetto trace, and returns a summary."""
+        return self._core.write_trace(path)
+
+    def _for_torch(self) -> Rank:
+        if self._torch_rank is None:
+            from ._operators import Rank
+
+            self._torch_rank = Rank(self._core, self.world_size, self._device_index)
+        return self._torch_rank
+
+    def _is_watched(self, input: Any) -> bool:
+        """Whether autograd or a compiler has to see a call that returns a new tensor."""
+        return _arrays.is_torch(input) and self._for_torch().is_watched(input)
+
+    def _needs_gradient(self, *tensors: Any) -> bool:
+        return _arrays.is_torch(tensors[0]) and self._for_torch().needs_gradient(tensors)
+
+    def _returning(self, name: str, *arguments: Any) -> Any:
+        return self._for_torch().returning(name, arguments)
+
+    def _run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        if self._torch_rank is not None or "torch" in sys.modules:
+            self._for_torch().run(name, arguments, outputs)
+        else:
+            _arrays.check_are_writable(outputs)
+            getattr(self._core, name)(0, *arguments)
+
+    def _overlap(self, name: str, *arguments: Any) -> None:
+        stream = self._for_torch().stream() if "torch" in sys.modules else 0
+        getattr(self._core, f"overlap_{name}")(stream, *map(_arrays.exported, arguments))

@@ -1,0 +1,259 @@
+"""The operations as torch.library operators, for torch.compile and autograd.
+
+Every operation has `jitccl::NAME_out`, which writes into its arguments. It also takes its
+communicator's token as if to write it, so a compiler neither drops nor reorders these calls. The
+operations with a gradient also have `jitccl::NAME`, which returns new tensors.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from . import _arrays, _core
+from .errors import ArgumentError
+
+
+class Rank:
+    """What an operator needs of a communicator."""
+
+    def __init__(self, core: _core.Core, world_size: int, device_index: int) -> None:
+        self.core = core
+        self.world_size = world_size
+        self.device_index = device_index
+        self.number = next(_numbers)
+        with torch.inference_mode(False):
+            self.token = torch.empty(1, device="cpu" if device_index < 0 else device_index)
+        _ranks[self.number] = self
+
+    def stream(self) -> int:
+        index = self.device_index
+        # torch.cuda.current_stream takes longer than a launch.
+        return 0 if index < 0 else int(torch._C._cuda_getCurrentRawStream(index))
+
+    def enqueue(self, name: str, *arguments: Any) -> None:
+        exported = [to_dlpack(it) if isinstance(it, Tensor) else it for it in arguments]
+        getattr(self.core, name)(self.stream(), *exported)
+
+    @staticmethod
+    def needs_gradient(arguments: tuple[Any, ...]) -> bool:
+        if torch.is_grad_enabled():
+            for it in arguments:
+                if isinstance(it, Tensor) and it.requires_grad:
+                    return True
+        return False
+
+    def is_watched(self, input: Tensor) -> bool:
+        return self.needs_gradient((input,)) or _is_traced()
+
+    def returning(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        return getattr(torch.ops.jitccl, name)(self.number, *arguments)
+
+    def run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        if self.needs_gradient(arguments):
+            raise ArgumentError(
+                f"{name}: a tensor requires a gradient, but this call has none. "
+                "docs/python.md lists those that have; otherwise use torch.no_grad()"
+            )
+        if _is_traced():
+            getattr(torch.ops.jitccl, f"{name}_out")(self.number, self.token, *arguments)
+            return
+        for output in outputs:
+            if isinstance(output, Tensor):
+                # So autograd notices if it has saved the old values.
+                torch.autograd.graph.increment_version(output)
+            elif output is not None:
+                _arrays.check_are_writable((output,))
+        self.enqueue(name, *arguments)
+
+
+_numbers = itertools.count()
+_ranks: weakref.WeakValueDictionary[int, Rank] = weakref.WeakValueDictionary()
+
+
+def _rank(number: int) -> Rank:
+    if number not in _ranks:
+        raise ArgumentError("the communicator of this graph no longer exists")
+    return _ranks[number]
+
+
+def _is_traced() -> bool:
+    """Whether a compiler or a dispatch mode has to see the call, which is slower."""
+    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack())
+
+
+_GEMM = (
+    "Tensor input, Tensor(a!) out, Tensor weight, Tensor? bias, str activation, str layout, "
+    "Tensor? input_scale, Tensor? weight_scale, Tensor(b!)? gathered"
+)
+_PARAMETERS = {
+    "all_reduce": "Tensor input, Tensor(a!) out, str op",
+    "all_gather": "Tensor input, Tensor(a!) out, int dim",
+    "reduce_scatter": "Tensor input, Tensor(a!) out, str op, int dim",
+    "all_to_all": "Tensor input, Tensor(a!) out, int dim",
+    "broadcast": "Tensor input, Tensor(a!) out, int root",
+    "send_recv": "Tensor? input, int to, Tensor(a!)? out, int source",
+    "barrier": "",
+    "all_reduce_rmsnorm": (
+        "Tensor input, Tensor(a!)? out, Tensor weight, Tensor? residual, Tensor(b!)? residual_out, "
+        "float eps, bool one_plus_weight, Tensor(c!)? fp8_out, Tensor? static_scale, "
+        "Tensor(d!)? token_scales"
+    ),
+    "gemm": _GEMM,
+    "all_gather_gemm": _GEMM,
+    "gemm_reduce_scatter": _GEMM,
+    "gemm_all_to_all": _GEMM,
+    "gemm_all_reduce": _GEMM,
+}
+
+_library = torch.library.Library("jitccl", "DEF")
+
+
+def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    # Without the tag, Inductor may hand over a tensor in a layout of its own choice.
+    _library.define(
+        name + schema, tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
+    )
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"jitccl::{name}", fake, lib=_library)
+
+
+def _define_writing(name: str, parameters: str) -> None:
+    def run(comm: int, _token: Tensor, *arguments: Any) -> None:
+        _rank(comm).enqueue(name, *arguments)
+
+    schema = ", ".join(filter(None, ["int comm, Tensor(z!) token", parameters]))
+    _define(f"{name}_out", f"({schema}) -> ()", run, lambda *_: None)
+
+
+def _define_returning(
+    name: str,
+    schema: str,
+    outputs: Callable[..., Any],
+    arguments: Callable[..., tuple[Any, ...]],
+    gradients: Callable[..., tuple[Any, ...]],
+) -> None:
+    """`outputs(world, *inputs)` allocates the result, and `arguments(result, *inputs)` lists the
+    core's. `gradients(ctx, *grads)` finds what is no tensor in `ctx.options`."""
+
+    def fake(comm: int, *inputs: Any) -> Any:
+        return outputs(_rank(comm).world_size, *inputs)
+
+    def run(comm: int, *inputs: Any) -> Any:
+        result = fake(comm, *inputs)
+        _rank(comm).enqueue(name, *arguments(result, *inputs))
+        return result
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.options = [it for it in inputs if isinstance(it, int | str)]
+        if name == "all_gather_gemm":
+            ctx.mark_non_differentiable(output[1])
+        if "gemm" in name:
+            ctx.save_for_backward(output[1] if name == "all_gather_gemm" else inputs[1], inputs[2])
+
+    _define(name, schema, run, fake)
+    torch.library.register_autograd(f"jitccl::{name}", gradients, setup_context=save, lib=_library)
+
+
+def _check_is_linear(op: str) -> None:
+    if op.lower() not in ("sum", "add", "avg", "average", "mean"):
+        raise ArgumentError(f"a reduction by {op} has no gradient")
+
+
+def _all_reduce_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    comm, op = ctx.options
+    _check_is_linear(op)
+    return None, torch.ops.jitccl.all_reduce(comm, grad.contiguous(), op), None
+
+
+def _all_gather_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    comm, dim = ctx.options
+    return None, torch.ops.jitccl.reduce_scatter(comm, grad.contiguous(), "sum", dim), None
+
+
+def _reduce_scatter_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    comm, op, dim = ctx.options
+    _check_is_linear(op)
+    share = grad if op.lower() in ("sum", "add") else grad / _rank(comm).world_size
+    return None, torch.ops.jitccl.all_gather(comm, share.contiguous(), dim), None, None
+
+
+def _other(layout: str) -> str:
+    return "nk" if _arrays.is_transposed(layout) else "kn"
+
+
+def _weight_gradients(ctx: Any, whole_grad: Tensor, own_grad: Tensor) -> tuple[Any, ...]:
+    """Of the weight, the bias and the layout."""
+    rows = ctx.saved_tensors[0].flatten(0, -2)
+    grads = whole_grad.flatten(0, -2)
+    first, second = (rows, grads) if _arrays.is_transposed(ctx.options[1]) else (grads, rows)
+    needs_weight, needs_bias = ctx.needs_input_grad[2:4]
+    return (
+        first.t() @ second if needs_weight else None,
+        own_grad.flatten(0, -2).sum(0) if needs_bias else None,
+        None,
+    )
+
+
+def _all_gather_gemm_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    comm, layout = ctx.options
+    grad, weight = grad.contiguous(), ctx.saved_tensors[1]
+    of_input = None
+    if ctx.needs_input_grad[1]:
+        of_input = torch.ops.jitccl.gemm_reduce_scatter(comm, grad, weight, None, _other(layout))
+    return None, of_input, *_weight_gradients(ctx, grad, grad)
+
+
+def _gemm_reduce_scatter_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    comm, layout = ctx.options
+    grad, weight = grad.contiguous(), ctx.saved_tensors[1]
+    of_input, whole = torch.ops.jitccl.all_gather_gemm(comm, grad, weight, None, _other(layout))
+    return None, of_input, *_weight_gradients(ctx, whole, grad)
+
+
+def _gathering_outputs(world: int, x: Tensor, weight: Tensor, _: Any, layout: str) -> Any:
+    return _arrays.empty_product(x, weight, layout, world), _arrays.empty_like(x, times=world)
+
+
+for _name, _parameters in _PARAMETERS.items():
+    _define_writing(_name, _parameters)
+
+_define_returning(
+    "all_reduce",
+    "(int comm, Tensor input, str op) -> Tensor",
+    lambda world, x, op: _arrays.empty_like(x),
+    lambda out, x, op: (x, out, op),
+    _all_reduce_gradients,
+)
+_define_returning(
+    "all_gather",
+    "(int comm, Tensor input, int dim) -> Tensor",
+    lambda world, x, dim: _arrays.empty_like(x, dim, times=world),
+    lambda out, x, dim: (x, out, dim),
+    _all_gather_gradients,
+)
+_define_returning(
+    "reduce_scatter",
+    "(int comm, Tensor input, str op, int dim) -> Tensor",
+    lambda world, x, op, dim: _arrays.empty_like(x, dim, over=world),
+    lambda out, x, op, dim: (x, out, op, dim),
+    _reduce_scatter_gradients,
+)
+_define_returning(
+    "all_gather_gemm",
+    "(int comm, Tensor input, Tensor weight, Tensor? bias, str layout) -> (Tensor, Tensor)",
+    _gathering_outputs,
+    lambda outs, x, w, bias, layout: (x, outs[0], w, bias, "none", layout, None, None, outs[1]),
+    _all_gather_gemm_gradients,
+)
+_define_returning(
+    "gemm_reduce_scatter",
+    "(int comm, Tensor input, Tensor weight, Tensor? bias, str layout) -> Tensor",
+    lambda world, x, w, bias, layout: _arrays.empty_product(x, w, layout, over=world),
+    lambda out, x, w, bias, layout: (x, out, w, bias, "none", layout, None, None, None),
+    _gemm_reduce_scatter_gradients,
+)

@@ -1,0 +1,221 @@
+"""The operations on tensors. docs/python.md is the manual."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from . import _arrays
+from ._member import Member
+
+T = TypeVar("T")
+"""A PyTorch tensor, or on the simulator also a NumPy array."""
+
+
+class Chunk(NamedTuple):
+    """A block of the caller's product, which a callback is to enqueue on the current stream."""
+
+    multiprocessors: int
+    """What the work should keep to, so that the communication finds room beside it."""
+    rows: slice
+    columns: slice
+    tensor: Any
+    """After an all-gather, these rows of the input. Before a reduce-scatter, the block's place."""
+
+
+class Communicator(Member):
+    """One rank of a group. All ranks make the same calls in the same order.
+
+    An operation runs on the current stream. It writes into `out` and returns that, or else returns
+    a new tensor. Only the latter has a gradient.
+    """
+
+    def all_reduce(self, input: T, out: T | None = None, *, op: str = "sum") -> T:
+        """The `sum`, `avg`, `max` or `min` of all ranks' inputs. `out` may be `input`."""
+        if out is None:
+            if self._is_watched(input):
+                return self._returning("all_reduce", input, op)  # type: ignore[no-any-return]
+            out = _arrays.empty_like(input)
+        self._run("all_reduce", (input, out, op), (out,))
+        return out
+
+    def all_gather(self, input: T, out: T | None = None, *, dim: int = 0) -> T:
+        """All inputs, joined along `dim` in rank order."""
+        if out is None:
+            if self._is_watched(input):
+                return self._returning("all_gather", input, dim)  # type: ignore[no-any-return]
+            out = _arrays.empty_like(input, dim, times=self.world_size)
+        self._run("all_gather", (input, out, dim), (out,))
+        return out
+
+    def reduce_scatter(self, input: T, out: T | None = None, *, op: str = "sum", dim: int = 0) -> T:
+        """This rank's part of the reduction, split evenly along `dim`."""
+        if out is None:
+            if self._is_watched(input):
+                return self._returning("reduce_scatter", input, op, dim)  # type: ignore[no-any-return]
+            out = _arrays.empty_like(input, dim, over=self.world_size)
+        self._run("reduce_scatter", (input, out, op, dim), (out,))
+        return out
+
+    def all_to_all(self, input: T, out: T | None = None, *, dim: int = 0) -> T:
+        """Part p along `dim` is this rank's part of rank p's input."""
+        out = _arrays.empty_like(input) if out is None else out
+        self._run("all_to_all", (input, out, dim), (out,))
+        return out
+
+    def broadcast(self, input: T, out: T | None = None, *, root: int = 0) -> T:
+        """The root's input. `out` may be `input`."""
+        out = _arrays.empty_like(input) if out is None else out
+        self._run("broadcast", (input, out, root), (out,))
+        return out
+
+    def send(self, input: Any, to: int) -> None:
+        """Holds the stream until the receive has started; in a circle, use `send_recv`."""
+        self._run("send_recv", (input, to, None, -1), ())
+
+    def recv(self, out: T, source: int) -> T:
+        self._run("send_recv", (None, -1, out, source), (out,))
+        return out
+
+    def send_recv(self, input: T, out: T | None = None, *, to: int, source: int) -> T:
+        out = _arrays.empty_like(input) if out is None else out
+        self._run("send_recv", (input, to, out, source), (out,))
+        return out
+
+    def barrier(self) -> None:
+        """Holds the stream, not the host, until every rank's stream has come to its barrier."""
+        self._run("barrier", (), ())
+
+    def all_reduce_rmsnorm(
+        self,
+        input: T,
+        weight: T,
+        out: T | None = None,
+        *,
+        residual: T | None = None,
+        residual_out: T | None = None,
+        eps: float = 1e-6,
+        one_plus_weight: bool = False,
+        fp8_out: T | None = None,
+        static_scale: T | None = None,
+        token_scales: T | None = None,
+    ) -> T:
+        """RMSNorm over the last dimension of the sum plus `residual`."""
+        out = _arrays.empty_like(input) if out is None else out
+        norm = (weight, residual, residual_out, eps, one_plus_weight)
+        arguments = (input, out, *norm, fp8_out, static_scale, token_scales)
+        self._run("all_reduce_rmsnorm", arguments, (out, residual_out, fp8_out, token_scales))
+        return out
+
+    @property
+    def gemm(self) -> Gemm:
+        """input x weight. No other rank takes part."""
+        return Gemm(self, "gemm")
+
+    @property
+    def all_gather_gemm(self) -> Gemm:
+        """The product of all ranks' inputs, joined along dimension 0."""
+        return Gemm(self, "all_gather_gemm", times=self.world_size)
+
+    @property
+    def gemm_reduce_scatter(self) -> Gemm:
+        """This rank's part, along dimension 0, of the sum of all products."""
+        return Gemm(self, "gemm_reduce_scatter", over=self.world_size)
+
+    @property
+    def gemm_all_to_all(self) -> Gemm:
+        """This rank's rows of each rank's product, in rank order."""
+        return Gemm(self, "gemm_all_to_all")
+
+    @property
+    def gemm_all_reduce(self) -> Gemm:
+        """The sum of all products."""
+        return Gemm(self, "gemm_all_reduce")
+
+    def overlap_all_gather(
+        self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
+    ) -> T:
+        """`all_gather`, beside `work` that touches neither tensor."""
+        self._overlap("all_gather", input, out, lambda *_: work(), multiprocessors)
+        return out
+
+    def overlap_reduce_scatter(
+        self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
+    ) -> T:
+        """The same for a `reduce_scatter` that sums."""
+        self._overlap("reduce_scatter", input, out, lambda *_: work(), multiprocessors)
+        return out
+
+    def overlap_all_gather_gemm(self, input: T, gathered: T, gemm: Callable[[Chunk], object]) -> T:
+        """Has `gemm` multiply each rank's rows while the next arrive."""
+        source: Any = input
+        whole: Any = gathered
+
+        def multiply(budget: int, first: int, count: int, *_: object) -> None:
+            rows = slice(first, first + count)
+            # The own rows may not have reached `gathered` yet.
+            is_own = count * self.world_size * source.shape[-1] == _arrays.count(whole)
+            is_own = is_own and first == self.rank * count
+            width = source.shape[-1]
+            tensor = source.reshape(-1, width) if is_own else whole.reshape(-1, width)[rows]
+            gemm(Chunk(budget, rows, slice(None), tensor))
+
+        self._overlap("all_gather_gemm", input, gathered, multiply)
+        return gathered
+
+    def overlap_gemm_reduce_scatter(
+        self,
+        out: T,
+        gemm: Callable[[Chunk], object],
+        *,
+        schedule: str = "ring",
+        chunks: int = 4,
+        multiprocessors: int = 16,
+    ) -> T:
+        """Has `gemm` make the product in chunks. `out` takes this rank's rows of the sum."""
+        like: Any = out
+
+        def multiply(budget: int, row: int, rows: int, column: int, columns: int, to: Any) -> None:
+            block = _arrays.view(to, (rows, columns), like.dtype)
+            gemm(Chunk(budget, slice(row, row + rows), slice(column, column + columns), block))
+
+        self._overlap("gemm_reduce_scatter", out, multiply, schedule, chunks, multiprocessors)
+        return out
+
+
+class Gemm:
+    """One of a communicator's GEMM operations, to be called."""
+
+    def __init__(self, comm: Communicator, name: str, times: int = 1, over: int = 1) -> None:
+        self._comm = comm
+        self._name = name
+        self._times = times
+        self._over = over
+
+    def __call__(
+        self,
+        input: T,
+        weight: T,
+        out: T | None = None,
+        *,
+        bias: T | None = None,
+        activation: str = "none",
+        layout: str = "nk",
+        input_scale: T | None = None,
+        weight_scale: T | None = None,
+        gathered: T | None = None,
+    ) -> T:
+        """`weight` is stored `nk`, as `torch.nn.Linear` has it, or `kn`. fp8 gives bf16 unless
+        `out` is f16."""
+        comm = self._comm
+        if out is None:
+            is_plain = input_scale is None and weight_scale is None and gathered is None
+            has_gradient = self._name in ("all_gather_gemm", "gemm_reduce_scatter")
+            if is_plain and has_gradient and comm._needs_gradient(input, weight, bias):
+                product = comm._returning(self._name, input, weight, bias, layout)
+                product = product[0] if self._name == "all_gather_gemm" else product
+                return _arrays.activate(product, activation)  # type: ignore[no-any-return]
+            out = _arrays.empty_product(input, weight, layout, self._times, self._over)
+        options = (bias, activation, layout, input_scale, weight_scale, gathered)
+        comm._run(self._name, (input, out, weight, *options), (out, gathered))
+        return out

@@ -1,0 +1,163 @@
+// jitccl._core: communicators and their memory. The package's Python files are its only callers.
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+#include <cstring>
+#include <jitccl/error.hpp>
+
+#include "runtime/engine.hpp"
+#include "runtime/ops/names.hpp"
+#include "runtime/python/operations.hpp"
+#include "runtime/python/tensor.hpp"
+
+namespace jitccl::python {
+namespace {
+
+namespace nb = nanobind;
+using Text = std::string_view;
+using std::optional;
+
+/// Raises one of jitccl.errors. A message may quote a path that is not UTF-8.
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object raised = nb::module_::import_("jitccl.errors")
+                                  .attr("from_core")(nb::bytes(error.what()),
+                                                     static_cast<int>(error.code()), error.rank());
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  }
+}
+
+void make_options(Options* self, optional<std::string> device, optional<int> device_index,
+                  optional<Text> transport, optional<std::size_t> workspace_bytes,
+                  optional<double> timeout, optional<int> max_blocks,
+                  optional<std::filesystem::path> tuning_file, optional<std::string> node,
+                  bool trace) {
+  Options options{.device = std::move(device),
+                  .device_index = device_index,
+                  .workspace_bytes = workspace_bytes,
+                  .max_blocks = max_blocks,
+                  .tuning_file = std::move(tuning_file),
+                  .node = std::move(node),
+                  .trace = trace};
+  if (transport) options.transport = parse_transport(*transport);
+  // What is out of range stays so, for the library to refuse.
+  constexpr double kTooLong = 1e12;
+  if (timeout)
+    options.timeout = std::chrono::milliseconds(
+        *timeout > 0 ? std::llround(std::min(*timeout, kTooLong) * 1000) : 0);
+  new (self) Options(std::move(options));
+}
+
+template <class Make>
+Core made(Make make) {
+  const nb::gil_scoped_release released;
+  return Core(make());
+}
+
+/// `all_gather` takes this rank's bytes, and returns those of all ranks joined.
+Core from_all_gather(int rank, int world, const nb::callable& all_gather, const Options& options) {
+  const auto gather = [&](const void* mine, void* all, std::size_t bytes) {
+    const nb::gil_scoped_acquire held;
+    const auto joined = nb::cast<nb::bytes>(all_gather(nb::bytes(mine, bytes)));
+    if (joined.size() != bytes * world) {
+      throw Error(ErrorCode::invalid_argument,
+                  "the all-gather callback must return every rank's bytes");
+    }
+    std::memcpy(all, joined.data(), joined.size());
+  };
+  return made([&] { return Communicator::from_all_gather(rank, world, gather, options); });
+}
+
+/// The result holds the buffer, and the tensor whose memory that is, if any.
+Bytes held_bytes(const Core& core, const Input& lender,
+                 const std::function<Buffer(Communicator&)>& make) {
+  using Held = std::pair<Input, Buffer>;
+  auto* const held = new Held(lender, Buffer());
+  const nb::capsule owner(held, [](void* it) noexcept { delete static_cast<Held*>(it); });
+  return core.use([&](Communicator& comm) {
+    held->second = make(comm);
+    const nb::gil_scoped_acquire again;
+    return bytes_at(comm, held->second.data(), held->second.size(), owner);
+  });
+}
+
+void define_core(nb::class_<Core>& core) {
+  core.def_static("from_env", [](const Options& options) {
+    return made([&] { return Communicator::from_env(options); });
+  });
+  core.def_static("from_all_gather", from_all_gather);
+  core.def_static("join", [](Text group, int rank, int world, const Options& options) {
+    return made([&] { return Communicator::join(group, rank, world, options); });
+  });
+  core.def("close", &Core::close);
+  core.def("describe", [](const Core& self) {
+    return self.use([](Communicator& comm) {
+      const bool is_simulated = device_type(comm) == nb::device::cpu::value;
+      return std::tuple(comm.rank(), comm.world_size(), comm.node_size(), comm.device_name(),
+                        name(comm.transport()),
+                        is_simulated ? -1 : EngineAccess::of(comm).device->info().index);
+    });
+  });
+  core.def("counters", [](const Core& self) {
+    const auto [compiles, hits, damaged, failed] = self.use(std::mem_fn(&Communicator::counters));
+    return std::tuple(compiles, hits, damaged, failed);
+  });
+  core.def("allocate", [](const Core& self, std::size_t bytes) {
+    return held_bytes(self, {}, [&](Communicator& comm) { return comm.allocate(bytes); });
+  });
+  core.def("register", [](const Core& self, const Input& array) {
+    return held_bytes(self, array, [&](Communicator& comm) {
+      const Tensor tensor(comm, "register: tensor", array);
+      return comm.register_buffer(tensor.data(), tensor.count() * size_of(tensor.dtype()));
+    });
+  });
+  core.def("reclaim", [](const Core& self) { self.use(std::mem_fn(&Communicator::reclaim)); });
+  core.def(
+      "prepare",
+      [](const Core& self, Text op, Text dtype, Text reduce,
+         optional<std::tuple<std::size_t, std::size_t, std::size_t>> shape) {
+        self.use([&](Communicator& comm) {
+          const Op id = parse_operation(op).id;
+          shape ? comm.prepare(id, std::make_from_tuple<GemmShape>(*shape), parse_dtype(dtype))
+                : comm.prepare(id, parse_dtype(dtype), {.reduce = parse_reduce(reduce)});
+        });
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  core.def("synchronize", [](const Core& self, std::uintptr_t stream) {
+    self.use([&](Communicator& comm) { comm.synchronize(reinterpret_cast<Stream>(stream)); });
+  });
+  core.def("check", [](const Core& self) { self.use(std::mem_fn(&Communicator::check)); });
+  core.def("write_trace", [](const Core& self, const std::filesystem::path& path) {
+    return self.use([&](Communicator& comm) { return comm.write_trace(path); }).text;
+  });
+}
+
+}  // namespace
+}  // namespace jitccl::python
+
+NB_MODULE(_core, module) {  // NOLINT: the macro's own names
+  namespace nb = nanobind;
+  using namespace jitccl;
+  using namespace jitccl::python;
+  nb::set_leak_warnings(false);  // A communicator may last as long as the process.
+  nb::register_exception_translator(translate);
+  module.attr("version") = JITCCL_VERSION;
+  module.def("unique_group", Communicator::unique_group);
+  module.def("add_library_folders", add_library_folders);
+  const auto unset = [](const char* name) { return nb::arg(name) = nb::none(); };
+  nb::class_<Options>(module, "Options")
+      .def("__init__", make_options, unset("device"), unset("device_index"), unset("transport"),
+           unset("workspace_bytes"), unset("timeout"), unset("max_blocks"), unset("tuning_file"),
+           unset("node"), nb::arg("trace") = false);
+  nb::class_<Core> core(module, "Core");
+  define_core(core);
+  define_operations(core);
+}

@@ -1,0 +1,325 @@
+// The operations on tensors. Each takes its stream first, as a number.
+
+#include "runtime/python/operations.hpp"
+
+#include <fmt/core.h>
+#include <nanobind/stl/string_view.h>
+
+#include <jitccl/error.hpp>
+
+#include "jit/text.hpp"
+#include "runtime/engine.hpp"
+#include "runtime/gemm/enqueue.hpp"
+#include "runtime/gemm/operations.hpp"
+#include "runtime/ops/arguments.hpp"
+#include "runtime/ops/names.hpp"
+#include "runtime/python/tensor.hpp"
+
+namespace jitccl::python {
+namespace {
+
+namespace nb = nanobind;
+using Text = std::string_view;
+using Handle = std::uintptr_t;
+
+/// Runs `check(comm)`, which returns what then enqueues the call on a stream.
+template <class Check, class Count>
+void call(const Core& core, Op op, Handle handle, Check check, Count count_refused) {
+  core.use([&](Communicator& comm) {
+    const auto enqueue = [&] {
+      try {
+        return check(comm);
+      } catch (const Error& error) {
+        count_refused(comm);
+        refuse(operation(op), error.what());
+      }
+    }();
+    auto* const stream = reinterpret_cast<Stream>(handle);
+    enqueue(stream);
+    // Whoever has a CPU tensor reads it at once.
+    if (device_type(comm) == nb::device::cpu::value) comm.synchronize(stream);
+  });
+}
+
+/// A refused call counts, as in C++, so that the next cannot pass for the one that peers did make.
+template <class Check>
+void call(const Core& core, Op op, Handle handle, Check check) {
+  call(core, op, handle, check, [&](Communicator& comm) {
+    if (op != Op::gemm) static_cast<void>(EngineAccess::of(comm).begin_collective());
+  });
+}
+
+/// An input, and an output whose dimension `dim` is `times` / `over` as long.
+struct Pair {
+  Pair(const Communicator& comm, const Input& from, const Input& to, int dim = 0, int times = 1,
+       int over = 1)
+      : input(comm, "input", from), out(comm, "out", to), dtype(input.dtype()) {
+    static_cast<void>(out.expect(dtype).dtype());
+    if (times == over) {
+      out.expect(input.extents());
+      return;
+    }
+    const Shape shape = input.shape();
+    const auto dims = std::ssize(shape.extents());
+    // The library refuses the rest, in its own words.
+    if (dim < -dims || dim >= dims || shape.extents()[(dim + dims) % dims] % over != 0) return;
+    std::array<std::size_t, Shape::kMaxDims> wanted{};
+    std::ranges::copy(shape.extents(), wanted.begin());
+    std::size_t& extent = wanted.at((dim + dims) % dims);
+    extent = extent * times / over;
+    out.expect(std::span(wanted).first(dims));
+  }
+
+  Tensor input;
+  Tensor out;
+  DType dtype;
+};
+
+void all_reduce(const Core& core, Handle handle, const Input& input, const Input& out, Text op) {
+  call(core, Op::all_reduce, handle, [&](Communicator& comm) {
+    return [&, it = Pair(comm, input, out),
+            reduce = op == "sum" ? ReduceOp::sum : parse_reduce(op)](Stream stream) {
+      comm.all_reduce(it.input.data(), it.out.data(), it.input.count(), it.dtype, stream,
+                      {.reduce = reduce});
+    };
+  });
+}
+
+void all_gather(const Core& core, Handle handle, const Input& input, const Input& out, int dim) {
+  call(core, Op::all_gather, handle, [&](Communicator& comm) {
+    return [&, it = Pair(comm, input, out, dim, comm.world_size())](Stream stream) {
+      comm.all_gather(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
+                      {.dim = dim});
+    };
+  });
+}
+
+void reduce_scatter(const Core& core, Handle handle, const Input& input, const Input& out, Text op,
+                    int dim) {
+  call(core, Op::reduce_scatter, handle, [&](Communicator& comm) {
+    return [&, it = Pair(comm, input, out, dim, 1, comm.world_size()),
+            reduce = parse_reduce(op)](Stream stream) {
+      comm.reduce_scatter(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
+                          {.reduce = reduce, .dim = dim});
+    };
+  });
+}
+
+void all_to_all(const Core& core, Handle handle, const Input& input, const Input& out, int dim) {
+  call(core, Op::all_to_all, handle, [&](Communicator& comm) {
+    return [&, it = Pair(comm, input, out)](Stream stream) {
+      comm.all_to_all(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
+                      {.dim = dim});
+    };
+  });
+}
+
+void broadcast(const Core& core, Handle handle, const Input& input, const Input& out, int root) {
+  call(core, Op::broadcast, handle, [&](Communicator& comm) {
+    return [&, it = Pair(comm, input, out)](Stream stream) {
+      comm.broadcast(it.input.data(), it.out.data(), it.input.count(), it.dtype, root, stream);
+    };
+  });
+}
+
+/// A side that the rank does not have is None.
+void send_recv(const Core& core, Handle handle, const Input& input, int to, const Input& out,
+               int source) {
+  const auto check = [&](Communicator& comm) {
+    if (input.is_valid() && out.is_valid()) static_cast<void>(Pair(comm, input, out));
+    const Tensor sent(comm, "input", input);
+    const Tensor place = out.is_valid() ? Tensor(comm, "out", out) : sent;
+    return [&, sent, place, dtype = place.dtype()](Stream stream) {
+      comm.send_recv(sent.data(), to, place.data(), source, place.count(), dtype, stream);
+    };
+  };
+  call(core, Op::send_recv, handle, check, [&](Communicator& comm) {
+    try {
+      comm.send_recv(nullptr, to, nullptr, source, 1, DType::u8, nullptr);
+    } catch (
+        const Error&) {  // NOLINT(bugprone-empty-catch): it was made to be refused, and counted.
+    }
+  });
+}
+
+void barrier(const Core& core, Handle handle) {
+  call(core, Op::barrier, handle,
+       [](Communicator& comm) { return [&](Stream stream) { comm.barrier(stream); }; });
+}
+
+void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, const Input& out,
+                        const Input& weight, const Input& residual, const Input& residual_out,
+                        float eps, bool one_plus_weight, const Input& fp8_out,
+                        const Input& static_scale, const Input& token_scales) {
+  call(core, Op::all_reduce_rmsnorm, handle, [&](Communicator& comm) {
+    const Tensor sum(comm, "input", input);
+    const auto like_input = [&](Text role, const Input& array, DType dtype) {
+      return Tensor(comm, role, array).expect(dtype).expect(sum.extents()).data();
+    };
+    const auto scales = [&](Text role, const Input& array, std::size_t count) {
+      const Tensor tensor(comm, role, array);
+      if (tensor && tensor.count() != count) tensor.expect(std::array{count});
+      return tensor.expect(DType::f32).data<float>();
+    };
+    const RmsNorm norm{
+        Tensor(comm, "weight", weight).expect(sum.dtype()).expect(1, sum.columns()).data(),
+        like_input("residual", residual, sum.dtype()),
+        like_input("residual_out", residual_out, sum.dtype()),
+        eps,
+        one_plus_weight,
+        like_input("fp8_out", fp8_out, DType::f8_e4m3),
+        scales("static_scale", static_scale, 1),
+        scales("token_scales", token_scales, sum.rows())};
+    return [&, sum, norm, result = like_input("out", out, sum.dtype())](Stream stream) {
+      comm.all_reduce_rmsnorm(sum.data(), result, sum.rows(), sum.columns(), sum.dtype(), norm,
+                              stream);
+    };
+  });
+}
+
+Scale scale_of(const Tensor& factors, std::size_t count) {
+  if (factors && factors.count() != 1 && factors.count() != count)
+    factors.expect(std::array{count});
+  return {factors.expect(DType::f32).data<float>(), factors && factors.count() != 1};
+}
+
+template <Op Which>
+void multiply(const Core& core, Handle handle, const Input& input, const Input& out,
+              const Input& weight, const Input& bias, Text activation, Text layout,
+              const Input& input_scale, const Input& weight_scale, const Input& gathered) {
+  call(core, Which, handle, [&](Communicator& comm) {
+    const std::size_t world = comm.world_size();
+    const Tensor x(comm, "input", input);
+    const Tensor w(comm, "weight", weight);
+    const Tensor y(comm, "out", out);
+    GemmOptions options{.layout = parse_layout(layout), .activation = parse_activation(activation)};
+    const bool is_nk = options.layout == WeightLayout::nk;
+    const GemmShape shape{x.rows() * (Which == Op::all_gather_gemm ? world : 1),
+                          is_nk ? w.rows() : w.columns(), x.columns()};
+    w.expect(x.dtype()).expect(is_nk ? std::array{shape.n, shape.k} : std::array{shape.k, shape.n});
+    options.output_dtype = gemm::is_fp8(x.dtype()) ? y.dtype() : y.expect(x.dtype()).dtype();
+    // The library refuses rows that the ranks cannot share.
+    if (Which != Op::gemm_reduce_scatter || shape.m % world == 0) {
+      y.expect(shape.m / (Which == Op::gemm_reduce_scatter ? world : 1), shape.n);
+    }
+    options.bias = Tensor(comm, "bias", bias).expect(y.dtype()).expect(1, shape.n).data();
+    options.input_scale = scale_of(Tensor(comm, "input_scale", input_scale), shape.m);
+    options.weight_scale = scale_of(Tensor(comm, "weight_scale", weight_scale), shape.n);
+    options.gathered =
+        Tensor(comm, "gathered", gathered).expect(x.dtype()).expect(shape.m, shape.k).data();
+    return [&, x, w, y, shape, options](Stream stream) {
+      (comm.*gemm::method_of(Which))(x.data(), w.data(), y.data(), shape, x.dtype(), stream,
+                                     options);
+    };
+  });
+}
+
+/// Calls `callback(multiprocessors, first_row, rows, first_column, columns, product)`. The last is
+/// the bytes of a reduce-scatter's chunk, or None. On the simulator the chunk's inputs are there by
+/// then.
+ChunkWork calling(Communicator& comm, const nb::callable& callback, std::size_t element_bytes = 0) {
+  return [&comm, &callback, element_bytes](const Chunk& chunk) {
+    const int type = device_type(comm);
+    if (type == nb::device::cpu::value) comm.synchronize(chunk.stream);
+    const nb::gil_scoped_acquire held;
+    nb::object product = nb::none();
+    if (chunk.output != nullptr) {
+      product =
+          nb::cast(bytes_at(comm, chunk.output, chunk.rows * chunk.columns * element_bytes, {}),
+                   nb::rv_policy::reference);
+    }
+    callback(chunk.multiprocessors, chunk.first_row, chunk.rows, chunk.first_column, chunk.columns,
+             product);
+  };
+}
+
+void overlap_all_gather(const Core& core, Handle handle, const Input& input, const Input& out,
+                        const nb::callable& work, int multiprocessors) {
+  call(core, Op::all_gather, handle, [&](Communicator& comm) {
+    return [&, it = Pair(comm, input, out, 0, comm.world_size())](Stream stream) {
+      comm.overlap_all_gather(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
+                              calling(comm, work), {.multiprocessors = multiprocessors});
+    };
+  });
+}
+
+void overlap_reduce_scatter(const Core& core, Handle handle, const Input& input, const Input& out,
+                            const nb::callable& work, int multiprocessors) {
+  call(core, Op::reduce_scatter, handle, [&](Communicator& comm) {
+    return [&, it = Pair(comm, input, out, 0, 1, comm.world_size())](Stream stream) {
+      comm.overlap_reduce_scatter(it.input.data(), it.out.data(), it.input.shape(), it.dtype,
+                                  stream, calling(comm, work),
+                                  {.multiprocessors = multiprocessors});
+    };
+  });
+}
+
+void overlap_all_gather_gemm(const Core& core, Handle handle, const Input& input,
+                             const Input& gathered, const nb::callable& gemm) {
+  call(core, Op::all_gather_gemm, handle, [&](Communicator& comm) {
+    const Tensor x(comm, "input", input);
+    const Tensor all(comm, "gathered", gathered);
+    const GemmShape shape{x.rows() * comm.world_size(), 0, x.columns()};
+    all.expect(x.dtype()).expect(shape.m, shape.k);
+    return [&, x, all, shape](Stream stream) {
+      comm.overlap_all_gather_gemm(x.data(), all.data(), shape, x.dtype(), stream,
+                                   calling(comm, gemm));
+    };
+  });
+}
+
+void overlap_gemm_reduce_scatter(const Core& core, Handle handle, const Input& out,
+                                 const nb::callable& gemm, Text schedule, int chunks,
+                                 int multiprocessors) {
+  call(core, Op::gemm_reduce_scatter, handle, [&](Communicator& comm) {
+    const Tensor y(comm, "out", out);
+    const std::string word = text::fold(schedule);
+    if (word != "ring" && word != "pipeline") {
+      throw Error(
+          ErrorCode::invalid_argument,
+          fmt::format("unknown schedule {}. Valid values: ring, pipeline", text::quote(schedule)));
+    }
+    const OverlapOptions options{word == "ring" ? Schedule::ring : Schedule::pipeline, chunks,
+                                 multiprocessors};
+    return [&, y, options,
+            shape = GemmShape{y.rows() * comm.world_size(), y.columns()}](Stream stream) {
+      comm.overlap_gemm_reduce_scatter(y.data(), shape, y.dtype(), stream,
+                                       calling(comm, gemm, size_of(y.dtype())), options);
+    };
+  });
+}
+
+/// Lets every argument be None, so that the checks above speak.
+template <class... Parameters>
+void define(nb::class_<Core>& core, const char* name,
+            void (*function)(const Core&, Parameters...)) {
+  core.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
+}
+
+}  // namespace
+
+void Core::refuse_closed() {
+  throw Error(ErrorCode::invalid_argument, "the communicator has been closed");
+}
+
+void define_operations(nb::class_<Core>& core) {
+  define(core, "all_reduce", all_reduce);
+  define(core, "all_gather", all_gather);
+  define(core, "reduce_scatter", reduce_scatter);
+  define(core, "all_to_all", all_to_all);
+  define(core, "broadcast", broadcast);
+  define(core, "send_recv", send_recv);
+  define(core, "barrier", barrier);
+  define(core, "all_reduce_rmsnorm", all_reduce_rmsnorm);
+  define(core, "gemm", multiply<Op::gemm>);
+  define(core, "all_gather_gemm", multiply<Op::all_gather_gemm>);
+  define(core, "gemm_reduce_scatter", multiply<Op::gemm_reduce_scatter>);
+  define(core, "gemm_all_to_all", multiply<Op::gemm_all_to_all>);
+  define(core, "gemm_all_reduce", multiply<Op::gemm_all_reduce>);
+  define(core, "overlap_all_gather", overlap_all_gather);
+  define(core, "overlap_reduce_scatter", overlap_reduce_scatter);
+  define(core, "overlap_all_gather_gemm", overlap_all_gather_gemm);
+  define(core, "overlap_gemm_reduce_scatter", overlap_gemm_reduce_scatter);
+}
+
+}  // namespace jitccl::python

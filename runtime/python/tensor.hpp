@@ -1,0 +1,63 @@
+#pragma once
+
+// A caller's tensor, taken through DLPack and checked. That needs no GIL.
+
+#include <nanobind/ndarray.h>
+
+#include <jitccl/communicator.hpp>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace jitccl::python {
+
+/// What Python passes; it may be None.
+using Input = nanobind::ndarray<nanobind::ro>;
+
+/// DLPack's number for the kind of memory that a communicator works on.
+int device_type(const Communicator& comm);
+
+using Bytes = nanobind::ndarray<nanobind::array_api, std::uint8_t>;
+/// Memory of the communicator's device, for Python to take through DLPack. This needs the GIL.
+Bytes bytes_at(const Communicator& comm, void* data, std::size_t bytes, nanobind::handle owner);
+
+class Tensor {
+ public:
+  using Extents = std::span<const std::size_t>;
+
+  /// Throws unless the tensor is dense, on the communicator's device, and of a dtype that it knows.
+  Tensor(const Communicator& comm, std::string_view role, const Input& array);
+
+  explicit operator bool() const { return dtype_.has_value(); }
+  /// Null for None.
+  template <class T = void>
+  [[nodiscard]] T* data() const {
+    return static_cast<T*>(data_);
+  }
+  /// Throws for None.
+  [[nodiscard]] DType dtype() const;
+  [[nodiscard]] Extents extents() const { return {extents_.data(), dims_}; }
+  /// A scalar has one dimension here.
+  [[nodiscard]] Shape shape() const { return dims_ == 0 ? Shape(1) : Shape(extents()); }
+  [[nodiscard]] std::size_t count() const;
+  /// The last extent, and the product of the others. Both throw for a scalar.
+  [[nodiscard]] std::size_t columns() const;
+  [[nodiscard]] std::size_t rows() const;
+
+  // None passes these three.
+  const Tensor& expect(DType dtype) const;      // NOLINT(modernize-use-nodiscard)
+  const Tensor& expect(Extents extents) const;  // NOLINT(modernize-use-nodiscard)
+  /// Any shape with these rows and columns.
+  const Tensor& expect(std::size_t rows,
+                       std::size_t columns) const;  // NOLINT(modernize-use-nodiscard)
+  [[noreturn]] void refuse(std::string_view problem) const;
+
+ private:
+  std::string_view role_;
+  void* data_ = nullptr;
+  std::optional<DType> dtype_;
+  std::array<std::size_t, Shape::kMaxDims> extents_{};
+  std::size_t dims_ = 0;
+};
+
+}  // namespace jitccl::python
