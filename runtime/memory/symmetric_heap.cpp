@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <mutex>
 
 #include "jit/shared_library.hpp"
@@ -37,9 +38,8 @@ struct SymmetricHeap::Library {
   JITCCL_NVSHMEM_FUNCTIONS(JITCCL_MEMBER)
 #undef JITCCL_MEMBER
   std::mutex mutex;
-  std::vector<Block> blocks;  ///< In the same order on every PE.
-  /// If jitccl started it. Its thread would crash the process's exit without the context.
-  std::shared_ptr<Device> started_on;
+  std::vector<Block> blocks;           ///< In the same order on every PE.
+  std::shared_ptr<Device> started_on;  ///< If jitccl started it.
 };
 
 namespace {
@@ -114,6 +114,14 @@ void SymmetricHeap::start() {
     check("nvshmemx_hostlib_init_attr", library->start(nvshmem::kInitWithUniqueId, &attributes));
   });
   library_->started_on = device_;
+
+  // A process that exits with NVSHMEM running crashes, as it would if a buffer outlived all else.
+  static Library* const library = library_;
+  static const auto patience = group_.timeout();
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    if (!library->started_on) return;
+    start_abandonable([] { library->started_on->while_current(library->end); }).wait_for(patience);
+  });
 }
 
 void SymmetricHeap::run(std::string_view step, const std::function<void()>& work) {

@@ -76,7 +76,7 @@ Core from_all_gather(int rank, int world, const nb::callable& all_gather, const 
   return made([&] { return Communicator::from_all_gather(rank, world, gather, options); });
 }
 
-/// The result holds the buffer, and the tensor whose memory that is, if any.
+/// The result holds the buffer, and the capsule of the tensor whose memory that is, if any.
 Bytes held_bytes(const Core& core, const Input& lender,
                  const std::function<Buffer(Communicator&)>& make) {
   using Held = std::pair<Input, Buffer>;

@@ -126,9 +126,9 @@ void broadcast(const Core& core, Handle handle, const Input& input, const Input&
 void send_recv(const Core& core, Handle handle, const Input& input, int to, const Input& out,
                int source) {
   const auto check = [&](Communicator& comm) {
-    if (input.is_valid() && out.is_valid()) static_cast<void>(Pair(comm, input, out));
+    if (input.view && out.view) static_cast<void>(Pair(comm, input, out));
     const Tensor sent(comm, "input", input);
-    const Tensor place = out.is_valid() ? Tensor(comm, "out", out) : sent;
+    const Tensor place = out.view ? Tensor(comm, "out", out) : sent;
     return [&, sent, place, dtype = place.dtype()](Stream stream) {
       comm.send_recv(sent.data(), to, place.data(), source, place.count(), dtype, stream);
     };

@@ -54,16 +54,59 @@ std::string place(int type, int index) {
   return is_gpu ? fmt::format("GPU {}", index) : fmt::format("a device of DLPack's type {}", type);
 }
 
-bool is_dense(const Input& array) {
+using View = nb::dlpack::dltensor;
+
+bool is_dense(const View& view) {
+  if (view.strides == nullptr || std::count(view.shape, view.shape + view.ndim, 0) != 0)
+    return true;
   std::int64_t step = 1;
-  for (std::size_t dim = array.ndim(); dim-- != 0;
-       step *= static_cast<std::int64_t>(array.shape(dim))) {
-    if (array.shape(dim) != 1 && array.stride(dim) != step) return array.size() == 0;
+  for (int dim = view.ndim; dim-- != 0; step *= view.shape[dim]) {
+    if (view.shape[dim] != 1 && view.strides[dim] != step) return false;
   }
   return true;
 }
 
+/// DLPack 1.3's table of a tensor type's C functions, which spares a capsule for each tensor.
+struct Exchange {
+  std::uint32_t major;
+  std::uint32_t minor;
+  const Exchange* older;
+  std::array<void*, 3> others;
+  int (*borrow)(void* object, View* view);
+};
+
+/// Null if the type has none.
+const Exchange* exchange_of(nb::handle type) {
+  static nb::handle last_type;  // Its reference is kept, so no other type can take its address.
+  static const Exchange* last = nullptr;
+  if (type.is(last_type)) return last;
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* table =
+      static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (table != nullptr && table->major != 1) table = table->older;
+  std::exchange(last_type, type.inc_ref()).dec_ref();
+  return last = table != nullptr && table->borrow != nullptr ? table : nullptr;
+}
+
 }  // namespace
+
+bool Input::take(nb::handle object) noexcept {
+  if (object.is_none()) return true;
+  if (const Exchange* exchange = exchange_of(object.type())) {
+    if (exchange->borrow(object.ptr(), &view.emplace()) == 0) return true;
+    PyErr_Clear();
+    return false;
+  }
+  if (!nb::try_cast(object, owner)) return false;
+  view = View{const_cast<void*>(owner.data()),
+              {owner.device_type(), owner.device_id()},
+              static_cast<std::int32_t>(owner.ndim()),
+              owner.dtype(),
+              const_cast<std::int64_t*>(owner.shape_ptr()),
+              const_cast<std::int64_t*>(owner.stride_ptr())};
+  return true;
+}
 
 int device_type(const Communicator& comm) {
   const jit::Target& target = EngineAccess::of(comm).device->info().target;
@@ -80,18 +123,19 @@ Bytes bytes_at(const Communicator& comm, void* data, std::size_t bytes, nb::hand
 }
 
 Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& array) : role_(role) {
-  if (!array.is_valid()) return;
+  if (!array.view) return;
+  const View& view = *array.view;
   const DeviceInfo& device = EngineAccess::of(comm).device->info();
   const int type = device_type(comm);
   // Pinned memory is the CPU's too.
-  const bool is_pinned = array.device_type() == nb::device::cuda_host::value ||
-                         array.device_type() == nb::device::rocm_host::value;
-  const int its_type = is_pinned ? nb::device::cpu::value : array.device_type();
-  if (its_type != type || (!device.target.is_simulated && array.device_id() != device.index)) {
+  const bool is_pinned = view.device.device_type == nb::device::cuda_host::value ||
+                         view.device.device_type == nb::device::rocm_host::value;
+  const int its_type = is_pinned ? nb::device::cpu::value : view.device.device_type;
+  if (its_type != type || (!device.target.is_simulated && view.device.device_id != device.index)) {
     refuse(fmt::format("is on the wrong device: it is on {}, and the communicator on {}",
-                       place(its_type, array.device_id()), place(type, device.index)));
+                       place(its_type, view.device.device_id), place(type, device.index)));
   }
-  const nb::dlpack::dtype given = array.dtype();
+  const nb::dlpack::dtype given = view.dtype;
   const auto* const known = std::ranges::find_if(kKnown, [&](const Known& one) {
     return one.code == given.code && one.bits == given.bits && given.lanes == 1;
   });
@@ -100,16 +144,17 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& arr
         "has a dtype that jitccl does not know (DLPack's code {}, {} bits); view it as uint8",
         given.code, given.bits));
   }
-  dims_ = array.ndim();
+  dims_ = view.ndim;
   if (dims_ > Shape::kMaxDims)
     refuse(
         fmt::format("has a shape of {} dimensions, over the limit of {}", dims_, Shape::kMaxDims));
-  std::copy_n(array.shape_ptr(), dims_, extents_.begin());
-  if (!is_dense(array)) {
+  std::copy_n(view.shape, dims_, extents_.begin());
+  if (!is_dense(view)) {
     refuse(fmt::format("is not contiguous: it has strides {} for shape {}",
-                       listed(std::span(array.stride_ptr(), dims_)), listed(extents())));
+                       listed(std::span<const std::int64_t>(view.strides, dims_)),
+                       listed(extents())));
   }
-  data_ = const_cast<void*>(array.data());
+  data_ = static_cast<std::byte*>(view.data) + view.byte_offset;
   dtype_ = known->dtype;
 }
 

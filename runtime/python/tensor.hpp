@@ -11,8 +11,14 @@
 
 namespace jitccl::python {
 
-/// What Python passes; it may be None.
-using Input = nanobind::ndarray<nanobind::ro>;
+/// What Python passes for a tensor. It is valid for the length of the call.
+struct Input {
+  /// Takes None, and anything that speaks DLPack. This needs the GIL.
+  bool take(nanobind::handle object) noexcept;
+
+  std::optional<nanobind::dlpack::dltensor> view;
+  nanobind::ndarray<nanobind::ro> owner;  ///< Unless the view is borrowed.
+};
 
 /// DLPack's number for the kind of memory that a communicator works on.
 int device_type(const Communicator& comm);
@@ -61,3 +67,11 @@ class Tensor {
 };
 
 }  // namespace jitccl::python
+
+template <>
+struct nanobind::detail::type_caster<jitccl::python::Input> {
+  NB_TYPE_CASTER(jitccl::python::Input, const_name("Tensor | None"))  // NOLINT
+  bool from_python(handle object, auto /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    return value.take(object);
+  }
+};

@@ -30,7 +30,7 @@ enum class Schedule {
 };
 
 struct OverlapOptions {
-  Schedule schedule = Schedule::ring;
+  Schedule schedule = Schedule::pipeline;
   int chunks = 4;  ///< Of a pipeline: 1 to 64. A narrow product gets fewer.
   /// For a collective beside the caller's work. The last chunk has none beside it, and takes more.
   int multiprocessors = 16;

@@ -76,6 +76,8 @@ def _empty(like: Any, shape: list[int], dtype: Any) -> Any:
 
 def empty_like(input: Any, dim: int = 0, times: int = 1, over: int = 1) -> Any:
     """With the extent of `dim` scaled."""
+    if times == over and is_torch(input):
+        return sys.modules["torch"].empty_like(input)  # Twice as fast as new_empty.
     return _empty(input, _resized(_shape_of("input", input), dim, times, over), input.dtype)
 
 

@@ -201,8 +201,8 @@ class Member:
         return self._for_torch().returning(name, arguments)
 
     def _run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-        if self._torch_rank is not None or "torch" in sys.modules:
-            self._for_torch().run(name, arguments, outputs)
+        if "torch" in sys.modules:
+            (self._torch_rank or self._for_torch()).run(name, arguments, outputs)
         else:
             _arrays.check_are_writable(outputs)
             getattr(self._core, name)(0, *arguments)

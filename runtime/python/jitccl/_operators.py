@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from . import _arrays, _core
 from .errors import ArgumentError
+
+# Older releases of PyTorch make a capsule for each tensor, which is slower.
+_CORE_READS_TENSORS = hasattr(Tensor, "__dlpack_c_exchange_api__")
 
 
 class Rank:
@@ -36,8 +38,9 @@ class Rank:
         return 0 if index < 0 else int(torch._C._cuda_getCurrentRawStream(index))
 
     def enqueue(self, name: str, *arguments: Any) -> None:
-        exported = [to_dlpack(it) if isinstance(it, Tensor) else it for it in arguments]
-        getattr(self.core, name)(self.stream(), *exported)
+        if not _CORE_READS_TENSORS:
+            arguments = tuple(map(_arrays.exported, arguments))
+        getattr(self.core, name)(self.stream(), *arguments)
 
     @staticmethod
     def needs_gradient(arguments: tuple[Any, ...]) -> bool:
@@ -65,7 +68,7 @@ class Rank:
         for output in outputs:
             if isinstance(output, Tensor):
                 # So autograd notices if it has saved the old values.
-                torch.autograd.graph.increment_version(output)
+                torch._C._increment_version((output,))
             elif output is not None:
                 _arrays.check_are_writable((output,))
         self.enqueue(name, *arguments)

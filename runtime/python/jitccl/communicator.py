@@ -168,7 +168,7 @@ class Communicator(Member):
         out: T,
         gemm: Callable[[Chunk], object],
         *,
-        schedule: str = "ring",
+        schedule: str = "pipeline",
         chunks: int = 4,
         multiprocessors: int = 16,
     ) -> T:
