@@ -21,6 +21,9 @@ endif()
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
+# The time is spent on the GPU, and -O3 only makes the build longer.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -31,6 +34,12 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(JITCCL_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-unknown-pragmas
                     $<$<BOOL:${JITCCL_WERROR}>:-Werror>)
 add_compile_options(${JITCCL_WARNINGS} -fno-semantic-interposition)
+
+set(JITCCL_SANITIZE "" CACHE STRING "Sanitizers of the host code, such as address,undefined")
+if(JITCCL_SANITIZE)
+  add_compile_options(-fsanitize=${JITCCL_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${JITCCL_SANITIZE})
+endif()
 
 include(tools/cmake/dependencies.cmake)
 include(tools/cmake/layers.cmake)

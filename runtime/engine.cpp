@@ -195,11 +195,9 @@ void Engine::abandon_exports() {
   // Threads and VMM mappings share ownership, but freeing what another process has open by IPC
   // handle is undefined. So that memory stays until this process ends.
   if (workspace.transport != Transport::ipc || topology.ranks_in_process == topology.world) return;
-  bool may_be_mapped = false;
-  for (int peer = 0; peer < group.world(); ++peer) {
-    may_be_mapped = may_be_mapped || (peer != group.rank() && !group.has_gone(peer));
-  }
-  if (!may_be_mapped) return;
+  // A rank leaves only once it has unmapped.
+  if (group.leave(kFarewell)) return;
+
   log(LogLevel::info, "a peer may still map this rank's memory, so it is not freed");
   std::vector<Memory> memory = buffers.own_memory();
   memory.push_back(workspace.region.on[group.rank()]);

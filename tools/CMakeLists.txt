@@ -33,6 +33,9 @@ if(TARGET CUDA::cublasLt)
   target_link_libraries(example_overlap PRIVATE jitccl::jitccl CUDA::cublasLt CUDA::cudart_static)
 endif()
 
+add_executable(benchmark_soak benchmarks/soak.cpp)
+target_link_libraries(benchmark_soak PRIVATE jitccl_harness jitccl_fmt)
+
 foreach(name fused_norm overheads overlap)
   add_executable(benchmark_${name} benchmarks/${name}.cpp)
   target_link_libraries(benchmark_${name} PRIVATE jitccl_harness jitccl_fmt)

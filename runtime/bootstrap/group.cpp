@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <exception>
+#include <thread>
 
 namespace jitccl::bootstrap {
 namespace {
@@ -78,6 +79,18 @@ void Group::together(std::string_view step, const std::function<void()>& work,
     return Message{};
   };
   gather(step, with_no_result, timeout, ranks);
+}
+
+bool Group::leave(Timeout patience) {
+  mesh_.leave();
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  for (int peer = 0; peer < world(); ++peer) {
+    while (peer != rank() && !has_gone(peer)) {
+      if (std::chrono::steady_clock::now() > deadline) return false;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+  return true;
 }
 
 void Group::fail(const Error& error) {

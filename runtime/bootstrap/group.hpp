@@ -37,6 +37,9 @@ class Group {
   void together(std::string_view step, const std::function<void()>& work,
                 std::optional<Timeout> timeout = {}, RankMask ranks = kEveryRank);
 
+  /// For a group that has failed: leaves it, and says whether all others did within `patience`.
+  bool leave(Timeout patience);
+
   [[nodiscard]] bool failed() const { return failure_.has_value(); }
   /// Throws the failure, if there has been one.
   void check() const {

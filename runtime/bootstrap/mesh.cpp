@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/socket.h>
 
 #include <optional>
 
@@ -123,6 +124,10 @@ std::vector<Message> Mesh::exchange(std::string_view step, std::string_view byte
     announce(state_->links, to_failure(error, rank()));
     throw;
   }
+}
+
+void Mesh::leave() {
+  for (const int peer : state_->peers(kEveryRank)) ::shutdown(state_->links[peer].get(), SHUT_WR);
 }
 
 bool Mesh::has_gone(int peer) const {

@@ -55,6 +55,8 @@ class Mesh {
   std::vector<Message> exchange(std::string_view step, std::string_view bytes, Timeout timeout,
                                 int fd = -1, RankMask participants = kEveryRank);
 
+  /// Closes this rank's end, but goes on hearing whether the others have.
+  void leave();
   /// Whether that rank has closed its end, as it does when it dies. Does not wait.
   [[nodiscard]] bool has_gone(int peer) const;
 

@@ -11,7 +11,6 @@ namespace jitccl::cluster {
 namespace {
 
 constexpr std::chrono::milliseconds kLook{20};
-constexpr int kThreads = 64;
 
 u64 read(u64& word) { return std::atomic_ref(word).load(); }
 
@@ -40,9 +39,11 @@ void Sentry::launch(RollArgs::Step step, const Roll& roll, Stream stream) {
     args.names[peer] = static_cast<u16>(engine_.group.name_of(peer));
   }
   engine_.sequencer.enlist_alone(args.team, kernel_, stream, is_counted);
-  engine_.sequencer.launch(
-      {kernel_.roll_call.get(), 1, kThreads, std::as_bytes(std::span(&args, 1)), stream},
-      is_counted);
+  engine_.sequencer.launch({.function = kernel_.roll_call.get(),
+                            .args = std::as_bytes(std::span(&args, 1)),
+                            .stream = stream,
+                            .may_start_early = false},
+                           is_counted);
 }
 
 void Sentry::follow(Stream stream) {

@@ -1,5 +1,6 @@
 #include "runtime/ops/collectives.hpp"
 #include "runtime/ops/transfer.hpp"
+#include "runtime/ops/usual_rules.hpp"
 
 namespace jitccl {
 namespace {
@@ -12,6 +13,7 @@ constexpr std::array kMethods{
     Method{Algorithm::write, 2, "all_reduce_write", Work::slice},
     Method{push, 1, "all_reduce_push", Work::message},
     Method{push_two_stage, 2, "all_reduce_push_two_stage", Work::message},
+    Method{read_push, 2, "all_reduce_read_push", Work::message},
 };
 
 // Rule{up to this many ranks, up to this size, algorithm, threads, most blocks, buffers needed}
@@ -39,6 +41,8 @@ constexpr std::array kSharedNvidiaRules{
     Rule{4, 64 * kKiB, push, 160, 512},
     Rule{8, 32 * kKiB, push, 160, 512},
     Rule{8, 64 * kKiB, push_two_stage, 256, 512},
+    Rule{4, 256 * kKiB, read_push, 256, 512, Reach::registered_in_place},
+    Rule{8, 256 * kKiB, read_push, 512, 512, Reach::registered_in_place},
     Rule{8, 256 * kKiB, push_two_stage, 512, 512},
     Rule{4, 1 * kMiB, one_stage, 256, 512, Reach::registered},
     Rule{4, 512 * kKiB, push_two_stage, 512, 512},
@@ -69,19 +73,21 @@ constexpr std::array kGfx1250Rules{
 };
 
 RuleTable rules(jit::Family family, Placement placement) {
-  if (family == jit::Family::gfx942) return {kGfx942Rules, "AITER's published thresholds"};
-  if (family == jit::Family::gfx1250) {
-    return {kGfx1250Rules, "AITER's and MSCCL++'s published thresholds"};
-  }
-  if (placement == Placement::shared) return {kSharedNvidiaRules, "timings on a shared H100"};
-  return {kNvidiaRules, "vLLM's, FlashInfer's and MSCCL++'s published thresholds"};
+  return table_for(
+      family, placement,
+      {.nvidia = {kNvidiaRules, "vLLM's, FlashInfer's and MSCCL++'s published thresholds"},
+       .shared_nvidia = kSharedNvidiaRules,
+       .gfx942 = {kGfx942Rules, "AITER's published thresholds"},
+       .gfx1250 = {kGfx1250Rules, "AITER's and MSCCL++'s published thresholds"}});
 }
 
 /// The most that one launch can take through the workspace, in packs.
 std::size_t capacity_of(Algorithm algorithm, const Channel& channel) {
   if (algorithm == push) return channel.mailbox_rows();
-  if (algorithm == push_two_stage)
-    return channel.mailbox_rows() / kRowGroup / 2 * kRowGroup * channel.world;
+  const std::size_t unit = std::size_t{kRowGroup} * channel.world;
+  const std::size_t mailed = channel.mailbox_rows() / kRowGroup / 2 * unit;
+  if (algorithm == push_two_stage) return mailed;
+  if (algorithm == read_push) return std::min(mailed, channel.sources.bank_packs / unit * unit);
   return std::size_t{channel.sources.bank_packs} / channel.world * channel.world;
 }
 
@@ -96,11 +102,13 @@ void enqueue_all_reduce(Engine& engine, const void* input, void* output, std::si
                     {1, byte_count(kAllReduce, count, dtype)});
   const Algorithm algorithm = transfer.choose(options);
   // In place, one stage would overwrite an input that peers are still reading.
-  const bool reads_inputs = algorithm == two_stage || (algorithm == one_stage && input != output);
+  const bool reads_inputs = algorithm == two_stage || algorithm == read_push ||
+                            (algorithm == one_stage && input != output);
   const bool writes_outputs = algorithm == two_stage || algorithm == Algorithm::write;
   if (reads_inputs) transfer.share_input();
   if (writes_outputs) transfer.share_output();
-  const bool staged = !transfer.shares_input() || (writes_outputs && !transfer.shares_output());
+  const bool staged = !transfer.shares_input() || algorithm == read_push ||
+                      (writes_outputs && !transfer.shares_output());
   transfer.launch(staged ? capacity_of(algorithm, engine.workspace.all) : kUnlimited, stream);
 }
 

@@ -2,6 +2,7 @@
 
 #include "runtime/ops/collectives.hpp"
 #include "runtime/ops/transfer.hpp"
+#include "runtime/ops/usual_rules.hpp"
 
 namespace jitccl {
 namespace {
@@ -48,10 +49,11 @@ constexpr std::array kSharedNvidiaRules{
 
 RuleTable rules(jit::Family family, Placement placement) {
   constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
-  if (family == jit::Family::gfx942) return {kGfx942Rules, kOrigin};
-  if (family == jit::Family::gfx1250) return {kGfx1250Rules, kOrigin};
-  if (placement == Placement::shared) return {kSharedNvidiaRules, "timings on a shared H100"};
-  return {kNvidiaRules, kOrigin};
+  return table_for(family, placement,
+                   {{kNvidiaRules, kOrigin},
+                    kSharedNvidiaRules,
+                    {kGfx942Rules, kOrigin},
+                    {kGfx1250Rules, kOrigin}});
 }
 
 using Extents = std::array<Extent, 8>;

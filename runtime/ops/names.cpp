@@ -43,6 +43,7 @@ constexpr std::array kAlgorithms{
     Spellings{"write", "writemode"},
     Spellings{"fused"},
     Spellings{"unfused", "plain"},
+    Spellings{"read_push"},
 };
 constexpr std::array kLayouts{Spellings{"nk", "nxk"}, Spellings{"kn", "kxn"}};
 constexpr std::array kActivationNames{

@@ -50,6 +50,7 @@ void Transfer::launch(std::size_t capacity, Stream stream, int root) {
   const Algorithm algorithm = plan_.method->algorithm;
   const bool uses_mailbox = algorithm == Algorithm::push || algorithm == Algorithm::push_two_stage;
   const Window& staging = uses_mailbox ? channel.mailbox : channel.sources;
+  const Window& results = algorithm == Algorithm::read_push ? channel.mailbox : channel.sinks;
   const std::size_t pitch = part_.bytes * channel.world;
   u64 mark =
       fingerprint({part_.count, part_.bytes, static_cast<u64>(dtype_), static_cast<u64>(root),
@@ -70,7 +71,7 @@ void Transfer::launch(std::size_t capacity, Stream stream, int root) {
         .step = part_.bytes,
         .root = root,
         .sources = direct && source_ ? source_.region->window(source_.offset + in) : staging,
-        .sinks = direct && sink_ ? sink_.region->window(sink_.offset + out) : channel.sinks,
+        .sinks = direct && sink_ ? sink_.region->window(sink_.offset + out) : results,
     };
     engine_.sequencer.enlist(args.team, channel, *kernel_, plan_, mark, stream);
     if (epilogue_) {

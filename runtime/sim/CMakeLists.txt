@@ -11,3 +11,10 @@ if(TARGET Boost::context)
   set_source_files_properties(fiber.cpp TARGET_DIRECTORY jitccl_runtime
                               PROPERTIES COMPILE_DEFINITIONS JITCCL_HAS_BOOST_CONTEXT)
 endif()
+
+if(JITCCL_SANITIZE MATCHES thread)
+  # A suspended fiber has entered functions that it does not leave, which would overflow the
+  # sanitizer's own stack.
+  set_source_files_properties(block.cpp fiber.cpp primitives.cpp TARGET_DIRECTORY jitccl_runtime
+    PROPERTIES COMPILE_OPTIONS --param=tsan-instrument-func-entry-exit=0)
+endif()

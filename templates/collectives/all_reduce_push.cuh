@@ -12,7 +12,7 @@ JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   const SpanOf<T> input(args.input, args.bytes);
   const SpanOf<T> output(args.output, args.bytes);
 
-  team.each(
+  team.each_ahead(
       input.packs(), [&](u32 i) { return input.get(i); },
       [&](u32 i, Pack pack) { mailbox.send_to_peers(i, pack); });
   team.greet();

@@ -14,7 +14,7 @@ JITCCL_DEVICE void reduce_scatter_push(const CollectiveArgs& args) {
   const SpanOf<T> output(args.output, args.bytes);
   const u32 rows = ceil_div(output.packs(), kRowGroup) * kRowGroup;
 
-  team.each(
+  team.each_ahead(
       (World - 1) * rows,
       [&](u32 n) { return input.get(mailbox.cell(n).peer, mailbox.cell(n).row); },
       [&](u32 n, Pack pack) { mailbox.send(mailbox.cell(n).peer, mailbox.cell(n).row, pack); });

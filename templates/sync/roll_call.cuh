@@ -1,7 +1,7 @@
 #pragma once
 
 // NCCL neither compares the ranks' calls nor says who is absent. So the ranks first trade marks
-// through it, and this kernel runs before that and after the call.
+// through it, and this kernel of one thread runs before that and after the call.
 
 #include "roll_call_abi.cuh"
 #include "sync/team.cuh"
@@ -31,10 +31,9 @@ JITCCL_DEVICE void open_roll(const RollArgs& args) {
   RollBoard& board = *args.board;
   // The host has yet to judge the call that is stuck.
   if (load_relaxed(&board.opened) != load_relaxed(&board.closed)) return;
-  for (u32 k = thread_index(); k < args.roll.nodes; k += thread_count()) {
+  for (u32 k = 0; k < args.roll.nodes; ++k) {
     store_relaxed(&board.heard[k].fingerprint, k == args.roll.own ? args.roll.expected : 0);
   }
-  if (thread_index() != 0) return;
   const Mark mark = own_mark(args);
   store_relaxed(&board.said.fingerprint, mark.fingerprint);
   store_relaxed(&board.said.failure, mark.failure);
@@ -50,7 +49,7 @@ JITCCL_DEVICE void open_roll(const RollArgs& args) {
 JITCCL_DEVICE void close_roll(const RollArgs& args) {
   RollBoard& board = *args.board;
   u64 failure = load_relaxed(&board.verdict);
-  for (u32 k = thread_index(); k < args.roll.nodes && failure == 0; k += thread_count()) {
+  for (u32 k = 0; k < args.roll.nodes && failure == 0; ++k) {
     if (load_relaxed(&board.heard[k].fingerprint) == args.roll.expected) continue;
     failure = load_relaxed(&board.heard[k].failure);
   }
@@ -65,18 +64,13 @@ JITCCL_DEVICE void close_roll(const RollArgs& args) {
 
 JITCCL_KERNEL(64, 1) jitccl_roll_call(JITCCL_ARGS(jitccl::RollArgs) args) {
   using jitccl::RollArgs;
-  jitccl::await_previous_kernel();
   if (args.step == RollArgs::open) jitccl::open_roll(args);
   if (args.step == RollArgs::close) jitccl::close_roll(args);
-  jitccl::block_sync();
-  if (jitccl::thread_index() == 0) {
-    // A peer may have found it, and no other kernel of this call need follow to tell the host.
-    const jitccl::u64 failure = jitccl::failure_of_node(args);
-    if (failure != 0) jitccl::store_relaxed(args.team.host_failure, failure);
-    jitccl::u64* const count =
-        args.step == RollArgs::open ? &args.board->opened : &args.board->closed;
-    if (args.step != RollArgs::neither)
-      jitccl::store_relaxed(count, jitccl::load_relaxed(count) + 1);
-  }
+  // A peer may have found it, and no other kernel of this call need follow to tell the host.
+  const jitccl::u64 failure = jitccl::failure_of_node(args);
+  if (failure != 0) jitccl::store_relaxed(args.team.host_failure, failure);
+  jitccl::u64* const count =
+      args.step == RollArgs::open ? &args.board->opened : &args.board->closed;
+  if (args.step != RollArgs::neither) jitccl::store_relaxed(count, jitccl::load_relaxed(count) + 1);
   jitccl::count_ended_block(args.team);
 }

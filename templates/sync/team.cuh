@@ -87,7 +87,22 @@ class Team {
     sweep<Batch, true>(first_index(), threads(), count, get, put);
   }
 
-  /// The same, but it carries on after a failure, so that a wave's lanes stay together for their
+  /// For a kernel's first loads. Each `get` comes before the `put` ahead of it, so no assembler can
+  /// make the first wait for the call count, which only the puts need.
+  template <class Get, class Put>
+  JITCCL_DEVICE void each_ahead(u32 count, Get get, Put put) {
+    u32 i = first_index();
+    if (i >= count) return;
+    auto value = get(i);
+#pragma unroll 1
+    for (; i < count && watch_.healthy(); i += threads()) {
+      const auto current = value;
+      if (i + threads() < count) value = get(i + threads());
+      put(i, current);
+    }
+  }
+
+  /// As `each`, but it carries on after a failure, so that a wave's lanes stay together for their
   /// shuffles. `put` must then send nothing to peers.
   template <int Batch = 1, class Get, class Put>
   JITCCL_DEVICE void each_in_step(u32 count, Get get, Put put) {

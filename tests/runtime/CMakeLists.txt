@@ -8,7 +8,7 @@ jitccl_test_program(test_runtime
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
           sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
           gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp
-          nvshmem_test.cpp overlap_test.cpp timeline_test.cpp
+          fault_test.cpp nvshmem_test.cpp overlap_test.cpp timeline_test.cpp
   LIBRARIES jitccl_device_test jitccl_json)
 
 jitccl_test(runtime test_runtime --test-suite=host)
@@ -23,6 +23,8 @@ function(jitccl_device_test device suites)
 endfunction()
 
 jitccl_device_test(cuda device,hardware,cuda LABELS gpu RESOURCE_LOCK gpu)
+jitccl_device_test(sim:sm90 faults LABELS sim)
+jitccl_device_test(auto faults LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(cuda nvshmem LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(cuda:sm80 device,hardware LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(hip device,hardware LABELS gpu RESOURCE_LOCK gpu)
@@ -58,3 +60,7 @@ if(TARGET example_overlap)
   set_tests_properties(example_overlap_gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 endif()
 jitccl_example_test(ring "${PROJECT_SOURCE_DIR}/tools/examples/ring.cuh")
+
+jitccl_test(soak_sim benchmark_soak 48 3)
+set_tests_properties(soak_sim PROPERTIES LABELS sim
+  ENVIRONMENT "JITCCL_DEVICE=sim:sm90;JITCCL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache")

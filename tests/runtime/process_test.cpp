@@ -1,7 +1,6 @@
 // Ranks as processes.
 
 #include <algorithm>
-#include <csignal>
 #include <cstring>
 
 #include "tests/runtime/gemm_test.hpp"
@@ -76,24 +75,6 @@ TEST_SUITE("worker" * doctest::skip()) {
     auto third = Communicator::from_all_gather(first.rank(), first.world_size(), all_gather);
     for (Communicator* comm : {&first, &second, &third}) expect_rank_sum(*comm);
   }
-
-  TEST_CASE("rank 1 dies") {
-    NEEDS_DEVICE();
-    const auto job = bootstrap::from_launcher(environment_variable);
-    bootstrap::Group(job, std::chrono::minutes(5)).together("start", [] {});
-    {
-      auto comm = Communicator::from_env({.timeout = std::chrono::seconds(2)});
-      expect_rank_sum(comm);
-      const Buffer buffer = comm.allocate(sizeof(int));
-      if (comm.rank() == 1) CHECK(::raise(SIGKILL) == 0);
-      comm.all_reduce(buffer.data(), buffer.data(), 1, DType::i32, nullptr);
-      const Error error = error_of([&] { comm.synchronize(nullptr); });
-      CHECK(error.rank() == 1);
-      CHECK_MESSAGE(mentions(error, "which has gone"), error.what());
-    }
-    auto survivors = Communicator::join(job.group + "/survivors", job.rank / 2, 2);
-    expect_rank_sum(survivors);
-  }
 }
 
 TEST_SUITE_BEGIN("device");
@@ -106,11 +87,6 @@ TEST_CASE("1 to 8 processes work over both transports, eagerly and in graphs") {
 TEST_CASE("processes meet through a launcher's variables or the caller's all-gather") {
   NEEDS_DEVICE();
   CHECK(run_workers(3, "public constructors") == std::vector(3, 0));
-}
-
-TEST_CASE("a process that dies is named, and the others make a new communicator") {
-  NEEDS_DEVICE();
-  CHECK(run_workers(3, "rank 1 dies") == std::vector{0, SIGKILL, 0});
 }
 
 TEST_SUITE_END();

@@ -10,7 +10,8 @@
 
 namespace jitccl::test {
 
-std::vector<int> run_workers(int world, const std::string& test_case) {
+std::vector<int> run_workers(int world, const std::string& test_case,
+                             const std::vector<std::string>& more_variables) {
   const std::string run = Communicator::unique_group();
   std::vector<pid_t> children(world);
   for (int rank = 0; rank < world; ++rank) {
@@ -21,6 +22,7 @@ std::vector<int> run_workers(int world, const std::string& test_case) {
                                        "MASTER_ADDR=127.0.0.1",
                                        "MASTER_PORT=29500",
                                        "TORCHELASTIC_RUN_ID=" + run};
+    variables.insert(variables.end(), more_variables.begin(), more_variables.end());
     for (char* const* entry = environ; *entry != nullptr; ++entry) variables.emplace_back(*entry);
     std::vector<std::string> words{"worker", "--no-skip", "--minimal", "--test-suite=worker",
                                    "--test-case=" + test_case};
@@ -40,7 +42,8 @@ std::vector<int> run_workers(int world, const std::string& test_case) {
 Rank join_process(const std::string& group, int rank, const Setup& ranks) {
   const auto open = [&] {
     const BackendChoice choice = choose_backend(ranks.settings.device, ranks.settings);
-    return choice.backend->open({.family = choice.family, .local_rank = rank});
+    const auto device = choice.backend->open({.family = choice.family, .local_rank = rank});
+    return ranks.intercept ? ranks.intercept(rank, device) : device;
   };
   return Rank(std::make_shared<Engine>(bootstrap::Membership{group, rank, ranks.world},
                                        ranks.settings, open));

@@ -7,7 +7,8 @@
 namespace jitccl::test {
 
 /// Starts `world` workers as torchrun would, and returns their wait statuses.
-std::vector<int> run_workers(int world, const std::string& test_case);
+std::vector<int> run_workers(int world, const std::string& test_case,
+                             const std::vector<std::string>& more_variables = {});
 /// For a worker.
 Rank join_process(const std::string& group, int rank, const Setup& ranks);
 

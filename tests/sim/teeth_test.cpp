@@ -135,6 +135,7 @@ std::vector<Drill> drills() {
       {"collectives/all_reduce_push.cuh", around_an_empty_call({.algorithm = push})},
       {"collectives/all_reduce_push_two_stage.cuh",
        around_an_empty_call({.algorithm = push_two_stage})},
+      {"collectives/all_reduce_read_push.cuh", thrice({.algorithm = read_push})},
       {"collectives/all_reduce_rmsnorm_one_stage.cuh",
        thrice({.op = all_reduce_rmsnorm, .algorithm = one_stage, .rows = 3})},
       {"collectives/all_reduce_rmsnorm_one_stage.cuh",

@@ -17,10 +17,8 @@ namespace {
 
 constexpr std::int64_t kMaxElements = std::int64_t{1} << 36;
 
-constexpr std::size_t kUsualHidden = 8192;
-
-bool splits_input(Op op) { return op == Op::reduce_scatter || op == Op::all_to_all; }
-
+using harness::kUsualHidden;
+using harness::splits_input;
 using Extents = std::vector<std::size_t>;
 
 Extents parse_shape(std::string_view text) {

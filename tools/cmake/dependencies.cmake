@@ -36,7 +36,7 @@ endfunction()
 # Defines the target jitccl_NAME. It links FOUND, a target of the system's, or else has the headers
 # of the Debian PACKAGE or of the git REPOSITORY at its TAG.
 function(jitccl_dependency name)
-  cmake_parse_arguments(arg "" "FOUND;HEADER;LEAST;PACKAGE;REPOSITORY;TAG" "DEFINITIONS" ${ARGN})
+  cmake_parse_arguments(arg "" "FOUND;HEADER;LEAST;PACKAGE;REPOSITORY;TAG" "" ${ARGN})
   add_library(jitccl_${name} INTERFACE IMPORTED GLOBAL)
   if(TARGET ${arg_FOUND})
     target_link_libraries(jitccl_${name} INTERFACE ${arg_FOUND})
@@ -64,20 +64,17 @@ function(jitccl_dependency name)
                         "fetched. Debian calls it ${arg_PACKAGE}.")
   endif()
   target_include_directories(jitccl_${name} INTERFACE "${headers}")
-  target_compile_definitions(jitccl_${name} INTERFACE ${arg_DEFINITIONS})
 endfunction()
 
 find_package(Threads REQUIRED)
 
 find_package(fmt 9 QUIET)
-# A wheel goes to hosts that have no libfmt.
-if(SKBUILD)
-  set(fmt_target fmt::fmt-header-only)
-else()
-  set(fmt_target fmt::fmt)
-endif()
-jitccl_dependency(fmt FOUND ${fmt_target} HEADER fmt/core.h LEAST 9 PACKAGE libfmt-dev
-                  REPOSITORY fmtlib/fmt TAG 9.1.0 DEFINITIONS FMT_HEADER_ONLY)
+jitccl_dependency(fmt_headers FOUND fmt::fmt HEADER fmt/core.h LEAST 9 PACKAGE libfmt-dev
+                  REPOSITORY fmtlib/fmt TAG 9.1.0)
+# Its functions are built in, so that a wheel or an archive runs on a host with no libfmt.
+add_library(jitccl_fmt STATIC tools/cmake/fmt_functions.cpp)
+target_include_directories(jitccl_fmt SYSTEM PUBLIC
+  $<TARGET_PROPERTY:jitccl_fmt_headers,INTERFACE_INCLUDE_DIRECTORIES>)
 
 find_package(nlohmann_json 3.11 QUIET)
 jitccl_dependency(json FOUND nlohmann_json::nlohmann_json HEADER nlohmann/json.hpp LEAST 3.11

@@ -29,9 +29,11 @@ Batch::Batch(Rank& rank, const std::vector<Call>& calls) : rank_(rank) {
     rank.comm.prepare(Op::send_recv, DType::u8);
   }
   // Every rank takes the same steps, even if it alone needs no room in an arena.
-  const auto registered_bytes = rank.gather(static_cast<double>(arena_bytes_[registered]));
-  if (std::ranges::max(registered_bytes) > 0) {
-    registered_ = rank.comm.allocate(static_cast<std::size_t>(std::ranges::max(registered_bytes)));
+  for (std::size_t& bytes : arena_bytes_) {
+    bytes = static_cast<std::size_t>(std::ranges::max(rank.gather(static_cast<double>(bytes))));
+  }
+  if (arena_bytes_[registered] != 0) {
+    registered_ = rank.comm.allocate(arena_bytes_[registered]);
     arenas_[registered] = Memory(Memory(), static_cast<std::byte*>(registered_.data()));
   }
   rank.engine.group.together("allocate test buffers", [&] {
@@ -97,6 +99,13 @@ void Batch::lay_out(Job& job, std::array<std::size_t, 3>& used) {
 
 std::byte* Batch::address(const Plot& plot) const {
   return arenas_[plot.arena] ? arenas_[plot.arena].get() + plot.start : nullptr;
+}
+
+std::array<std::span<std::byte>, 3> Batch::memory() const {
+  std::array<std::span<std::byte>, 3> all;
+  for (const Arena arena : {plain, registered, plain_vmm})
+    all.at(arena) = {arenas_[arena].get(), arena_bytes_[arena]};
+  return all;
 }
 
 void Batch::load(std::uint64_t seed) {

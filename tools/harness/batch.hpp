@@ -30,6 +30,8 @@ class Batch {
   [[nodiscard]] std::span<void* const> outputs(std::size_t call) const {
     return jobs_[call].outputs;
   }
+  /// All buffers and guard bytes. Each arena has one size on all ranks.
+  [[nodiscard]] std::array<std::span<std::byte>, 3> memory() const;
   /// Collective: poisons the outputs and the guard bytes around them, and writes fresh inputs.
   void load(std::uint64_t seed);
   void enqueue(std::size_t call, Stream stream);

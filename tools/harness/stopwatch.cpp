@@ -8,7 +8,6 @@
 namespace jitccl::harness {
 namespace {
 
-constexpr std::size_t kUsualHidden = 8192;
 // A graph has enough calls to hide its own launch, and few enough to be captured quickly.
 constexpr std::size_t kQuickGraphBytes = 32 * kMiB;
 constexpr std::size_t kFewestCalls = 2;
@@ -36,8 +35,8 @@ DeviceStopwatch::~DeviceStopwatch() { rank_.engine.topology.own_rules.erase(&op_
 
 void DeviceStopwatch::load(std::size_t bytes) {
   // Peers reach a rank's part directly only if it is whole packs, and a norm's row is 8 elements.
-  const bool splits = op_.id == Op::reduce_scatter || op_.id == Op::all_to_all;
-  const std::size_t unit = kLeastTunedBytes / kMaxRanks * (splits ? rank_.world() : 1);
+  const std::size_t unit =
+      kLeastTunedBytes / kMaxRanks * (splits_input(op_.id) ? rank_.world() : 1);
   bytes_ = bytes / unit * unit;
   call_.count = bytes_ / size_of(call_.dtype);
   if (op_.id == Op::all_reduce_rmsnorm)

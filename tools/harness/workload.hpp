@@ -16,6 +16,12 @@ enum class Buffers { plain, registered, registered_input, registered_output, pla
 enum class Fp8 { none, static_scale, token_scales };
 inline constexpr float kNormEpsilon = 1e-5F;
 
+/// The norm's row, as far as it divides a message.
+inline constexpr std::size_t kUsualHidden = 8192;
+
+/// Whether its input has a part for each rank.
+inline bool splits_input(Op op) { return op == Op::reduce_scatter || op == Op::all_to_all; }
+
 struct GemmCall {
   GemmShape shape{};
   WeightLayout layout = WeightLayout::nk;

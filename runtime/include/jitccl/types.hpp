@@ -48,6 +48,7 @@ enum class Algorithm {
   write,           ///< Ranks write into each other, and never read from a peer.
   fused,           ///< One kernel multiplies and communicates.
   unfused,         ///< The plain GEMM, and the plain collective if there is one.
+  read_push,  ///< Every rank reads one slice of every input, and sends the result with no barrier.
 };
 
 /// How a GEMM's weight is stored: a row for each of the output's columns, or the transpose.

@@ -1,0 +1,202 @@
+// Usage: benchmark_soak [CALLS [RANKS [SEED]]]
+//
+// Runs random calls in random order, with random delays, and checks every result bit for bit.
+//
+// The host's reference is too slow for a million calls. So a pool of calls is run and checked
+// against it for a few sets of inputs, and the memory before and after is kept. A round restores
+// one of those sets, runs the pool in a new order, and compares all memory, guard bytes included,
+// on the device.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "jit/text.hpp"
+#include "tools/harness/batch.hpp"
+
+namespace jitccl::harness {
+namespace {
+
+constexpr std::size_t kPoolCalls = 250;
+constexpr std::size_t kRoundsOfAPool = 1000;
+constexpr std::size_t kInputSets = 2;
+/// Small, so that the larger calls go through it in pieces.
+constexpr std::size_t kWorkspaceBytes = 8 * kMiB;
+constexpr double kLargestCount = 1 << 20;
+constexpr std::size_t kDelayBytes = 32 * kMiB;
+
+class Random {
+ public:
+  explicit Random(std::uint64_t seed) : engine(seed) {}
+  std::size_t below(std::size_t bound) { return engine() % bound; }
+  bool one_in(std::size_t odds) { return below(odds) == 0; }
+  /// Every order of magnitude is as likely.
+  std::size_t up_to(double most) {
+    return static_cast<std::size_t>(std::pow(most, static_cast<double>(below(1001)) / 1000));
+  }
+  auto among(const auto& values) { return values[below(values.size())]; }
+
+  std::mt19937_64 engine;
+};
+
+Call random_call(Random& random, std::size_t world) {
+  const Operation& op = *random.among(random.one_in(20) ? operations() : collectives());
+  Call call{.op = op.id};
+  call.buffers = static_cast<Buffers>(random.below(static_cast<int>(Buffers::plain_vmm)));
+  if (op.fusion != nullptr) {
+    call.algorithm = random.among(op.methods).algorithm;
+    call.gemm = {.shape = {world * random.up_to(64), 8 * random.up_to(32), 8 * random.up_to(16)},
+                 .tiling = {64, 64}};
+    return call;
+  }
+  if (!op.dtypes.empty()) call.dtype = random.among(op.dtypes);
+  if (op.reductions.size() > 1 && random.one_in(4)) call.reduce = random.among(op.reductions);
+  if (random.one_in(2)) call.algorithm = random.among(op.methods).algorithm;
+  call.in_place = random.one_in(3);
+  call.offset = random.one_in(5) ? 1 : 0;
+  call.peer = static_cast<int>(random.below(world));
+  call.count = random.up_to(random.one_in(8) ? kLargestCount : kLargestCount / 32) - 1;
+  if (op.id == Op::all_reduce_rmsnorm) {
+    call.rows = random.up_to(32);
+    call.count = call.rows * 8 * random.up_to(1024);
+    return call;
+  }
+  if (random.one_in(3)) call.data = Data::awkward;
+  if (splits_input(op.id)) call.count -= call.count % world;
+  return call;
+}
+
+const CustomKernel& comparison() {
+  static const CustomKernel kKernel(R"(
+template <int World>
+JITCCL_ENTRY void compare(Ranks<World>& ranks, Tensor<i32> got, Tensor<i32> expected, Output<i32> verdict) {
+  ranks.each(got.packs(), [&](i64 i) {
+    const Pack a = got.pack(i);
+    const Pack b = expected.pack(i);
+    for (int k = 0; k < 4; ++k) {
+      if (a.word[k] != b.word[k]) verdict.set(0, 1);
+    }
+  });
+})");
+  return kKernel;
+}
+
+class Pool {
+ public:
+  Pool(Rank& rank, const std::vector<Call>& calls, std::uint64_t seed)
+      : rank_(rank),
+        batch_(rank, calls),
+        order_(calls.size()),
+        verdict_(rank.comm.allocate(kPackBytes)),
+        junk_(rank.comm.allocate(kDelayBytes)) {
+    std::iota(order_.begin(), order_.end(), 0);
+    for (auto& [before, after] : sets_) {
+      batch_.load(++seed);
+      before = snapshot();
+      batch_.enqueue();
+      for (const Mistake& mistake : batch_.verify()) throw std::runtime_error(mistake.text);
+      after = snapshot();
+    }
+  }
+
+  /// `common` is the same on all ranks.
+  void run_round(Random& common, Random& own) {
+    Communicator& comm = rank_.comm;
+    Device& device = *rank_.engine.device;
+    const auto& [before, after] = sets_.at(common.below(sets_.size()));
+    const auto memory = batch_.memory();
+    for (std::size_t k = 0; k < memory.size(); ++k) {
+      comm.copy(memory.at(k).data(), before[k].data(), memory.at(k).size(), rank_.stream);
+    }
+    device.fill(verdict_.data(), 0, 1, rank_.stream);
+    std::ranges::shuffle(order_, common.engine);
+    for (const std::size_t call : order_) {
+      if (own.one_in(16)) device.fill(junk_.data(), 0, own.up_to(kDelayBytes / 4.0), rank_.stream);
+      if (own.one_in(1024)) std::this_thread::sleep_for(std::chrono::microseconds(own.up_to(2000)));
+      batch_.enqueue(call, rank_.stream);
+    }
+    for (std::size_t k = 0; k < memory.size(); ++k) compare(memory.at(k), after[k]);
+    int differs = 0;
+    comm.synchronize(rank_.stream);
+    comm.copy(&differs, verdict_.data(), sizeof differs, rank_.stream);
+    comm.synchronize(rank_.stream);
+    if (differs == 0) return;
+    throw std::runtime_error(
+        fmt::format("rank {}'s memory differs from that of the checked run", rank_.index()));
+  }
+
+ private:
+  using Snapshot = std::vector<Buffer>;
+
+  Snapshot snapshot() {
+    Snapshot copies;
+    for (const auto arena : batch_.memory()) {
+      copies.push_back(rank_.comm.allocate(arena.size()));
+      rank_.comm.copy(copies.back().data(), arena.data(), arena.size(), rank_.stream);
+    }
+    rank_.comm.synchronize(rank_.stream);
+    return copies;
+  }
+
+  void compare(std::span<std::byte> got, const Buffer& expected) {
+    if (got.empty()) return;
+    const std::size_t words = got.size() / sizeof(u32);
+    rank_.comm.launch(comparison()(TensorRef{got.data(), words}, TensorRef{expected.data(), words},
+                                   TensorRef{verdict_.data(), 1}),
+                      DType::i32, rank_.stream);
+  }
+
+  Rank& rank_;
+  Batch batch_;
+  std::vector<std::size_t> order_;
+  Buffer verdict_;
+  Buffer junk_;
+  std::array<std::pair<Snapshot, Snapshot>, kInputSets> sets_;
+};
+
+void soak(Rank& rank, std::size_t calls, std::uint64_t seed) {
+  Random common(seed);
+  Random own(seed * kMaxRanks + rank.index() + 1);
+  const std::size_t pool_calls = std::clamp<std::size_t>(calls / 4, 1, kPoolCalls);
+  std::size_t done = 0;
+  while (done < calls) {
+    std::vector<Call> pool(pool_calls);
+    std::ranges::generate(pool, [&] { return random_call(common, rank.world()); });
+    Pool checked(rank, pool, common.engine());
+    for (std::size_t round = 0; round < kRoundsOfAPool && done < calls;
+         ++round, done += pool_calls) {
+      checked.run_round(common, own);
+    }
+    rank.barrier();
+    if (rank.index() == 0) {
+      fmt::print("{} calls on each of {} ranks on {}: none wrong\n", done, rank.world(),
+                 rank.comm.device_name());
+      std::fflush(stdout);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jitccl::harness
+
+int main(int count, char** words) try {
+  using namespace jitccl;
+  const auto number = [&](int index, const char* what, std::int64_t most, std::int64_t otherwise) {
+    return index < count ? text::parse_integer(words[index], what, 1, most) : otherwise;
+  };
+  const std::int64_t calls = number(1, "CALLS", INT64_MAX, 1'000'000);
+  const auto world = static_cast<int>(number(2, "RANKS", kMaxRanks, kMaxRanks));
+  const std::int64_t seed = number(3, "SEED", INT64_MAX, 1);
+  harness::allow_many_streams();
+  harness::run_ranks(
+      {world, settings_for({.workspace_bytes = harness::kWorkspaceBytes}), /*partition=*/true},
+      [&](harness::Rank& rank) { harness::soak(rank, calls, seed); });
+  return 0;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "{}\n", error.what());
+  return 1;
+}
