@@ -36,7 +36,10 @@ std::string seal(std::string_view body, std::uint64_t version) {
 }
 
 std::optional<Envelope> unseal(std::string_view file) {
-  if (file.size() < kHeaderBytes + kChecksumBytes || !file.starts_with(kMagic)) return std::nullopt;
+  if (file.size() < kHeaderBytes + kChecksumBytes || file.size() > kMaxEntryBytes ||
+      !file.starts_with(kMagic)) {
+    return std::nullopt;
+  }
   const std::string_view covered = file.substr(0, file.size() - kChecksumBytes);
   if (!file.ends_with(checksum(covered))) return std::nullopt;
   return Envelope{from_word(file.substr(kMagic.size())), covered.substr(kHeaderBytes)};

@@ -35,7 +35,7 @@ struct Envelope {
 };
 
 std::string seal(std::string_view body, std::uint64_t version = kFormatVersion);
-/// Nothing if the file is damaged.
+/// Nothing if the file is damaged, or larger than kMaxEntryBytes.
 std::optional<Envelope> unseal(std::string_view file);
 
 enum class Condition : std::uint8_t { absent, good, damaged, newer };

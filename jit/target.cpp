@@ -11,7 +11,6 @@
 namespace jitccl::jit {
 namespace {
 
-constexpr std::size_t kMaxText = 128;
 constexpr int kMaxMajor = 29;  // Beyond this a number is a slip of the keys, not a future GPU.
 
 struct Traits {
@@ -46,7 +45,7 @@ std::optional<Target> nvidia_target(int major, int minor) {
 
 // Code built for the bare processor runs with any setting of its features.
 std::optional<Target> amd_target(std::string_view text) {
-  if (text.size() > kMaxText) return {};
+  if (text.size() > kMaxTargetBytes || text.find('@') != std::string_view::npos) return {};
   const std::string processor = text::fold(text.substr(0, text.find(':')));
   for (const Family family : kFamilies) {
     if (vendor(family) == Vendor::amd && processor == name(family)) {
@@ -57,7 +56,7 @@ std::optional<Target> amd_target(std::string_view text) {
 }
 
 std::optional<Target> processor_target(std::string_view text) {
-  if (text.size() > kMaxText) return {};
+  if (text.size() > kMaxTargetBytes) return {};
   if (auto target = amd_target(text)) return target;
   std::string word = text::fold(text);
   for (const std::string_view prefix : {"sm", "compute"}) {
@@ -113,11 +112,12 @@ Family parse_family(std::string_view text) {
 }
 
 Target parse_target(std::string_view text) {
-  const std::size_t colon = text.substr(0, kMaxText).find(':');
+  if (text.size() > kMaxTargetBytes) return or_refuse({}, "The target " + text::quote(text));
+  const std::size_t colon = text.find(':');
   if (colon != std::string_view::npos && text::fold(text.substr(0, colon)) == "sim") {
     return simulated(parse_family(text.substr(colon + 1)));
   }
-  const std::size_t at = text.substr(0, kMaxText).find('@');
+  const std::size_t at = text.find('@');
   const bool has_family = at != std::string_view::npos;
   const Target target = or_refuse(processor_target(has_family ? text.substr(at + 1) : text),
                                   "The target " + text::quote(text));

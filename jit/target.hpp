@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <string>
 #include <string_view>
 
@@ -30,6 +31,9 @@ struct Target {
   [[nodiscard]] std::string code_name() const;
   bool operator==(const Target&) const = default;
 };
+
+/// No longer text names a target or a family.
+inline constexpr std::size_t kMaxTargetBytes = 128;
 
 // Each of these throws an Error that lists what is supported.
 Family parse_family(std::string_view text);

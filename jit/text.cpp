@@ -13,7 +13,6 @@
 namespace jitccl::text {
 namespace {
 
-constexpr std::size_t kMaxValue = 64;
 constexpr std::string_view kBlanks = " \t\r\n\v\f";
 
 struct Unit {
@@ -37,7 +36,7 @@ char lower(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + '
 
 /// Reads a decimal number and a unit. By hand, since strtold follows the caller's locale.
 std::optional<long double> quantity(std::string_view text, std::span<const Unit> units) {
-  if (text.size() > kMaxValue) return {};
+  if (text.size() > kMaxValueBytes) return {};
   text = trim(text);
   const auto number = text.substr(0, text.find_first_not_of("0123456789."));
   if (number.empty() || number == "." || std::ranges::count(number, '.') > 1) return {};
@@ -83,9 +82,9 @@ std::string plain_lines(std::string_view text) {
 }
 
 std::string quote(std::string_view text) {
-  std::string shown(text.substr(0, kMaxValue));
+  std::string shown(text.substr(0, kMaxValueBytes));
   std::ranges::replace_if(shown, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
-  return fmt::format("'{}{}'", shown, text.size() > kMaxValue ? "..." : "");
+  return fmt::format("'{}{}'", shown, text.size() > kMaxValueBytes ? "..." : "");
 }
 
 std::string_view take_line(std::string_view& text) {
@@ -97,8 +96,8 @@ std::string_view take_line(std::string_view& text) {
 std::uint64_t parse_size(std::string_view text, std::string_view what) {
   const auto bytes = quantity(text, kSizeUnits);
   // "1.5" is a size whose suffix was forgotten, whereas "0.1M" may be rounded.
-  if (!bytes || *bytes >= 0x1p64L ||
-      (*bytes != std::floor(*bytes) && text.find_first_of("kKmMgGtT") == std::string_view::npos)) {
+  const bool in_bytes = quantity(text, std::span(kSizeUnits).first(1)).has_value();
+  if (!bytes || *bytes >= 0x1p64L || (in_bytes && *bytes != std::floor(*bytes))) {
     refuse(text, what, "a size below 2^64 bytes, such as 4096, 8K, 1.5MiB or 2G");
   }
   return static_cast<std::uint64_t>(*bytes);
@@ -115,7 +114,7 @@ std::chrono::milliseconds parse_duration(std::string_view text, std::string_view
 }
 
 bool parse_flag(std::string_view text, std::string_view what) {
-  std::string word(text.size() > kMaxValue ? "" : trim(text));
+  std::string word(text.size() > kMaxValueBytes ? "" : trim(text));
   std::ranges::transform(word, word.begin(), lower);
   if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
   if (word == "0" || word == "false" || word == "no" || word == "off") return false;
@@ -124,7 +123,7 @@ bool parse_flag(std::string_view text, std::string_view what) {
 
 std::int64_t parse_integer(std::string_view text, std::string_view what, std::int64_t least,
                            std::int64_t most) {
-  std::string_view digits = text.size() > kMaxValue ? "" : trim(text);
+  std::string_view digits = text.size() > kMaxValueBytes ? "" : trim(text);
   if (digits.starts_with('+') && !digits.starts_with("+-")) digits.remove_prefix(1);
   std::int64_t value = 0;
   const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
@@ -136,6 +135,9 @@ std::int64_t parse_integer(std::string_view text, std::string_view what, std::in
 
 std::vector<std::size_t> parse_extents(std::string_view text, std::string_view what,
                                        std::int64_t least, std::int64_t most) {
+  if (text.size() > kMaxValueBytes) {
+    refuse(text, what, fmt::format("within the limit of {} characters", kMaxValueBytes));
+  }
   std::vector<std::size_t> extents;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t end = std::min(text.find_first_of("xX*", start), text.size());

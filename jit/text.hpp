@@ -2,15 +2,18 @@
 
 // Reads words and numbers as people type them. Every function throws
 // Error{invalid_argument} with the text and the valid forms; `what` names the setting.
-// A value has at most 64 characters.
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace jitccl::text {
+
+/// The parse functions refuse a longer text.
+inline constexpr std::size_t kMaxValueBytes = 64;
 
 std::string_view trim(std::string_view text);
 /// Lower case, without blanks, '-' and '_': "All-Reduce" and "all_reduce" fold alike.

@@ -25,7 +25,8 @@ bool in_range(const Header& header, std::size_t body_bytes) {
   const int ranks = header.kind == FrameKind::hello ? header.world : kMaxWorld;
   return header.kind <= FrameKind::failure && header.world >= 1 && header.world <= kMaxWorld &&
          header.rank >= 0 && header.rank < ranks && header.ranks < mask_of(kMaxWorld) &&
-         header.step_bytes <= Mesh::kMaxStepBytes && header.step_bytes <= body_bytes &&
+         header.code >= ErrorCode::invalid_argument && header.step_bytes <= Mesh::kMaxStepBytes &&
+         header.step_bytes <= body_bytes &&
          body_bytes - header.step_bytes <= Mesh::kMaxMessageBytes;
 }
 

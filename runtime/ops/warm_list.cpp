@@ -30,6 +30,9 @@ namespace {
 
 constexpr int kVersion = 2;
 constexpr int kVersionWithoutCode = 1;
+// The JSON parser's memory grows with the depth, and its time with the square of the keys.
+constexpr int kMaxDepth = 32;
+constexpr std::size_t kMaxKeys = 64;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kExample =
     R"({"version":1,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum","world":8})";
@@ -46,56 +49,46 @@ void check_size(std::size_t bytes) {
   }
 }
 
-std::string to_line(const WarmItem& item) {
-  const auto& [target, kernel, code] = item;
-  nlohmann::ordered_json line{{"version", code ? kVersion : kVersionWithoutCode},
-                              {"arch", target.name()}};
-  if (is_users_kernel(code)) {
-    line["op"] = kUsersOp;
-    if (code->has_dtype()) line["dtype"] = name(kernel.dtype);
-    line["constants"] = code->constants();
-  } else {
-    const Operation& op = operation(kernel.op);
-    line["op"] = op.name;
-    line["algo"] = name(kernel.algorithm);
-    if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
-    if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
-    if (op.fusion != nullptr) {
-      line["output_dtype"] = name(result_dtype(kernel));
-      line["layout"] = name(kernel.gemm.layout);
-      line["tile"] = gemm::tile_name(kernel.gemm.tiling);
-      line["stages"] = kernel.gemm.tiling.stages;
-      line["cluster"] = kernel.gemm.tiling.cluster;
-    }
-  }
-  line["world"] = kernel.world;
-  if (code) line[std::string(name(code->role))] = code->text;
-  return line.dump();
+[[noreturn]] void refuse_as_json() {
+  refuse(fmt::format("not valid JSON; a line reads {}", kExample));
 }
 
-/// Where the JSON object that starts at `start` ends, which need not be at the end of a line.
-std::size_t end_of_object(std::istream& stream, std::size_t start) {
-  stream.seekg(static_cast<std::streamoff>(start));
-  if (stream.peek() != '{') refuse(fmt::format("expected a line such as {}", kExample));
-  try {
-    nlohmann::json unused;
-    stream >> unused;
-  } catch (const nlohmann::json::exception&) {
-    refuse(fmt::format("not valid JSON; a line reads {}", kExample));
+/// The JSON object that `rest` starts with, which need not end with a line. Only brackets and
+/// quotes are read here.
+std::string_view first_object(std::string_view rest) {
+  if (!rest.starts_with('{')) refuse(fmt::format("expected a line such as {}", kExample));
+  int depth = 0;
+  bool quoted = false;
+  for (std::size_t at = 0; at < rest.size(); ++at) {
+    const char c = rest[at];
+    if (c == '\\') ++at;
+    if (c == '"') quoted = !quoted;
+    if (quoted) continue;
+    if ((c == '{' || c == '[') && ++depth > kMaxDepth) {
+      refuse(fmt::format("values are nested more than {} deep", kMaxDepth));
+    }
+    if ((c == '}' || c == ']') && --depth == 0) return rest.substr(0, at + 1);
   }
-  return static_cast<std::size_t>(stream.tellg());
+  refuse_as_json();
 }
 
 /// Refuses a key that is given twice, of which the parser would silently keep one.
 nlohmann::json parse_object(std::string_view object) {
   std::set<std::string> keys;
-  return nlohmann::json::parse(object, [&](int depth, auto event, const nlohmann::json& parsed) {
-    if (depth == 1 && event == nlohmann::json::parse_event_t::key &&
-        !keys.insert(text::fold(parsed.get<std::string>())).second) {
-      refuse(fmt::format("{} is given twice", parsed.dump()));
+  const auto keep = [&](int depth, auto event, const nlohmann::json& parsed) {
+    if (depth == 1 && event == nlohmann::json::parse_event_t::key) {
+      if (!keys.insert(text::fold(parsed.get<std::string>())).second) {
+        refuse(fmt::format("{:.80} is given twice", parsed.dump()));
+      }
+      if (keys.size() > kMaxKeys) refuse(fmt::format("a line has at most {} keys", kMaxKeys));
     }
     return depth <= 1;
-  });
+  };
+  try {
+    return nlohmann::json::parse(object, keep);
+  } catch (const nlohmann::json::exception&) {
+    refuse_as_json();
+  }
 }
 
 /// A field as text, so that 8, 8.0 and "8" read alike.
@@ -151,6 +144,10 @@ WarmItem to_item(const nlohmann::json& entry) {
   }
   kernel.world = integer_field(entry, "world", kMaxRanks);
   validate(kernel, code);
+  if (operation(kernel.op).fusion != nullptr && kernel.gemm.output != result_dtype(kernel)) {
+    refuse(fmt::format(R"(the "output_dtype" of a GEMM of {} is {}, not {})", name(kernel.dtype),
+                       name(result_dtype(kernel)), name(kernel.gemm.output)));
+  }
   const jit::Target target = jit::parse_target(field(entry, "arch"));
   static_cast<void>(kernel_spec(target, kernel, code));  // Refuses a tiling that the target lacks.
   return {target, kernel, code};
@@ -216,9 +213,36 @@ void append_line(const std::filesystem::path& path, std::string line) {
 
 }  // namespace
 
+std::string format_warm_item(const WarmItem& item) {
+  const auto& [target, kernel, code] = item;
+  nlohmann::ordered_json line{{"version", code ? kVersion : kVersionWithoutCode},
+                              {"arch", target.name()}};
+  if (is_users_kernel(code)) {
+    line["op"] = kUsersOp;
+    if (code->has_dtype()) line["dtype"] = name(kernel.dtype);
+    line["constants"] = code->constants();
+  } else {
+    const Operation& op = operation(kernel.op);
+    line["op"] = op.name;
+    line["algo"] = name(kernel.algorithm);
+    if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
+    if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
+    if (op.fusion != nullptr) {
+      line["output_dtype"] = name(result_dtype(kernel));
+      line["layout"] = name(kernel.gemm.layout);
+      line["tile"] = gemm::tile_name(kernel.gemm.tiling);
+      line["stages"] = kernel.gemm.tiling.stages;
+      line["cluster"] = kernel.gemm.tiling.cluster;
+    }
+  }
+  line["world"] = kernel.world;
+  if (code) line[std::string(name(code->role))] = code->text;
+  return line.dump();
+}
+
 void append_to_warm_list(const std::filesystem::path& file, const WarmItem& item) {
   try {
-    append_line(file, to_line(item));
+    append_line(file, format_warm_item(item));
   } catch (const Error& error) {
     log(LogLevel::warning, fmt::format("cannot record a kernel in {} (JITCCL_RECORD): {}",
                                        file.string(), error.what()));
@@ -233,11 +257,10 @@ std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view
   std::size_t start = 0;
   try {
     check_size(content.size());
-    std::istringstream stream{std::string(content)};
     while ((start = next_entry(content, start)) != std::string_view::npos) {
-      const std::size_t end = end_of_object(stream, start);
-      items.push_back(to_item(parse_object(content.substr(start, end - start))));
-      start = end;
+      const std::string_view object = first_object(content.substr(start));
+      items.push_back(to_item(parse_object(object)));
+      start += object.size();
     }
   } catch (const Error& error) {
     const auto line = 1 + std::ranges::count(content.substr(0, start), '\n');

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -26,6 +27,9 @@ struct WarmItem {
 
   bool operator==(const WarmItem&) const = default;
 };
+
+/// One line of a list, without its newline.
+std::string format_warm_item(const WarmItem& item);
 
 /// Adds a line, unless the file has it. Any number of processes may do so at once. A failure is a
 /// warning in the log.

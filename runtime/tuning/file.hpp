@@ -10,8 +10,6 @@
 
 namespace jitccl::tuning {
 
-inline constexpr std::size_t kMaxFileBytes = 1 * kMiB;
-
 /// The file's profiles; none if it is switched off, or is the default one and missing.
 Tuning load(const TuningFile& file);
 

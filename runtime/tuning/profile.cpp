@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <climits>
 #include <jitccl/error.hpp>
+#include <map>
+#include <tuple>
 
 #include "jit/text.hpp"
 #include "runtime/gemm/tilings.hpp"
@@ -181,6 +183,12 @@ OwnRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) 
   return OwnRule(Choice{.tiling = reader.value(rule, "tile", parse_tiling)}, product);
 }
 
+using Identity = std::tuple<jit::Family, Placement, int, std::string>;
+
+Identity identity(const Machine& machine) {
+  return {machine.family, machine.placement, machine.world, text::fold(machine.device)};
+}
+
 /// Exact, unlike text::format_size.
 std::string size_literal(std::size_t bytes) {
   for (const auto& [shift, suffix] : {std::pair(30, 'G'), {20, 'M'}, {10, 'K'}}) {
@@ -193,10 +201,7 @@ std::string size_literal(std::size_t bytes) {
 
 }  // namespace
 
-bool Machine::operator==(const Machine& other) const {
-  return family == other.family && placement == other.placement && world == other.world &&
-         text::fold(device) == text::fold(other.device);
-}
+bool Machine::operator==(const Machine& other) const { return identity(*this) == identity(other); }
 
 std::string_view name_of(Placement placement) {
   return kPlacements.at(static_cast<int>(placement));
@@ -288,6 +293,9 @@ std::string format_rule(const OwnRule& rule) {
 }
 
 Tuning parse_tuning(std::string_view bytes, std::string_view source) {
+  if (bytes.size() > kMaxFileBytes) {
+    refuse_at(source, 1, "a tuning file may hold at most " + text::format_size(kMaxFileBytes));
+  }
   Tuning tuning{.source = std::string(source)};
   const std::string content = decode_text(bytes);
   if (text::trim(content).empty()) return tuning;
@@ -299,13 +307,15 @@ Tuning parse_tuning(std::string_view bytes, std::string_view source) {
               fmt::format("this jitccl reads version {} of the format, not {}; use a newer jitccl",
                           kVersion, version));
   }
+  std::map<Identity, int> lines;  // A file has room for over ten thousand profiles.
   for (const Node& node : reader.member(root, "profiles", Kind::array).children) {
     Profile profile = read_profile(node, tuning);
-    if (const Profile* earlier = tuning.find(profile.machine)) {
+    if (const auto [earlier, is_new] = lines.emplace(identity(profile.machine), profile.line);
+        !is_new) {
       refuse_at(source, node.line,
                 fmt::format("line {} already has a profile for this device, family, placement and "
                             "world",
-                            earlier->line));
+                            earlier->second));
     }
     tuning.profiles.push_back(std::move(profile));
   }

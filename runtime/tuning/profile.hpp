@@ -10,6 +10,7 @@
 namespace jitccl::tuning {
 
 inline constexpr int kVersion = 1;
+inline constexpr std::size_t kMaxFileBytes = 1 * kMiB;
 /// Of one profile, which must fit a message between ranks.
 inline constexpr std::size_t kMaxRules = 250;
 
@@ -47,7 +48,7 @@ struct Tuning {
 };
 
 /// Throws Error{invalid_argument} with `source` and the line of the first mistake. A blank text has
-/// no profiles.
+/// no profiles, and one of more than kMaxFileBytes is refused unread.
 Tuning parse_tuning(std::string_view bytes, std::string_view source);
 
 /// Throws Error{invalid_argument} unless the family's kernels can run blocks of this size.
