@@ -104,7 +104,8 @@ TEST_CASE("inputs that would break a property if they were accepted are refused"
   const std::array<std::pair<std::string_view, std::string>, 4> inputs{{
       {"target", "gfx942:xnack-@sm90"},
       {"words", "1.5 bytes"},
-      {"frame", encode(bootstrap::Frame{.kind = bootstrap::FrameKind::failure, .code = {}})},
+      {"frame",
+       encode(bootstrap::Frame{.kind = bootstrap::FrameKind::failure, .code = ErrorCode{0}})},
       {"warm_list", R"({"version":1,"arch":"sm80","op":"gemm","algo":"unfused","dtype":"f16",)"
                     R"("output_dtype":"f32","layout":"nk","tile":"128x128x64","stages":3,)"
                     R"("cluster":1,"world":1})"},
