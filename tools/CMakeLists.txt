@@ -33,7 +33,7 @@ if(TARGET CUDA::cublasLt)
   target_link_libraries(example_overlap PRIVATE jitccl::jitccl CUDA::cublasLt CUDA::cudart_static)
 endif()
 
-foreach(name fused_norm overheads overlap)
+foreach(name cache_scale fused_norm overheads overlap)
   add_executable(benchmark_${name} benchmarks/${name}.cpp)
   target_link_libraries(benchmark_${name} PRIVATE jitccl_harness jitccl_fmt)
 endforeach()

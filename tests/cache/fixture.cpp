@@ -1,12 +1,14 @@
 #include "tests/cache/fixture.hpp"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <grp.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdarg>
 #include <fstream>
 #include <list>
 #include <random>
@@ -18,6 +20,7 @@ namespace jitccl::cache {
 
 Faults faults;
 std::atomic<int> names_listed;
+std::atomic<int> files_touched;
 
 namespace {
 
@@ -34,12 +37,29 @@ int failing_with(int error) {
 // NOLINTBEGIN(readability-identifier-naming,misc-use-internal-linkage): the linker's names
 extern "C" {
 int __real_flock(int, int);
+int __real_fstatat(int, const char*, struct stat*, int);
+int __real_openat(int, const char*, int, ...);
 int __real_renameat(int, const char*, int, const char*);
 ssize_t __real_pwrite(int, const void*, size_t, off_t);
 dirent* __real_readdir(DIR*);
 
 int __wrap_flock(int fd, int operation) {
   return faults.no_locks ? failing_with(ENOLCK) : __real_flock(fd, operation);
+}
+
+int __wrap_fstatat(int folder, const char* name, struct stat* status, int flags) {
+  ++files_touched;
+  return __real_fstatat(folder, name, status, flags);
+}
+
+// NOLINTNEXTLINE(modernize-avoid-variadic-functions): as openat is
+int __wrap_openat(int folder, const char* name, int flags, ...) {
+  ++files_touched;
+  va_list rest;
+  va_start(rest, flags);
+  const mode_t mode = (flags & O_CREAT) != 0 ? va_arg(rest, mode_t) : 0;
+  va_end(rest);
+  return __real_openat(folder, name, flags, mode);
 }
 
 int __wrap_renameat(int from_folder, const char* from, int to_folder, const char* to) {
@@ -49,6 +69,10 @@ int __wrap_renameat(int from_folder, const char* from, int to_folder, const char
 }
 
 ssize_t __wrap_pwrite(int fd, const void* bytes, size_t size, off_t offset) {
+  if (--faults.killed_in_write == 0) {
+    __real_pwrite(fd, bytes, size / 2, offset);
+    ::raise(SIGKILL);
+  }
   if (!faults.disk_full) return __real_pwrite(fd, bytes, size, offset);
   return offset == 0 ? __real_pwrite(fd, bytes, size / 2, 0) : failing_with(ENOSPC);
 }
@@ -82,6 +106,12 @@ Child::Child(const std::function<bool()>& body) : pid_(::fork()) {
 bool Child::succeeded() {
   int status = -1;
   return ::waitpid(std::exchange(pid_, 0), &status, 0) > 0 && status == 0;
+}
+
+bool Child::was_killed() {
+  int status = 0;
+  return ::waitpid(std::exchange(pid_, 0), &status, 0) > 0 && WIFSIGNALED(status) &&
+         WTERMSIG(status) == SIGKILL;
 }
 
 void Child::wait_until_stopped() const {

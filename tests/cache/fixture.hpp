@@ -24,10 +24,13 @@ struct Faults {
   bool rename_not_visible = false;
   bool disk_full = false;
   int signal_before_rename = 0;
+  int killed_in_write = 0;  ///< SIGKILL comes halfway through the write with this number, from 1.
 };
 extern Faults faults;
 /// Names read from folders so far: the measure of how much was scanned.
 extern std::atomic<int> names_listed;
+/// Files and folders opened or examined by name within a folder so far.
+extern std::atomic<int> files_touched;
 
 /// A counter that forked processes share.
 class SharedCount {
@@ -55,6 +58,8 @@ class Child {
 
   /// Waits for it to end: did `body` return true?
   bool succeeded();
+  /// Waits for it to end: was it by SIGKILL?
+  bool was_killed();
   void wait_until_stopped() const;
   void kill();
 
