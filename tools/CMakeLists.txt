@@ -36,7 +36,7 @@ endif()
 add_executable(benchmark_soak benchmarks/soak.cpp)
 target_link_libraries(benchmark_soak PRIVATE jitccl_harness jitccl_fmt)
 
-foreach(name fused_norm overheads overlap)
+foreach(name cache_scale fused_norm overheads overlap)
   add_executable(benchmark_${name} benchmarks/${name}.cpp)
   target_link_libraries(benchmark_${name} PRIVATE jitccl_harness jitccl_fmt)
 endforeach()
