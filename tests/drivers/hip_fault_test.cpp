@@ -72,7 +72,7 @@ fake::State attempt_ranks(Transport transport, const fake::Fault& fault) {
   return hip.state;
 }
 
-/// The calls that only jitccl's own tools make.
+/// The calls that only jitccl's own tools and communicators of several nodes make.
 fake::State attempt_tools(const fake::Fault& fault) {
   FakeHip hip;
   hip.state.fault = fault;
@@ -89,6 +89,9 @@ fake::State attempt_tools(const fake::Fault& fault) {
     const std::size_t start = queue->stamp();
     replay();
     CHECK(queue->elapsed_us(start, queue->stamp()) == 1000);
+    const auto memory = device->allocate(64, Transport::ipc, MemoryUse::data);
+    device->copy_rows({memory.get(), 16, memory.get() + 32, 8, 8, 2}, queue->stream());
+    device->synchronize(queue->stream());
   } catch (const Error& error) {
     failure = error;
   }

@@ -56,6 +56,14 @@ class Rank:
     def returning(self, name: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(torch.ops.jitccl, name)(self.number, *arguments)
 
+    def all_reduce(self, input: Any, op: str) -> Any:
+        """Into a new tensor. A model's most frequent call, so it skips what `run` would repeat."""
+        if (input.requires_grad and torch.is_grad_enabled()) or _is_traced():
+            return self.returning("all_reduce", (input, op))
+        out = torch.empty_like(input)
+        self.enqueue("all_reduce", input, out, op)
+        return out
+
     def run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         if self.needs_gradient(arguments):
             raise ArgumentError(

@@ -33,8 +33,8 @@ class Communicator(Member):
     def all_reduce(self, input: T, out: T | None = None, *, op: str = "sum") -> T:
         """The `sum`, `avg`, `max` or `min` of all ranks' inputs. `out` may be `input`."""
         if out is None:
-            if self._is_watched(input):
-                return self._returning("all_reduce", input, op)  # type: ignore[no-any-return]
+            if _arrays.is_torch(input):
+                return self._for_torch().all_reduce(input, op)  # type: ignore[no-any-return]
             out = _arrays.empty_like(input)
         self._run("all_reduce", (input, out, op), (out,))
         return out
