@@ -87,18 +87,19 @@ class Team {
     sweep<Batch, true>(first_index(), threads(), count, get, put);
   }
 
-  /// For a kernel's first loads. Each `get` comes before the `put` ahead of it, so no assembler can
-  /// make the first wait for the call count, which only the puts need.
+  /// For a kernel's first loads. The first `get` stands before the loop, which keeps the assembler
+  /// from making it wait for the call count; only the puts need that.
   template <class Get, class Put>
   JITCCL_DEVICE void each_ahead(u32 count, Get get, Put put) {
     u32 i = first_index();
     if (i >= count) return;
     auto value = get(i);
 #pragma unroll 1
-    for (; i < count && watch_.healthy(); i += threads()) {
-      const auto current = value;
-      if (i + threads() < count) value = get(i + threads());
-      put(i, current);
+    while (watch_.healthy()) {
+      put(i, value);
+      i += threads();
+      if (i >= count) break;
+      value = get(i);
     }
   }
 
