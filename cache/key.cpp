@@ -4,6 +4,8 @@
 
 // Compiled in, so that programs do not need libxxhash at run time.
 #define XXH_INLINE_ALL
+// GCC cannot honour its forced inlining at -Og.
+#define XXH_NO_INLINE_HINTS 1
 #include <xxhash.h>
 
 #include "cache/little_endian.hpp"

@@ -20,7 +20,7 @@ class Engine;
 
 /// What is left unset comes from the JITCCL_* variables, and then from the defaults.
 struct Options {
-  /// "auto" or "cuda". A family after a colon, as in "cuda:sm80", picks other templates.
+  /// "auto", "cuda", "hip" or "sim:FAMILY". A family, as in "cuda:sm80", picks other templates.
   std::optional<std::string> device;
   /// By default the calling thread's current device; if it has none, the rank's place on its host.
   std::optional<int> device_index;

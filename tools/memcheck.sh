@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Usage: tools/memcheck.sh [FOLDER]
+# Runs every kernel template of the NVIDIA families on the GPU, under compute-sanitizer's memcheck.
+# FOLDER has the built programs; by default it is build/bin.
+
+caller=$PWD
+# shellcheck source=tools/common.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
+
+[[ $# == 1 && $1 != -* ]] || no_arguments "$@"
+programs=$PWD/build/bin
+if (($#)); then programs=$(cd "$caller" && realpath -m -- "$1"); fi
+for program in jitccl test_runtime; do
+  [[ -x $programs/$program ]] || fail "$programs lacks $program; tools/test.sh builds it"
+done
+has_program compute-sanitizer || fail "compute-sanitizer, of the CUDA toolkit, is not on PATH"
+
+logs=$(mktemp -d)
+trap 'rm -rf "$logs"' EXIT
+jobs=() titles=()
+# start DEVICE PROGRAM ARGUMENT...: most of the time is the host's, so the jobs run side by side.
+start() {
+  titles+=("$*")
+  # jitccl asks the driver whether a buffer is VMM memory, and the answer "no" is an error code.
+  JITCCL_DEVICE=$1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+    "$programs/$2" "${@:3}" &>"$logs/${#jobs[@]}" &
+  jobs+=($!)
+}
+
+every=(--algo "push,push_two_stage,read_push,one_stage,two_stage,write")
+fused=all_gather_gemm,gemm_reduce_scatter,gemm_all_to_all,gemm_all_reduce
+for device in cuda cuda:sm80; do
+  start $device jitccl check "${every[@]}" --world 2,3 --shape 1001,40000 \
+    --op all_reduce,broadcast,send_recv,barrier
+  start $device jitccl check "${every[@]}" --world 2,3 --shape 6x1032,300x264 --fp8 token \
+    --op all_gather,reduce_scatter,all_to_all,all_reduce_rmsnorm
+  start $device jitccl check --world 2 --op "gemm,$fused" --layout nk,kn
+  start $device test_runtime --test-case="every tiling multiplies ragged*"
+done
+start cuda jitccl check --world 2 --op "gemm,$fused" --dtype f8_e4m3
+start cuda test_runtime --test-case="a user's kernel signals*,an epilogue sees*,a trace has*"
+start cuda test_runtime --test-case="an overlapped GEMM*,calls on two streams*"
+
+failures=0
+for job in "${!jobs[@]}"; do
+  wait "${jobs[job]}" || failures=$((failures + 1))
+  say "${titles[job]}"
+  cat "$logs/$job"
+done
+((failures == 0)) || fail "$failures of ${#jobs[@]} runs failed"
+say "memcheck found nothing"
