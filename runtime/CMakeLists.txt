@@ -26,6 +26,7 @@ add_library(jitccl_runtime STATIC
   device/hip_api.cpp
   engine.cpp
   environment.cpp
+  failure_text.cpp
   gemm/call.cpp
   gemm/enqueue.cpp
   gemm/launch.cpp

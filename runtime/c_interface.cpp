@@ -207,10 +207,9 @@ jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, vo
   return with(comm, [&](Communicator& own) {
     const jitccl_rmsnorm it = read(norm);
     own.all_reduce_rmsnorm(
-        input, output, tokens, hidden, type(dtype),
+        input, output, tokens, hidden, type(dtype), stream,
         {it.weight, it.residual, it.residual_out, it.epsilon, it.one_plus_weight != 0,
-         it.fp8_output, it.static_scale, it.token_scales},
-        stream);
+         it.fp8_output, it.static_scale, it.token_scales});
   });
 }
 

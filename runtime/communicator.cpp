@@ -110,8 +110,8 @@ void Communicator::all_reduce(const void* input, void* output, std::size_t count
 }
 
 void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
-                                      std::size_t hidden, DType dtype, const RmsNorm& norm,
-                                      Stream stream) {
+                                      std::size_t hidden, DType dtype, Stream stream,
+                                      const RmsNorm& norm) {
   const auto call = engine().begin_collective();
   engine_->route->all_reduce_rmsnorm(input, output, tokens, hidden, dtype, norm, stream);
 }
@@ -193,18 +193,20 @@ void Communicator::overlap_all_gather(const void* input, void* output, const Sha
                                       DType dtype, Stream stream, const ChunkWork& work,
                                       const OverlapOptions& options) {
   const auto call = engine().begin_collective();
-  schedules::beside(*engine_, kAllGather, work, options, stream, [&](Stream side) {
+  const auto collective = [&](Stream side) {
     engine_->route->exchange(kAllGather, input, output, shape, dtype, {}, side);
-  });
+  };
+  schedules::beside(*engine_, kAllGather, work, options, stream, std::cref(collective));
 }
 
 void Communicator::overlap_reduce_scatter(const void* input, void* output, const Shape& shape,
                                           DType dtype, Stream stream, const ChunkWork& work,
                                           const OverlapOptions& options) {
   const auto call = engine().begin_collective();
-  schedules::beside(*engine_, kReduceScatter, work, options, stream, [&](Stream side) {
+  const auto collective = [&](Stream side) {
     engine_->route->reduce_scatter(input, output, shape, dtype, {}, side);
-  });
+  };
+  schedules::beside(*engine_, kReduceScatter, work, options, stream, std::cref(collective));
 }
 
 void Communicator::overlap_all_gather_gemm(const void* input, void* gathered, GemmShape shape,

@@ -19,5 +19,7 @@ auto start_abandonable(Work work) {
 /// On top of the deadline, for steps that are slow with no rank at fault: starting a driver or a
 /// library, and another node's compile.
 inline constexpr std::chrono::minutes kSlowStart{1};
+/// Likewise, for a rank that has said that it is compiling.
+inline constexpr std::chrono::minutes kCompileAllowance{15};
 
 }  // namespace jitccl

@@ -209,7 +209,7 @@ void Engine::abandon_exports() {
 
 Counters Engine::counters() {
   const std::scoped_lock lock(mutex_);
-  return kernels.counters();
+  return route->counters();
 }
 
 }  // namespace jitccl

@@ -51,6 +51,12 @@ class Engine {
     if (!side_queue_) side_queue_ = device->make_urgent_queue();
     return *side_queue_;
   }
+  /// Collective: its stream, once the device is idle. Nothing else orders it after a graph's
+  /// replay.
+  Stream stream_after_all() {
+    group.while_idle("prepare", [&] { device->synchronize_all(); });
+    return side_queue().stream();
+  }
 
   [[nodiscard]] Counters counters();
 

@@ -4,14 +4,12 @@
 
 #include <algorithm>
 
+#include "runtime/deadline.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/warm_list.hpp"
 
 namespace jitccl {
 namespace {
-
-/// A rank that has said it is compiling gets this long, on top of the usual deadline.
-constexpr std::chrono::minutes kCompileAllowance{15};
 
 const Kernel* find_in(const std::deque<Kernel>& kernels, const Specialization& wanted,
                       const custom::CodeRef& code) {
@@ -82,9 +80,7 @@ void KernelTable::load_link_kernels() {
 }
 
 void KernelTable::prepare_links() {
-  group_.together("prepare send_recv", [] {});
-  group_.together(
-      "load send_recv", [&] { load_link_kernels(); }, group_.timeout() + kCompileAllowance);
+  group_.while_idle("load send_recv", [&] { load_link_kernels(); });
   receivers_ready_ = senders_ready_ = bootstrap::kEveryRank;
 }
 

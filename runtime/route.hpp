@@ -22,6 +22,7 @@ class Route {
   [[nodiscard]] bool spans_nodes() const { return world() != Route::world(); }
   /// Throws if the communicator has failed.
   virtual void check();
+  [[nodiscard]] virtual Counters counters();
 
   virtual void prepare(Op op, DType dtype, const ReduceOptions& options);
   /// Across nodes, runs `load` at the first call with this `key`, so that no node times out while

@@ -57,13 +57,9 @@ class Sequencer {
 
   /// Throws if a kernel or a step on the host has failed.
   void check();
-  /// Any thread may call it for a failure of the job.
-  [[nodiscard]] Error describe(const Failure& failure) const;
   void release() { host_failure_.reset(); }
 
  private:
-  [[nodiscard]] Error describe_in_job(const Failure& failure) const;
-
   bootstrap::Group& group_;
   Device& device_;
   Memory host_failure_;

@@ -5,6 +5,8 @@
 #include <exception>
 #include <thread>
 
+#include "runtime/deadline.hpp"
+
 namespace jitccl::bootstrap {
 namespace {
 
@@ -79,6 +81,11 @@ void Group::together(std::string_view step, const std::function<void()>& work,
     return Message{};
   };
   gather(step, with_no_result, timeout, ranks);
+}
+
+void Group::while_idle(std::string_view step, const std::function<void()>& work) {
+  together(step, [] {});  // A late rank gets no allowance.
+  together(step, work, timeout_ + kCompileAllowance);
 }
 
 bool Group::leave(Timeout patience) {

@@ -36,6 +36,9 @@ class Group {
   /// The same for work with no result.
   void together(std::string_view step, const std::function<void()>& work,
                 std::optional<Timeout> timeout = {}, RankMask ranks = kEveryRank);
+  /// For work that waits for the whole device, as loading a kernel does. Ranks may share one, so
+  /// none goes on to launch a kernel that waits for another until all are done.
+  void while_idle(std::string_view step, const std::function<void()>& work);
 
   /// For a group that has failed: leaves it, and says whether all others did within `patience`.
   bool leave(Timeout patience);

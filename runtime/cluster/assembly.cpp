@@ -7,6 +7,7 @@
 
 #include "cache/key.hpp"
 #include "runtime/cluster/cluster.hpp"
+#include "runtime/cluster/job.hpp"
 #include "runtime/deadline.hpp"
 #include "runtime/log.hpp"
 
@@ -18,69 +19,6 @@ using bootstrap::Roster;
 static_assert(kMaxJobRanks == bootstrap::kMaxJobWorld);
 /// A lone rank's kernels take a message through this much in pieces.
 constexpr std::size_t kLoneWorkspaceBytes = 16 * kMiB;
-
-/// The steps that all nodes take together, through the caller's all-gather.
-class Job {
- public:
-  Job(const Roster& roster, const bootstrap::AllGather& all_gather)
-      : roster_(roster), all_gather_(all_gather) {}
-
-  /// Runs `work` on every rank, and returns what each made. If it throws on one, this throws on
-  /// all.
-  template <class Work>
-  auto gather(Work work) const {
-    struct Outcome {
-      decltype(work()) result;
-      bool has_failed;
-      bool is_unreachable;
-      ErrorCode code;
-      int culprit;
-      std::array<char, 2048> reason;
-    };
-    Outcome mine{};
-    const auto note = [&](ErrorCode code, int culprit, std::string_view reason) {
-      mine = {.has_failed = true, .code = code, .culprit = culprit};
-      reason.copy(mine.reason.data(), mine.reason.size() - 1);
-    };
-    try {
-      mine.result = work();
-    } catch (const Error& error) {
-      note(error.code(), error.rank(), error.what());
-      mine.is_unreachable = dynamic_cast<const Unreachable*>(&error) != nullptr;
-    } catch (const std::exception& error) {
-      note(ErrorCode::system, -1, error.what());
-    }
-    std::vector<Outcome> all(roster_.hosts.size());
-    all_gather_(&mine, all.data(), sizeof mine);
-
-    // The cause comes before the ranks that only heard of it, and before a mere lack of reach.
-    const auto worst = std::ranges::max_element(all, {}, [](const Outcome& one) {
-      return std::tuple(one.has_failed, !one.is_unreachable, one.code != ErrorCode::peer_failed);
-    });
-    if (worst->has_failed) {
-      const auto reporter = static_cast<int>(worst - all.begin());
-      const Error error(worst->code,
-                        fmt::format("set-up failed on rank {}: {}", reporter, worst->reason.data()),
-                        worst->culprit >= 0 ? worst->culprit : reporter);
-      if (worst->is_unreachable) throw Unreachable(error);
-      throw Error(error);
-    }
-    std::vector<decltype(work())> results(all.size());
-    std::ranges::transform(all, results.begin(), &Outcome::result);
-    return results;
-  }
-
-  void together(const std::function<void()>& work) const {
-    gather([&] {
-      work();
-      return 0;
-    });
-  }
-
- private:
-  const Roster& roster_;
-  const bootstrap::AllGather& all_gather_;
-};
 
 struct Introduction {
   std::size_t workspace_bytes;
@@ -166,6 +104,13 @@ std::shared_ptr<Engine> make_cluster(const Job& job, const Roster& roster, const
   return engine;
 }
 
+/// While `error` is being handled: rethrows it, unless smaller nodes may help.
+Error accept(const Unreachable& error, int node_size, const Settings& settings) {
+  if (node_size == 1 || settings.transport != Transport::automatic) throw;
+  log(LogLevel::warning, fmt::format("{}\nTrying smaller nodes, joined by NCCL.", error.what()));
+  return error;
+}
+
 /// Ranks that cannot map each other's memory try again in smaller nodes, down to one rank each.
 std::shared_ptr<Engine> assemble(const Roster& roster, const bootstrap::AllGather& all_gather,
                                  const Settings& settings, const Sources& sources, int most,
@@ -174,12 +119,9 @@ std::shared_ptr<Engine> assemble(const Roster& roster, const bootstrap::AllGathe
     const Layout layout(roster.hosts, most);
     try {
       if (layout.nodes() == 1) return make_node(roster, layout, settings, sources);
-      return make_cluster(Job(roster, all_gather), roster, layout, settings, sources);
+      return make_cluster(Job(layout.world(), all_gather), roster, layout, settings, sources);
     } catch (const Unreachable& error) {
-      if (layout.node_size() == 1 || settings.transport != Transport::automatic) throw;
-      log(LogLevel::warning,
-          fmt::format("{}\nTrying smaller nodes, joined by NCCL.", error.what()));
-      unreachable = error;
+      unreachable = accept(error, layout.node_size(), settings);
       most = layout.node_size() - 1;
     } catch (const Error& error) {
       if (!unreachable) throw;
@@ -206,10 +148,7 @@ std::shared_ptr<Engine> assemble(const bootstrap::Membership& membership, const 
       return std::make_shared<Engine>(membership, settings,
                                       [&] { return sources.open_device(membership.local_rank); });
     } catch (const Unreachable& error) {
-      if (membership.world == 1 || settings.transport != Transport::automatic) throw;
-      log(LogLevel::warning,
-          fmt::format("{}\nTrying smaller nodes, joined by NCCL.", error.what()));
-      unreachable = error;
+      unreachable = accept(error, membership.world, settings);
     }
   }
   bootstrap::Membership whole = membership;

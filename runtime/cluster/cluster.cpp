@@ -57,9 +57,15 @@ void Cluster::check() {
   Route::check();
 }
 
+Counters Cluster::counters() {
+  const Counters own = Route::counters();
+  const Counters lone = parts_.lone->counters();
+  return {own.compiles + lone.compiles, own.cache_hits + lone.cache_hits,
+          own.damaged_entries + lone.damaged_entries, own.failed_stores + lone.failed_stores};
+}
+
 void Cluster::prepare(Op op, DType dtype, const ReduceOptions& options) {
-  engine_.device->synchronize_all();  // Nothing else orders it after a graph's replay.
-  Stream stream = engine_.side_queue().stream();
+  Stream stream = engine_.stream_after_all();
   begin(operation(op), dtype, options, stream);
   engine_.device->synchronize(stream);
   check();
@@ -98,8 +104,11 @@ void Cluster::begin(const Operation& op, DType dtype, const ReduceOptions& optio
     const bool sums_to_all = op.id == Op::all_reduce || op.id == Op::all_reduce_rmsnorm;
     Route::prepare(sums_to_all ? Op::reduce_scatter : op.id, dtype, {.reduce = options.reduce});
     if (sums_to_all) Route::prepare(Op::all_gather, dtype, {});
-    if (op.id == Op::all_reduce_rmsnorm) parts_.lone->route->prepare(op.id, dtype, {});
-    if (code) parts_.lone->route->prepare(Op::all_reduce, dtype, {.epilogue = options.epilogue});
+    if (op.id != Op::all_reduce_rmsnorm && !code) return;
+    engine_.group.while_idle("load the kernel that finishes a sum", [&] {
+      parts_.lone->route->prepare(code ? Op::all_reduce : op.id, dtype,
+                                  {.epilogue = options.epilogue});
+    });
   };
   load_once(key, stream, std::cref(load));
   sentry_.follow(stream);
@@ -128,20 +137,32 @@ void Cluster::along_rail(u64 mark, Stream stream, const std::function<void()>& w
   sentry_.guard(roll, stream, std::cref(both));
 }
 
-void Cluster::finish(const Operation& op, Extent output, DType dtype, const Epilogue& epilogue,
-                     Stream stream, const Sum& sum) {
-  void* const result = const_cast<void*>(output.data);
+void* Cluster::room_for_sum(const Operation& op, std::size_t bytes, Stream stream) const {
+  Engine& lone = *parts_.lone;
+  reserve_scratch(lone, op, bytes, stream);
+  // Freeing it would wait for the device, on which a peer may be waiting for this rank.
+  lone.scratch.keep();
+  return lone.scratch.data();
+}
+
+void Cluster::finish(const Operation& op, Rows part, void* result, DType dtype,
+                     const ReduceOptions& options, Stream stream, const Sum& sum) {
+  const Epilogue& epilogue = options.epilogue;
+  const Extent output{result, part.total()};
   void* total = result;
+  u64 mark = mark_of(op, dtype, part, static_cast<u64>(options.reduce));
   const custom::CodeRef code = custom::Access::code(epilogue);
   if (code) {
     custom::Binding binding(*code, custom::Access::arguments(epilogue), dtype);
     const bool reads_output = std::ranges::count(binding.extents, output.data, &Extent::data) != 0;
     binding.add_buffers(*code, {}, output);
-    if (reads_output && reserve_scratch(*parts_.lone, op, output.bytes, stream)) {
-      total = parts_.lone->scratch.data();
-    }
+    if (reads_output) total = room_for_sum(op, output.bytes, stream);
+    // The node's own kernels know nothing of the epilogue, so a barrier compares it.
+    mark = fingerprint({mark, code->digest.low});
+    if (op.id == Op::all_reduce) mark = fingerprint({mark, binding.shape, binding.scalars});
+    enqueue_barrier(engine_, stream, mark);
   }
-  sum(total);
+  sum(total, mark);
   if (code) {
     parts_.lone->route->all_reduce(total, result, output.bytes / size_of(dtype), dtype,
                                    {.epilogue = epilogue}, stream);

@@ -30,6 +30,7 @@ class Cluster final : public Route {
   [[nodiscard]] int rank() const override { return parts_.rank; }
   [[nodiscard]] int world() const override { return layout_.world(); }
   void check() override;
+  [[nodiscard]] Counters counters() override;
   void prepare(Op op, DType dtype, const ReduceOptions& options) override;
   void load_once(std::uint64_t key, Stream stream, const std::function<void()>& load) override;
 
@@ -48,7 +49,7 @@ class Cluster final : public Route {
                           DType dtype, const RmsNorm& norm, Stream stream) override;
 
  private:
-  using Sum = std::function<void(void* output)>;
+  using Sum = std::function<void(void* output, u64 mark)>;
 
   /// Checks the options, loads the kernels, and has the stream follow the earlier calls.
   void begin(const Operation& op, DType dtype, const ReduceOptions& options, Stream stream);
@@ -61,9 +62,11 @@ class Cluster final : public Route {
 
   void sum_to_all(const void* input, void* output, std::size_t bytes, DType dtype, ReduceOp reduce,
                   u64 mark, Stream stream);
-  /// Has `sum` make the output, and applies the epilogue to it.
-  void finish(const Operation& op, Extent output, DType dtype, const Epilogue& epilogue,
-              Stream stream, const Sum& sum);
+  /// For a sum that a kernel of the lone communicator will read.
+  void* room_for_sum(const Operation& op, std::size_t bytes, Stream stream) const;
+  /// Has `sum` make the result, and applies the epilogue to it.
+  void finish(const Operation& op, Rows part, void* result, DType dtype,
+              const ReduceOptions& options, Stream stream, const Sum& sum);
   /// Calls `move(piece, step)`, where a piece of each rank's part takes `step` bytes of staging.
   void in_pieces(Rows part, const std::function<void(const Piece&, std::size_t step)>& move) const;
   /// Copies a piece of every part of a caller's buffer to staging memory, node after node, or back.

@@ -44,25 +44,23 @@ void Cluster::all_reduce(const void* input, void* output, std::size_t count, DTy
   const Rows whole{1, byte_count(kAllReduce, count, dtype)};
   check_buffers(kAllReduce, input, output, dtype, whole, {}, rank(), world());
   begin(kAllReduce, dtype, options, stream);
-  const u64 mark = mark_of(kAllReduce, dtype, whole, static_cast<u64>(options.reduce));
-  const auto sum = [&](void* total) {
+  const auto sum = [&](void* total, u64 mark) {
     sum_to_all(input, total, whole.bytes, dtype, options.reduce, mark, stream);
   };
-  finish(kAllReduce, {output, whole.bytes}, dtype, options.epilogue, stream, std::cref(sum));
+  finish(kAllReduce, whole, output, dtype, options, stream, std::cref(sum));
 }
 
 void Cluster::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
                                  std::size_t hidden, DType dtype, const RmsNorm& norm,
                                  Stream stream) {
   const Operation& op = kAllReduceRmsNorm;
+  check_norm_tensors(input, output, tokens, hidden, dtype, norm);
   const Rows whole = part_of(op, {tokens, hidden}, 0, 1, dtype);
-  check_buffer(op, "input", input, whole.bytes, dtype);
   begin(op, dtype, {.algorithm = norm.algorithm}, stream);
-  Engine& lone = *parts_.lone;
-  reserve_scratch(lone, op, whole.bytes, stream);
-  sum_to_all(input, lone.scratch.data(), whole.bytes, dtype, ReduceOp::sum,
-             mark_of(op, dtype, whole, hidden), stream);
-  lone.route->all_reduce_rmsnorm(lone.scratch.data(), output, tokens, hidden, dtype, norm, stream);
+  void* const sum = room_for_sum(op, whole.bytes, stream);
+  sum_to_all(input, sum, whole.bytes, dtype, ReduceOp::sum, mark_of(op, dtype, whole, hidden),
+             stream);
+  parts_.lone->route->all_reduce_rmsnorm(sum, output, tokens, hidden, dtype, norm, stream);
   sentry_.seal(stream);
 }
 
@@ -72,8 +70,7 @@ void Cluster::reduce_scatter(const void* input, void* output, const Shape& shape
   const Rows part = part_of(op, shape, options.dim, world(), dtype);
   check_buffers(op, input, output, dtype, part, {.input = true}, rank(), world());
   begin(op, dtype, options, stream);
-  const u64 mark = mark_of(op, dtype, part, static_cast<u64>(options.reduce));
-  const auto sum = [&](void* total) {
+  const auto sum = [&](void* total, u64 mark) {
     const auto move = [&](const Piece& piece, std::size_t step) {
       const std::size_t count = step / size_of(dtype);
       const Shape by_node{static_cast<std::size_t>(layout_.nodes()), layout_.node_size() * count};
@@ -88,7 +85,7 @@ void Cluster::reduce_scatter(const void* input, void* output, const Shape& shape
     };
     in_pieces(part, std::cref(move));
   };
-  finish(op, {output, part.total()}, dtype, options.epilogue, stream, std::cref(sum));
+  finish(op, part, output, dtype, options, stream, std::cref(sum));
 }
 
 void Cluster::exchange(const Operation& op, const void* input, void* output, const Shape& shape,

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "runtime/deadline.hpp"
+#include "runtime/failure_text.hpp"
 #include "runtime/ops/collectives.hpp"
 
 namespace jitccl::cluster {
@@ -108,7 +109,7 @@ void Sentry::give_up(const std::optional<std::string>& trouble) {
   Failure failure = judge();
   if (trouble && failure.kind == Failure::timeout) failure.kind = Failure::network;
   std::atomic_ref(board_->verdict).store(std::bit_cast<u64>(failure));
-  const Error error = engine_.sequencer.describe(failure);
+  const Error error = describe(failure, engine_.group);
   error_.emplace(error.code(),
                  trouble ? fmt::format("{} {}", error.what(), *trouble) : error.what(),
                  error.rank());

@@ -137,8 +137,7 @@ void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOp
   const Call call(description, largest, dtype, options, engine.route->world());
   bool needs_workspace = call.world > 1;
   if (engine.route->spans_nodes() && op != Op::gemm) {
-    engine.device->synchronize_all();  // Nothing else orders it after a graph's replay.
-    load_across_nodes(engine, call, engine.side_queue().stream());
+    load_across_nodes(engine, call, engine.stream_after_all());
     engine.route->prepare(description.fusion->collective, call.output_dtype,
                           {.epilogue = reduces(call.op) ? call.epilogue_of_sum() : Epilogue{}});
   } else {

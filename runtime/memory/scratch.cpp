@@ -21,7 +21,7 @@ Place reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
             text::format_size(bytes)));
   }
   engine.scratch.reserve(engine.buffers, bytes);
-  if (capturing) engine.scratch.note_capture();
+  if (capturing) engine.scratch.keep();  // A graph may be replayed at any time.
   const Place place = engine.buffers.find(engine.scratch.data(), bytes);
   if (!place) {
     engine.group.fail({ErrorCode::mismatch,

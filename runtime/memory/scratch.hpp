@@ -20,18 +20,18 @@ class Scratch {
   void reserve(BufferTable& buffers, std::size_t bytes) {
     if (bytes <= size()) return;
     bytes = std::max(bytes, size() + size() / 2);
-    if (std::exchange(is_in_a_graph_, false)) of_graphs_.push_back(current_);
+    if (std::exchange(is_kept_, false)) kept_.push_back(current_);
     current_ = {};
     current_ = buffers.allocate(bytes);
   }
 
-  /// A graph may be replayed at any time, so what it uses is never given back.
-  void note_capture() { is_in_a_graph_ = size() != 0; }
+  /// The present memory is never given back.
+  void keep() { is_kept_ = size() != 0; }
 
  private:
   Buffer current_;
-  bool is_in_a_graph_ = false;
-  std::vector<Buffer> of_graphs_;
+  bool is_kept_ = false;
+  std::vector<Buffer> kept_;
 };
 
 /// Finds `bytes` of the engine's scratch memory for work on `stream`, if there is any. Collective

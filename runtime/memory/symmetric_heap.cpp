@@ -107,20 +107,24 @@ void SymmetricHeap::start() {
     return bootstrap::encode(id);
   });
   run("start NVSHMEM", [check, library = library_, first = bootstrap::decode<UniqueId>(ids.front()),
-                        rank = group_.rank(), ranks = group_.world()] {
+                        rank = group_.rank(), ranks = group_.world(), device = device_,
+                        timeout = group_.timeout()] {
     UniqueId id = first;
     InitAttributes attributes{
         .arguments = {.unique_id = {.id = &id, .rank = rank, .ranks = ranks}}};
     check("nvshmemx_hostlib_init_attr", library->start(nvshmem::kInitWithUniqueId, &attributes));
-  });
-  library_->started_on = device_;
+    library->started_on = device;
 
-  // A process that exits with NVSHMEM running crashes, as it would if a buffer outlived all else.
-  static Library* const library = library_;
-  static const auto patience = group_.timeout();
-  [[maybe_unused]] static const int registered = std::atexit([] {
-    if (!library->started_on) return;
-    start_abandonable([] { library->started_on->while_current(library->end); }).wait_for(patience);
+    // A process that exits with NVSHMEM running crashes, as it would if a buffer outlived all else
+    // or a peer failed to start.
+    static Library* const running = library;
+    static const auto patience = timeout;
+    [[maybe_unused]] static const int registered = std::atexit([] {
+      if (!running->started_on) return;
+      start_abandonable([] {
+        running->started_on->while_current(running->end);
+      }).wait_for(patience);
+    });
   });
 }
 

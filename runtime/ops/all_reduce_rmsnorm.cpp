@@ -146,6 +146,11 @@ const Operation kAllReduceRmsNorm{Op::all_reduce_rmsnorm,
                                   rules,
                                   {.args_type = "NormArgs", .has_dtype = true}};
 
+void check_norm_tensors(const void* input, void* output, std::size_t tokens, std::size_t hidden,
+                        DType dtype, const RmsNorm& norm) {
+  check_tensors(input, output, tokens, hidden, dtype, norm);
+}
+
 void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
                                 std::size_t hidden, DType dtype, const RmsNorm& norm,
                                 Stream stream) {

@@ -44,6 +44,8 @@ void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, 
 void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark = 0);
 /// Collective at its first use.
 const Kernel& barrier_kernel(Engine& engine);
+void check_norm_tensors(const void* input, void* output, std::size_t tokens, std::size_t hidden,
+                        DType dtype, const RmsNorm& norm);
 void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
                                 std::size_t hidden, DType dtype, const RmsNorm& norm,
                                 Stream stream);

@@ -74,6 +74,8 @@ void Transfer::launch(std::size_t capacity, Stream stream, int root) {
         .sinks = direct && sink_ ? sink_.region->window(sink_.offset + out) : results,
     };
     engine_.sequencer.enlist(args.team, channel, *kernel_, plan_, mark, stream);
+    // The next piece's blocks would take seats beyond the budget.
+    if (engine_.block_budget < kMaxBlocks) args.team.lets_ahead = false;
     if (epilogue_) {
       engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads,
                                EpilogueArgs{args, out / size_of(dtype_), epilogue_->slots}, stream,

@@ -100,15 +100,22 @@ class Scatter {
     // Peers may still be using their scratch memory for an earlier call.
     enqueue_barrier(engine_, stream_, mark());
     Fork fork(engine_, stream_);
-    for (int step = 1; step < world_; ++step) {
-      const int owner = (rank + step) % world_;
-      std::byte* const product = address_on(rank, scratch) + (world_ + step - 1) * shard_;
-      multiply(owner * rows, rows, 0, shape_.n, product);
-      fork.catch_up();
-      engine_.device->copy(address_on(owner, scratch) + rank * shard_, product, shard_,
-                           fork.side());
+    try {
+      for (int step = 1; step < world_; ++step) {
+        const int owner = (rank + step) % world_;
+        std::byte* const product = address_on(rank, scratch) + (world_ + step - 1) * shard_;
+        multiply(owner * rows, rows, 0, shape_.n, product);
+        fork.catch_up();
+        engine_.device->copy(address_on(owner, scratch) + rank * shard_, product, shard_,
+                             fork.side());
+      }
+      multiply(rank * rows, rows, 0, shape_.n, address_on(rank, scratch) + rank * shard_);
+    } catch (...) {
+      // A copy must not land in memory that a peer's next call is using.
+      fork.join();
+      enqueue_barrier(engine_, stream_, mark());
+      throw;
     }
-    multiply(rank * rows, rows, 0, shape_.n, address_on(rank, scratch) + rank * shard_);
     fork.join();
     Window inbox{};
     for (int sender = 0; sender < world_; ++sender) {
@@ -258,9 +265,9 @@ void all_gather_gemm(Engine& engine, const void* input, void* gathered, GemmShap
     if (next != rank) {
       engine.device->copy(part(next), shard_of(next), shard, fork.side());
     } else {
-      // No rank may reuse its shard until all have fetched it.
-      enqueue_barrier(engine, fork.side(), mark);
       if (!in_place && !whole) engine.device->copy(part(rank), input, shard, fork.side());
+      // No rank may reuse its shard until all have fetched it. Later calls follow only kernels.
+      enqueue_barrier(engine, fork.side(), mark);
     }
     multiply(owner * rows, rows, step == 0 ? input : part(owner));
     next != rank ? fork.hand_back() : fork.join();

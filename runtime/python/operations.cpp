@@ -171,8 +171,8 @@ void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, con
         scales("static_scale", static_scale, 1),
         scales("token_scales", token_scales, sum.rows())};
     return [&, sum, norm, result = like_input("out", out, sum.dtype())](Stream stream) {
-      comm.all_reduce_rmsnorm(sum.data(), result, sum.rows(), sum.columns(), sum.dtype(), norm,
-                              stream);
+      comm.all_reduce_rmsnorm(sum.data(), result, sum.rows(), sum.columns(), sum.dtype(), stream,
+                              norm);
     };
   });
 }

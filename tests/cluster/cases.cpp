@@ -152,8 +152,8 @@ void expect_composites(Rank& rank) {
   comm.all_reduce(ones.data(), output.data(), count, kType, rank.stream,
                   {.epilogue = add(output.ref())});
   expect_rows(count, 99.0 + rank.world(), 99.0 + rank.world());
-  comm.all_reduce_rmsnorm(ones.data(), output.data(), shape.m, 8, kType, {.weight = weight.data()},
-                          rank.stream);
+  comm.all_reduce_rmsnorm(ones.data(), output.data(), shape.m, 8, kType, rank.stream,
+                          {.weight = weight.data()});
   expect_rows(count, static_cast<double>(own) + 1, static_cast<double>(own) + 1);
 
   CHECK(error_of([&] {

@@ -13,7 +13,7 @@ namespace {
 
 /// Runs a rank for each letter of `nodes`, on the node of that name. A blank names none.
 void run_job(Setup ranks, std::string_view nodes, const std::function<void(Rank&)>& body,
-             bool has_network = true) {
+             bool has_network = true, bool shares_gpus = false) {
   const std::string group = Communicator::unique_group();
   const auto world = static_cast<int>(nodes.size());
   std::latch all_done(world);
@@ -23,7 +23,8 @@ void run_job(Setup ranks, std::string_view nodes, const std::function<void(Rank&
     if (nodes[index] != ' ') settings.node = nodes[index];
     cluster::Sources sources{[&](int local_rank) {
       const BackendChoice choice = choose_backend(settings.device, settings);
-      const auto device = choice.backend->open({.family = choice.family, .local_rank = local_rank});
+      const int place = shares_gpus ? nodes[index] - 'a' : local_rank;
+      const auto device = choice.backend->open({.family = choice.family, .local_rank = place});
       return ranks.intercept ? ranks.intercept(index, device) : device;
     }};
     if (has_network) sources.open_network = open_network_double;
@@ -69,6 +70,39 @@ TEST_CASE("large messages, float sums, epilogues, the norm and the GEMMs work ac
     expect_one_sum(rank);
     expect_composites(rank);
   });
+}
+
+TEST_CASE("a node's ranks may share a GPU, though one is slow to load and to wait") {
+  struct Slow : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    static void dawdle() { std::this_thread::sleep_for(std::chrono::milliseconds(50)); }
+    std::vector<Function> load(std::string_view image,
+                               std::span<const std::string> names) override {
+      dawdle();
+      return DeviceProxy::load(image, names);
+    }
+    void synchronize_all() override {
+      dawdle();
+      DeviceProxy::synchronize_all();
+    }
+  };
+  run_job(with_fault<Slow>(setup(0), 1), "aabb", expect_composites, /*has_network=*/true,
+          /*shares_gpus=*/true);
+}
+
+TEST_CASE("ranks that give an epilogue different arguments are told so") {
+  const Epilogue scale("[](float x, i64 i, float by) { return x * by; }");
+  for (const int first_to_differ : {2, 3}) {
+    run_job(with_short_deadline(setup(0)), "aabb", [&](Rank& rank) {
+      const Buffer data = rank.comm.allocate(64);
+      const Error error = error_of([&] {
+        rank.comm.all_reduce(data.data(), data.data(), 32, DType::bf16, rank.stream,
+                             {.epilogue = scale(rank.index() < first_to_differ ? 1.0F : 2.0F)});
+        rank.comm.synchronize(rank.stream);
+      });
+      CHECK_MESSAGE(error.code() == ErrorCode::mismatch, error.what());
+    });
+  }
 }
 
 TEST_CASE("a late rank is named on every node") {

@@ -132,7 +132,7 @@ TEST_CASE("the fused norm refuses what it cannot do") {
     const auto refused = [&](std::string_view text, std::size_t hidden, void* out,
                              const RmsNorm& options, DType dtype = DType::f32) {
       const Error error = error_of(
-          [&] { rank.comm.all_reduce_rmsnorm(data, out, 2, hidden, dtype, options, rank.stream); });
+          [&] { rank.comm.all_reduce_rmsnorm(data, out, 2, hidden, dtype, rank.stream, options); });
       CHECK_MESSAGE(mentions(error, text), error.what());
     };
     const RmsNorm usual{.weight = data + 512};

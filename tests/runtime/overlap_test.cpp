@@ -1,5 +1,7 @@
 // The callbacks copy rows that the test has made, so that every result is known bit for bit.
 
+#include <thread>
+
 #include "tests/runtime/device_test.hpp"
 #include "tests/support/device_array.hpp"
 #include "tools/harness/elements.hpp"
@@ -191,6 +193,29 @@ TEST_CASE("a callback that throws, or calls a collective, leaves the communicato
     const ChunkWork throws = [](const Chunk&) { throw std::domain_error("mine"); };
     rank.queue->capture([&] { CHECK_THROWS_AS(call(throws), std::domain_error); });
     expect_right(rank, {{.count = 100}});
+  });
+}
+
+TEST_CASE("the copies of a ring that a callback has ended do not reach the next call") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(2), [&](Rank& rank) {
+    const DeviceArray product(rank, data_of(rank.index(), 32, 1));
+    const DeviceArray junk(rank, Words(16, kPoison));
+    const DeviceArray output(rank, Words(16));
+    const auto call = [&](Schedule schedule, const ChunkWork& gemm) {
+      rank.comm.overlap_gemm_reduce_scatter(output.data(), {4, 8, 8}, kType, rank.stream, gemm,
+                                            {schedule});
+    };
+    const ChunkWork throws_at_own_rows = [&](const Chunk& chunk) {
+      if (std::cmp_equal(chunk.first_row / 2, rank.index())) throw std::domain_error("mine");
+      std::this_thread::sleep_for(std::chrono::milliseconds(200 * rank.index()));
+      rank.comm.copy(chunk.output, junk.data(), 32, chunk.stream);
+    };
+    CHECK_THROWS_AS(call(Schedule::ring, throws_at_own_rows), std::domain_error);
+    call(Schedule::pipeline, [&](const Chunk& chunk) {
+      rank.comm.copy(chunk.output, product.data(), 64, chunk.stream);
+    });
+    CHECK(output.read() == share_of_sum(rank, 32, 1));
   });
 }
 

@@ -150,7 +150,7 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
         .static_scale = call.fp8 == Fp8::static_scale ? static_cast<float*>(in[3]) : nullptr,
         .token_scales = call.fp8 == Fp8::token_scales ? static_cast<float*>(out[3]) : nullptr,
         .algorithm = call.algorithm};
-    comm.all_reduce_rmsnorm(in[0], out[0], call.rows, model.hidden(), call.dtype, norm, stream);
+    comm.all_reduce_rmsnorm(in[0], out[0], call.rows, model.hidden(), call.dtype, stream, norm);
   };
   work.traffic = static_cast<double>(4 * bytes + work.outputs[2].bytes);
   return work;

@@ -161,7 +161,7 @@ class Communicator {
   /// all_reduce, then residual and RMSNorm over `tokens` rows of `hidden` elements, a multiple of 8
   /// up to 16384. `output` may be `input`, or null if `residual_out` and `fp8_output` are given.
   void all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens, std::size_t hidden,
-                          DType dtype, const RmsNorm& norm, Stream stream);
+                          DType dtype, Stream stream, const RmsNorm& norm);
 
   // In the next three, `shape` is the input's. The first two are in place if the smaller buffer is
   // this rank's part of the larger, which needs a part to be contiguous.
@@ -233,7 +233,8 @@ class Communicator {
                  Stream stream, const MoveOptions& options = {});
 
   /// Collective, with Options::trace: waits for the device, and writes what has happened since the
-  /// last such call to a file that Perfetto opens. Rank 0's `path` counts.
+  /// last such call to a file that Perfetto opens. Each node has a file, at its first
+  /// rank's `path`.
   TraceSummary write_trace(const std::string& path);
 
   // These two serve programs that link no GPU runtime of their own.

@@ -67,7 +67,7 @@ struct Tiling {
 
 /// How ranks map each other's memory.
 enum class Transport {
-  automatic,  ///< The first of the next two that works on every rank.
+  automatic,  ///< Whichever of the next two works on every rank.
   ipc,        ///< CUDA IPC or hipIpc handles.
   vmm,        ///< Virtual memory allocations, passed as file descriptors.
   nvshmem,    ///< NVSHMEM's symmetric heap. Each rank is a process.
