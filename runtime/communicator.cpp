@@ -75,7 +75,7 @@ Buffer Communicator::allocate(std::size_t bytes) {
 
 Buffer Communicator::register_buffer(void* data, std::size_t bytes) {
   const auto call = engine().begin();
-  return engine_->buffers.add(data, bytes);
+  return engine_->buffers.add(Memory(static_cast<std::byte*>(data), [](std::byte*) {}), bytes);
 }
 
 void Communicator::reclaim() {

@@ -1,6 +1,8 @@
 #include "runtime/environment.hpp"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -135,8 +137,15 @@ struct Prefix {
   std::vector<const char*> programs;
 };
 
+/// An installed library may outlive its source tree, whose path someone else could then take.
+std::optional<fs::path> own_toolchain(const char* part) {
+  struct stat status{};
+  if (stat(JITCCL_TOOLCHAIN_DIR, &status) != 0) return std::nullopt;
+  if (status.st_uid != geteuid() && status.st_uid != 0) return std::nullopt;
+  return fs::path(JITCCL_TOOLCHAIN_DIR) / part;
+}
+
 std::vector<Prefix> toolkit_prefixes() {
-  const fs::path own = JITCCL_TOOLCHAIN_DIR;
   return {
       {absolute_folder("CUDA_HOME"), {"lib64", "lib"}, {"bin"}},
       {absolute_folder("CUDA_PATH"), {"lib64", "lib"}, {"bin"}},
@@ -145,8 +154,8 @@ std::vector<Prefix> toolkit_prefixes() {
       {"/opt/rocm", {"lib"}, {"bin", "llvm/bin"}},
       {absolute_folder("CONDA_PREFIX"), {"lib"}, {"bin"}},
       {absolute_folder("NVSHMEM_HOME"), {"lib"}, {}},
-      {own / "cuda", {"lib"}, {"bin"}},
-      {own / "rocm", {"lib"}, {"bin", "llvm/bin"}},
+      {own_toolchain("cuda"), {"lib"}, {"bin"}},
+      {own_toolchain("rocm"), {"lib"}, {"bin", "llvm/bin"}},
   };
 }
 

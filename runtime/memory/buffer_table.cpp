@@ -32,20 +32,19 @@ Buffer BufferTable::allocate(std::size_t bytes) {
   return keep(sharing_.allocate("allocate", bytes, MemoryUse::data), bytes);
 }
 
-Buffer BufferTable::add(void* data, std::size_t bytes) {
+Buffer BufferTable::add(const Memory& data, std::size_t bytes) {
   reclaim();
   group_.together("register_buffer", [&] {
     check_request(entries_.size(), bytes);
     if (data == nullptr) throw Error(ErrorCode::invalid_argument, "register_buffer: null pointer");
   });
-  const auto borrow = [&] { return Memory(static_cast<std::byte*>(data), [](std::byte*) {}); };
   try {
-    return keep(sharing_.share("register_buffer", bytes, borrow), bytes);
+    return keep(sharing_.share("register_buffer", bytes, [&] { return data; }), bytes);
   } catch (const Error& error) {
     group_.check();
     log(LogLevel::info, fmt::format("a registered buffer stays plain: {}", error.what()));
     Buffer plain;
-    plain.data_ = borrow();
+    plain.data_ = data;
     plain.size_ = bytes;
     return plain;
   }

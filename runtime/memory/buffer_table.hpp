@@ -25,7 +25,8 @@ class BufferTable {
   explicit BufferTable(Sharing sharing) : sharing_(std::move(sharing)), group_(sharing_.group) {}
 
   Buffer allocate(std::size_t bytes);
-  Buffer add(void* data, std::size_t bytes);
+  /// Holds `data` until it is reclaimed.
+  Buffer add(const Memory& data, std::size_t bytes);
   void reclaim();
 
   /// Finds a range that lies in one buffer and starts on a whole pack on every rank.

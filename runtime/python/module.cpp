@@ -76,16 +76,14 @@ Core from_all_gather(int rank, int world, const nb::callable& all_gather, const 
   return made([&] { return Communicator::from_all_gather(rank, world, gather, options); });
 }
 
-/// The result holds the buffer, and the capsule of the tensor whose memory that is, if any.
-Bytes held_bytes(const Core& core, const Input& lender,
-                 const std::function<Buffer(Communicator&)>& make) {
-  using Held = std::pair<Input, Buffer>;
-  auto* const held = new Held(lender, Buffer());
-  const nb::capsule owner(held, [](void* it) noexcept { delete static_cast<Held*>(it); });
+/// The result holds the buffer.
+Bytes held_bytes(const Core& core, const std::function<Buffer(Communicator&)>& make) {
+  auto* const held = new Buffer();
+  const nb::capsule owner(held, [](void* it) noexcept { delete static_cast<Buffer*>(it); });
   return core.use([&](Communicator& comm) {
-    held->second = make(comm);
+    *held = make(comm);
     const nb::gil_scoped_acquire again;
-    return bytes_at(comm, held->second.data(), held->second.size(), owner);
+    return bytes_at(comm, held->data(), held->size(), owner);
   });
 }
 
@@ -111,12 +109,15 @@ void define_core(nb::class_<Core>& core) {
     return std::tuple(compiles, hits, damaged, failed);
   });
   core.def("allocate", [](const Core& self, std::size_t bytes) {
-    return held_bytes(self, {}, [&](Communicator& comm) { return comm.allocate(bytes); });
+    return held_bytes(self, [&](Communicator& comm) { return comm.allocate(bytes); });
   });
   core.def("register", [](const Core& self, const Input& array) {
-    return held_bytes(self, array, [&](Communicator& comm) {
+    return held_bytes(self, [&](Communicator& comm) {
       const Tensor tensor(comm, "register: tensor", array);
-      return comm.register_buffer(tensor.data(), tensor.count() * size_of(tensor.dtype()));
+      Engine& engine = EngineAccess::of(comm);
+      const auto call = engine.begin();
+      const Memory lent(std::make_shared<Input>(array), tensor.data<std::byte>());
+      return engine.buffers.add(lent, tensor.count() * size_of(tensor.dtype()));
     });
   });
   core.def("reclaim", [](const Core& self) { self.use(std::mem_fn(&Communicator::reclaim)); });
@@ -151,6 +152,8 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own names
   nb::register_exception_translator(translate);
   module.attr("version") = JITCCL_VERSION;
   module.def("unique_group", Communicator::unique_group);
+  module.def("reduction", [](const Word& word) { return name(parse_reduce(word.text)); });
+  module.def("activation", [](const Word& word) { return name(parse_activation(word.text)); });
   module.def("add_library_folders", add_library_folders);
   const auto unset = [](const char* name) { return nb::arg(name) = nb::none(); };
   nb::class_<Options>(module, "Options")

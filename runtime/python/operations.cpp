@@ -3,6 +3,7 @@
 #include "runtime/python/operations.hpp"
 
 #include <fmt/core.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
 #include <jitccl/error.hpp>
@@ -22,30 +23,40 @@ namespace nb = nanobind;
 using Text = std::string_view;
 using Handle = std::uintptr_t;
 
+/// The two ranks of a send and a receive.
+struct Ends {
+  int to = kNoRank;
+  int source = kNoRank;
+};
+
+/// A refused call counts, as in C++, so that the next cannot pass for the one that peers did make.
+[[noreturn]] void refuse_call(Communicator& comm, Op op, Ends ends, const std::string& problem) {
+  if (op == Op::send_recv) {
+    try {
+      comm.send_recv(nullptr, ends.to, nullptr, ends.source, 1, DType::u8, nullptr);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it was made to be refused.
+    }
+  } else if (op != Op::gemm) {
+    static_cast<void>(EngineAccess::of(comm).begin_collective());
+  }
+  refuse(operation(op), problem);
+}
+
 /// Runs `check(comm)`, which returns what then enqueues the call on a stream.
-template <class Check, class Count>
-void call(const Core& core, Op op, Handle handle, Check check, Count count_refused) {
+template <class Check>
+void call(const Core& core, Op op, Handle handle, Check check, Ends ends = {}) {
   core.use([&](Communicator& comm) {
     const auto enqueue = [&] {
       try {
         return check(comm);
       } catch (const Error& error) {
-        count_refused(comm);
-        refuse(operation(op), error.what());
+        refuse_call(comm, op, ends, error.what());
       }
     }();
     auto* const stream = reinterpret_cast<Stream>(handle);
     enqueue(stream);
     // Whoever has a CPU tensor reads it at once.
     if (device_type(comm) == nb::device::cpu::value) comm.synchronize(stream);
-  });
-}
-
-/// A refused call counts, as in C++, so that the next cannot pass for the one that peers did make.
-template <class Check>
-void call(const Core& core, Op op, Handle handle, Check check) {
-  call(core, op, handle, check, [&](Communicator& comm) {
-    if (op != Op::gemm) static_cast<void>(EngineAccess::of(comm).begin_collective());
   });
 }
 
@@ -75,10 +86,11 @@ struct Pair {
   DType dtype;
 };
 
-void all_reduce(const Core& core, Handle handle, const Input& input, const Input& out, Text op) {
+void all_reduce(const Core& core, Handle handle, const Input& input, const Input& out,
+                const Word& op) {
   call(core, Op::all_reduce, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out),
-            reduce = op == "sum" ? ReduceOp::sum : parse_reduce(op)](Stream stream) {
+            reduce = op.text == "sum" ? ReduceOp::sum : parse_reduce(op.text)](Stream stream) {
       comm.all_reduce(it.input.data(), it.out.data(), it.input.count(), it.dtype, stream,
                       {.reduce = reduce});
     };
@@ -94,11 +106,11 @@ void all_gather(const Core& core, Handle handle, const Input& input, const Input
   });
 }
 
-void reduce_scatter(const Core& core, Handle handle, const Input& input, const Input& out, Text op,
-                    int dim) {
+void reduce_scatter(const Core& core, Handle handle, const Input& input, const Input& out,
+                    const Word& op, int dim) {
   call(core, Op::reduce_scatter, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out, dim, 1, comm.world_size()),
-            reduce = parse_reduce(op)](Stream stream) {
+            reduce = parse_reduce(op.text)](Stream stream) {
       comm.reduce_scatter(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
                           {.reduce = reduce, .dim = dim});
     };
@@ -126,20 +138,20 @@ void broadcast(const Core& core, Handle handle, const Input& input, const Input&
 void send_recv(const Core& core, Handle handle, const Input& input, int to, const Input& out,
                int source) {
   const auto check = [&](Communicator& comm) {
-    if (input.view && out.view) static_cast<void>(Pair(comm, input, out));
     const Tensor sent(comm, "input", input);
-    const Tensor place = out.view ? Tensor(comm, "out", out) : sent;
+    const Tensor received(comm, "out", out);
+    if (sent && received) received.expect(sent.dtype()).expect(sent.extents());
+    const Tensor& place = source == kNoRank && !received ? sent : received;
+    // In Python, -1 is more likely a slip for the last rank than a wish to do nothing.
+    if ((sent && to < 0) || (received && source < 0)) {
+      throw Error(ErrorCode::invalid_argument,
+                  fmt::format("there is no rank {}", sent && to < 0 ? to : source));
+    }
     return [&, sent, place, dtype = place.dtype()](Stream stream) {
       comm.send_recv(sent.data(), to, place.data(), source, place.count(), dtype, stream);
     };
   };
-  call(core, Op::send_recv, handle, check, [&](Communicator& comm) {
-    try {
-      comm.send_recv(nullptr, to, nullptr, source, 1, DType::u8, nullptr);
-    } catch (
-        const Error&) {  // NOLINT(bugprone-empty-catch): it was made to be refused, and counted.
-    }
-  });
+  call(core, Op::send_recv, handle, check, {to, source});
 }
 
 void barrier(const Core& core, Handle handle) {
@@ -154,7 +166,7 @@ void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, con
   call(core, Op::all_reduce_rmsnorm, handle, [&](Communicator& comm) {
     const Tensor sum(comm, "input", input);
     const auto like_input = [&](Text role, const Input& array, DType dtype) {
-      return Tensor(comm, role, array).expect(dtype).expect(sum.extents()).data();
+      return Tensor(comm, role, array).expect(dtype).expect_native().expect(sum.extents()).data();
     };
     const auto scales = [&](Text role, const Input& array, std::size_t count) {
       const Tensor tensor(comm, role, array);
@@ -185,18 +197,21 @@ Scale scale_of(const Tensor& factors, std::size_t count) {
 
 template <Op Which>
 void multiply(const Core& core, Handle handle, const Input& input, const Input& out,
-              const Input& weight, const Input& bias, Text activation, Text layout,
+              const Input& weight, const Input& bias, const Word& activation, const Word& layout,
               const Input& input_scale, const Input& weight_scale, const Input& gathered) {
   call(core, Which, handle, [&](Communicator& comm) {
     const std::size_t world = comm.world_size();
     const Tensor x(comm, "input", input);
     const Tensor w(comm, "weight", weight);
     const Tensor y(comm, "out", out);
-    GemmOptions options{.layout = parse_layout(layout), .activation = parse_activation(activation)};
+    GemmOptions options{.layout = parse_layout(layout.text),
+                        .activation = parse_activation(activation.text)};
     const bool is_nk = options.layout == WeightLayout::nk;
     const GemmShape shape{x.rows() * (Which == Op::all_gather_gemm ? world : 1),
                           is_nk ? w.rows() : w.columns(), x.columns()};
-    w.expect(x.dtype()).expect(is_nk ? std::array{shape.n, shape.k} : std::array{shape.k, shape.n});
+    w.expect(x.expect_native().dtype())
+        .expect_native()
+        .expect(is_nk ? std::array{shape.n, shape.k} : std::array{shape.k, shape.n});
     options.output_dtype = gemm::is_fp8(x.dtype()) ? y.dtype() : y.expect(x.dtype()).dtype();
     // The library refuses rows that the ranks cannot share.
     if (Which != Op::gemm_reduce_scatter || shape.m % world == 0) {
@@ -205,8 +220,11 @@ void multiply(const Core& core, Handle handle, const Input& input, const Input& 
     options.bias = Tensor(comm, "bias", bias).expect(y.dtype()).expect(1, shape.n).data();
     options.input_scale = scale_of(Tensor(comm, "input_scale", input_scale), shape.m);
     options.weight_scale = scale_of(Tensor(comm, "weight_scale", weight_scale), shape.n);
-    options.gathered =
-        Tensor(comm, "gathered", gathered).expect(x.dtype()).expect(shape.m, shape.k).data();
+    options.gathered = Tensor(comm, "gathered", gathered)
+                           .expect(x.dtype())
+                           .expect_native()
+                           .expect(shape.m, shape.k)
+                           .data();
     return [&, x, w, y, shape, options](Stream stream) {
       (comm.*gemm::method_of(Which))(x.data(), w.data(), y.data(), shape, x.dtype(), stream,
                                      options);
@@ -303,6 +321,11 @@ void Core::refuse_closed() {
 }
 
 void define_operations(nb::class_<Core>& core) {
+  core.def("refuse", [](const Core& self, Text op, const std::string& problem, int to, int source) {
+    self.use([&](Communicator& comm) {
+      refuse_call(comm, parse_operation(op).id, {to, source}, problem);
+    });
+  });
   define(core, "all_reduce", all_reduce);
   define(core, "all_gather", all_gather);
   define(core, "reduce_scatter", reduce_scatter);

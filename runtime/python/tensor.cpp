@@ -91,21 +91,22 @@ const Exchange* exchange_of(nb::handle type) {
 
 }  // namespace
 
-bool Input::take(nb::handle object) noexcept {
-  if (object.is_none()) return true;
+void Input::take(nb::handle object) {
+  if (object.is_none()) return;
   if (const Exchange* exchange = exchange_of(object.type())) {
-    if (exchange->borrow(object.ptr(), &view.emplace()) == 0) return true;
-    PyErr_Clear();
-    return false;
+    if (exchange->borrow(object.ptr(), &view.emplace()) != 0) throw nb::python_error();
+    return;
   }
-  if (!nb::try_cast(object, owner)) return false;
+  if (!nb::try_cast(object, owner)) {
+    stranger = nb::inst_name(object).c_str();
+    return;
+  }
   view = View{const_cast<void*>(owner.data()),
               {owner.device_type(), owner.device_id()},
               static_cast<std::int32_t>(owner.ndim()),
               owner.dtype(),
               const_cast<std::int64_t*>(owner.shape_ptr()),
               const_cast<std::int64_t*>(owner.stride_ptr())};
-  return true;
 }
 
 int device_type(const Communicator& comm) {
@@ -123,6 +124,7 @@ Bytes bytes_at(const Communicator& comm, void* data, std::size_t bytes, nb::hand
 }
 
 Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& array) : role_(role) {
+  if (!array.stranger.empty()) refuse(fmt::format("must be a tensor, not {}", array.stranger));
   if (!array.view) return;
   const View& view = *array.view;
   const DeviceInfo& device = EngineAccess::of(comm).device->info();
@@ -156,6 +158,7 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& arr
   }
   data_ = static_cast<std::byte*>(view.data) + view.byte_offset;
   dtype_ = known->dtype;
+  is_foreign_fp8_ = known->code == (device.target.family == jit::Family::gfx942 ? e4m3 : e4m3_fnuz);
 }
 
 DType Tensor::dtype() const {
@@ -191,6 +194,13 @@ const Tensor& Tensor::expect(std::size_t rows, std::size_t columns) const {
   if (!dtype_ || (this->rows() == rows && this->columns() == columns)) return *this;
   refuse(fmt::format("has shape {}, and needs {} row{} of {}", listed(extents()), rows,
                      rows == 1 ? "" : "s", columns));
+}
+
+const Tensor& Tensor::expect_native() const {
+  if (!is_foreign_fp8_) return *this;
+  refuse(
+      "has the wrong dtype: gfx942 computes with float8_e4m3fnuz, and other GPUs with "
+      "float8_e4m3fn");
 }
 
 void Tensor::refuse(std::string_view problem) const {

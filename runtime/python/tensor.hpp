@@ -6,18 +6,27 @@
 
 #include <jitccl/communicator.hpp>
 #include <optional>
+#include <string>
 #include <string_view>
-#include <vector>
 
 namespace jitccl::python {
 
 /// What Python passes for a tensor. It is valid for the length of the call.
 struct Input {
-  /// Takes None, and anything that speaks DLPack. This needs the GIL.
-  bool take(nanobind::handle object) noexcept;
+  /// Takes anything, so that `Tensor` can say what is wrong. This needs the GIL.
+  void take(nanobind::handle object);
 
   std::optional<nanobind::dlpack::dltensor> view;
   nanobind::ndarray<nanobind::ro> owner;  ///< Unless the view is borrowed.
+  std::string stranger;                   ///< The type of what is neither None nor a tensor.
+};
+
+/// What Python passes for a name such as "sum". Other objects become their text, for a parser to
+/// refuse.
+struct Word {
+  void take(nanobind::handle object) { text = nanobind::str(object).c_str(); }
+
+  std::string text;
 };
 
 /// DLPack's number for the kind of memory that a communicator works on.
@@ -50,12 +59,14 @@ class Tensor {
   [[nodiscard]] std::size_t columns() const;
   [[nodiscard]] std::size_t rows() const;
 
-  // None passes these three.
+  // None passes these four.
   const Tensor& expect(DType dtype) const;      // NOLINT(modernize-use-nodiscard)
   const Tensor& expect(Extents extents) const;  // NOLINT(modernize-use-nodiscard)
   /// Any shape with these rows and columns.
   const Tensor& expect(std::size_t rows,
                        std::size_t columns) const;  // NOLINT(modernize-use-nodiscard)
+  /// For a tensor whose values are computed with: its fp8 must be the GPU's kind.
+  const Tensor& expect_native() const;  // NOLINT(modernize-use-nodiscard)
   [[noreturn]] void refuse(std::string_view problem) const;
 
  private:
@@ -64,14 +75,21 @@ class Tensor {
   std::optional<DType> dtype_;
   std::array<std::size_t, Shape::kMaxDims> extents_{};
   std::size_t dims_ = 0;
+  bool is_foreign_fp8_ = false;
 };
 
 }  // namespace jitccl::python
 
-template <>
-struct nanobind::detail::type_caster<jitccl::python::Input> {
-  NB_TYPE_CASTER(jitccl::python::Input, const_name("Tensor | None"))  // NOLINT
-  bool from_python(handle object, auto /*flags*/, cleanup_list* /*cleanup*/) noexcept {
-    return value.take(object);
+template <class Taken>
+struct nanobind::detail::type_caster<
+    Taken, std::enable_if_t<std::is_same_v<Taken, jitccl::python::Input> ||
+                                std::is_same_v<Taken, jitccl::python::Word>,
+                            int>> {
+  NB_TYPE_CASTER(Taken, const_name("object"))  // NOLINT
+  bool from_python(handle object, auto /*flags*/, cleanup_list* /*cleanup*/) noexcept try {
+    value.take(object);
+    return true;
+  } catch (const std::exception&) {
+    return false;
   }
 };

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -17,6 +18,10 @@ pytestmark = needs_simulator
 
 def data(rank, shape=(6, 12), dtype=np.float32):
     return np.random.default_rng(rank).integers(-9, 9, shape).astype(dtype)
+
+
+def read_only(x):
+    return np.broadcast_to(x, x.shape)
 
 
 def test_every_collective_gives_what_numpy_does():
@@ -54,6 +59,19 @@ def test_a_registered_array_outlives_its_communicator_and_its_first_reference():
     assert [row.tolist() for row in rows] == [[3] * 4] * 2
 
 
+def test_lent_memory_is_held_until_it_is_reclaimed():
+    def body(comm):
+        x = data(0)
+        lent = weakref.ref(x)
+        comm.register(x)
+        del x
+        is_held = lent() is not None
+        comm.reclaim()
+        return is_held, lent()
+
+    assert on_threads(2, body) == [(True, None)] * 2
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -66,7 +84,7 @@ def test_a_registered_array_outlives_its_communicator_and_its_first_reference():
         (lambda c, x: c.all_reduce(x.astype(np.float64)), "all_reduce does not take f64"),
         (lambda c, x: c.all_reduce(x.astype(np.complex64)), "a dtype that jitccl does not know"),
         (lambda c, x: c.all_reduce(x, op="median"), "Valid values: sum, avg, max, min"),
-        (lambda c, x: c.all_reduce(x, np.broadcast_to(x, x.shape)), "read-only"),
+        (lambda c, x: c.all_reduce(x, read_only(x)), "read-only"),
         (lambda c, x: c.all_gather(x, x), "needs (12, 12)"),
         (lambda c, x: c.all_gather(x, dim=2), "there is no dimension 2"),
         (lambda c, x: c.reduce_scatter(x[:5]), "2 ranks cannot share evenly"),
@@ -75,6 +93,12 @@ def test_a_registered_array_outlives_its_communicator_and_its_first_reference():
             lambda c, x: c.all_reduce_rmsnorm(x, x),
             "weight has shape (6, 12), and needs 1 row of 12",
         ),
+        (lambda c, x: c.all_reduce(x, op=max), "unknown reduction '<built-in function max>'"),
+        (lambda c, x: c.gemm(x, x, input_scale=2.0), "input_scale must be a tensor, not float"),
+        (lambda c, x: c.gemm_reduce_scatter(x.reshape(3, 2, 12), x), "the 3 of dimension 0"),
+        (lambda c, x: c.send(x, -1), "there is no rank -1"),
+        (lambda c, x: c.recv(x, -1), "there is no rank -1"),
+        (lambda c, x: c.overlap_all_gather(x[:3], read_only(x), print), "read-only"),
         (lambda c, x: c.empty(-1, dtype=np.uint8), "not the shape"),
     ],
 )
@@ -89,12 +113,13 @@ def test_a_wrong_argument_is_named(call, words):
     on_threads(2, body)
 
 
-def test_a_call_that_one_rank_refuses_does_not_pair_with_its_next():
+@pytest.mark.parametrize("arguments", [lambda x: [x.T], lambda x: [x, read_only(x)]])
+def test_a_call_that_one_rank_refuses_does_not_pair_with_its_next(arguments):
     def body(comm):
         x = data(0)
         if comm.rank == 0:
             with pytest.raises(jitccl.ArgumentError):
-                comm.all_reduce(x.T)
+                comm.all_reduce(*arguments(x))
         with pytest.raises(jitccl.Error) as caught:
             comm.all_reduce(x)
         return caught.value.code, caught.value.rank

@@ -59,6 +59,11 @@ def test_the_norm_and_the_gemms_match_pytorch(comm):
     equal(comm.gemm_all_to_all(x, w), torch.cat([own(comm, one) for one in products]))
     equal(comm.gemm_all_reduce(x, w), sum(products))
 
+    kinds = (torch.float8_e4m3fnuz, torch.float8_e4m3fn)
+    foreign = kinds["gfx942" in comm.device_name]
+    with pytest.raises(jitccl.ArgumentError, match="input has the wrong dtype"):
+        comm.gemm(x.to(foreign), w.to(foreign))
+
     residual = xs[0].clone()
     normed = comm.all_reduce_rmsnorm(x, ws[0][0], residual=residual, residual_out=residual)
     equal(residual, sum(xs) + xs[0])
@@ -106,14 +111,14 @@ def check_all_gradients(comm, wrap):
 
     check(lambda x: comm.all_reduce(x * 2), lambda xs: [sum(xs) * 2 for _ in xs], (4, 8))
     check(lambda x: comm.all_gather(x, dim=1), lambda xs: [torch.cat(xs, 1) for _ in xs], (4, 8))
-    check(lambda x: comm.reduce_scatter(x, op="avg"), lambda xs: (sum(xs) / 2).chunk(2), (4, 8))
+    check(lambda x: comm.reduce_scatter(x, op="Mean"), lambda xs: (sum(xs) / 2).chunk(2), (4, 8))
     check(
         lambda x, w, b: comm.all_gather_gemm(x, w, bias=b),
         lambda xs, ws, bs: [F.linear(torch.cat(xs), w, b) for w, b in zip(ws, bs, strict=True)],
         *((2, 3, 16), (8, 16), (8,)),
     )
     check(
-        lambda x, w: comm.gemm_reduce_scatter(x, w, layout="kn"),
+        lambda x, w: comm.gemm_reduce_scatter(x, w, layout="K_N", activation="identity"),
         lambda xs, ws: (xs[0] @ ws[0] + xs[1] @ ws[1]).chunk(2),
         *((4, 16), (16, 8)),
     )
@@ -147,6 +152,9 @@ def test_compile_keeps_calls_that_write_or_return_nothing(comm):
         else:
             x = comm.recv(torch.empty_like(x), 0)
         comm.all_reduce(total, total)
+        used_by_one = comm.all_reduce(x)
+        if comm.rank == 0:
+            total += used_by_one * 0
         return comm.gemm(comm.broadcast(x, root=1), w), comm.all_reduce_rmsnorm(x, w[0])
 
     total = comm.empty(4, 16, dtype=torch.bfloat16)
@@ -162,7 +170,13 @@ def test_a_gradient_is_never_dropped_or_spoiled_silently(comm):
     with pytest.raises(jitccl.ArgumentError, match="requires a gradient"):
         comm.broadcast(x)
     with pytest.raises(jitccl.ArgumentError, match="max has no gradient"):
-        comm.all_reduce(x, op="max").sum().backward()
+        comm.all_reduce(x, op="Maximum")
+    with pytest.raises(jitccl.ArgumentError, match="requires a gradient"):
+        comm.overlap_all_gather(x, x.new_empty(8, 8), print)
+    with pytest.raises(jitccl.ArgumentError, match="second order"):
+        torch.autograd.grad(
+            comm.all_gather_gemm(x.half(), x.half().repeat(2, 1)).sum(), x, create_graph=True
+        )
     y = x.exp()
     with torch.no_grad():
         comm.all_reduce(y, y)
@@ -205,6 +219,18 @@ def test_a_graph_replays_on_the_current_stream_with_expandable_segments(comm):
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     with pytest.raises(jitccl.ArgumentError, match="wrong device: it is on the CPU"):
         comm.all_reduce(torch.ones(4))
+
+
+@needs_gpu
+@on_processes
+def test_compile_captures_graphs_when_asked(comm):
+    step = torch.compile(
+        lambda x: comm.all_reduce(x + 1) * 2, fullgraph=True, mode="reduce-overhead"
+    )
+    for _ in range(4):
+        xs = every(comm, 64)
+        equal(step(xs[comm.rank]), 2 * (sum(xs) + 2))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 @needs_gpu

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import ArgumentError
-
 
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
@@ -25,10 +23,8 @@ def _shape_of(role: str, value: Any) -> list[int]:
     return list(value.shape)
 
 
-def check_are_writable(outputs: tuple[Any, ...]) -> None:
-    for output in outputs:
-        if hasattr(output, "flags") and not output.flags.writeable:
-            raise ArgumentError("an array to write into is read-only")
+def is_read_only(value: Any) -> bool:
+    return hasattr(value, "flags") and not value.flags.writeable
 
 
 def exported(value: Any) -> Any:
@@ -38,6 +34,10 @@ def exported(value: Any) -> Any:
 
 def count(value: Any) -> int:
     return math.prod(value.shape)
+
+
+def first_extent(input: Any) -> int:
+    return (_shape_of("input", input) or [1])[0]
 
 
 def usual_dtype() -> Any:
@@ -82,7 +82,8 @@ def empty_like(input: Any, dim: int = 0, times: int = 1, over: int = 1) -> Any:
 
 
 def is_transposed(layout: str) -> bool:
-    return layout.lower() in ("kn", "kxn")
+    """The core refuses what is no layout."""
+    return str(layout).lower().lstrip("-_ ").startswith("k")
 
 
 def empty_product(input: Any, weight: Any, layout: str, times: int = 1, over: int = 1) -> Any:
@@ -92,17 +93,3 @@ def empty_product(input: Any, weight: Any, layout: str, times: int = 1, over: in
     is_fp8 = is_torch(input) and input.dtype.itemsize == 1
     dtype = sys.modules["torch"].bfloat16 if is_fp8 else input.dtype
     return _empty(input, [*_resized(rows, 0, times, over), *columns], dtype)
-
-
-def activate(tensor: Any, activation: str) -> Any:
-    """An activation that autograd can follow."""
-    functional = sys.modules["torch"].nn.functional
-    if activation == "none":
-        return tensor
-    if activation == "silu":
-        return functional.silu(tensor)
-    if activation in ("gelu", "gelu_tanh"):
-        return functional.gelu(tensor, approximate="none" if activation == "gelu" else "tanh")
-    raise ArgumentError(
-        f"unknown activation '{activation}'. Valid values: none, gelu, gelu_tanh, silu"
-    )

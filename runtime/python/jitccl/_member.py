@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from . import _arrays, _core
+from . import _arrays, _core, _refusal
 from .errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -146,6 +146,7 @@ class Member:
     def register(self, tensor: Any) -> Any:
         """Collective: the same memory as a registered tensor, for as long as the result is kept.
 
+        The tensor's memory is held until all ranks have dropped the result and reclaimed it.
         Memory that peers cannot map stays plain, and works all the same.
         """
         memory = self._core.register(_arrays.exported(tensor))
@@ -190,23 +191,13 @@ class Member:
             self._torch_rank = Rank(self._core, self.world_size, self._device_index)
         return self._torch_rank
 
-    def _is_watched(self, input: Any) -> bool:
-        """Whether autograd or a compiler has to see a call that returns a new tensor."""
-        return _arrays.is_torch(input) and self._for_torch().is_watched(input)
-
     def _needs_gradient(self, *tensors: Any) -> bool:
         return _arrays.is_torch(tensors[0]) and self._for_torch().needs_gradient(tensors)
-
-    def _returning(self, name: str, *arguments: Any) -> Any:
-        return self._for_torch().returning(name, arguments)
 
     def _run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         if "torch" in sys.modules:
             (self._torch_rank or self._for_torch()).run(name, arguments, outputs)
         else:
-            _arrays.check_are_writable(outputs)
+            for output in outputs:
+                _refusal.check_is_writable(self._core, name, arguments, output)
             getattr(self._core, name)(0, *arguments)
-
-    def _overlap(self, name: str, *arguments: Any) -> None:
-        stream = self._for_torch().stream() if "torch" in sys.modules else 0
-        getattr(self._core, f"overlap_{name}")(stream, *map(_arrays.exported, arguments))

@@ -1,8 +1,9 @@
 """The operations as torch.library operators, for torch.compile and autograd.
 
 Every operation has `jitccl::NAME_out`, which writes into its arguments. It also takes its
-communicator's token as if to write it, so a compiler neither drops nor reorders these calls. The
-operations with a gradient also have `jitccl::NAME`, which returns new tensors.
+communicator's token as if to write it, so a compiler neither drops nor reorders these calls. Where a
+gradient is needed, `jitccl::NAME` returns new tensors. That one takes the world size, on which its
+shapes depend, so that PyTorch's caches of compiled graphs tell world sizes apart.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _arrays, _core
+from . import _arrays, _core, _refusal
 from .errors import ArgumentError
 
 # Older releases of PyTorch make a capsule for each tensor, which is slower.
@@ -30,6 +31,8 @@ class Rank:
         self.number = next(_numbers)
         with torch.inference_mode(False):
             self.token = torch.empty(1, device="cpu" if device_index < 0 else device_index)
+        # Or else mode="reduce-overhead" would not capture a graph that writes it.
+        torch._dynamo.mark_static_address(self.token)
         _ranks[self.number] = self
 
     def stream(self) -> int:
@@ -50,27 +53,44 @@ class Rank:
                     return True
         return False
 
-    def is_watched(self, input: Tensor) -> bool:
-        return self.needs_gradient((input,)) or _is_traced()
+    def returning(self, name: str, *arguments: Any) -> Any:
+        return getattr(torch.ops.jitccl, name)(self.number, self.world_size, *arguments)
 
-    def returning(self, name: str, arguments: tuple[Any, ...]) -> Any:
-        return getattr(torch.ops.jitccl, name)(self.number, *arguments)
+    def reducing(self, name: str, input: Tensor, op: str, *arguments: Any) -> Any:
+        reduction = _usual_spelling("reduction", op)
+        if reduction in ("max", "min"):
+            _refusal.refuse(self.core, name, (), f"a reduction by {reduction} has no gradient")
+        return self.returning(name, input, reduction, *arguments)
+
+    def product(
+        self, name: str, input: Tensor, weight: Any, bias: Any, activation: str, layout: str
+    ) -> Any:
+        """With the activation apart, where autograd can follow it."""
+        activation = _usual_spelling("activation", activation)
+        if activation not in _ACTIVATIONS:
+            _refusal.refuse(self.core, name, (), f"unknown activation {activation!r}. {_VALID}")
+        result = self.returning(name, input, weight, bias, layout)
+        return _ACTIVATIONS[activation](result[0] if name == "all_gather_gemm" else result)
 
     def all_reduce(self, input: Any, op: str) -> Any:
         """Into a new tensor. A model's most frequent call, so it skips what `run` would repeat."""
-        if (input.requires_grad and torch.is_grad_enabled()) or _is_traced():
-            return self.returning("all_reduce", (input, op))
+        if input.requires_grad and torch.is_grad_enabled():
+            return self.reducing("all_reduce", input, op)
         out = torch.empty_like(input)
-        self.enqueue("all_reduce", input, out, op)
+        if _is_traced():
+            self.run("all_reduce", (input, out, op), (out,))
+        else:
+            self.enqueue("all_reduce", input, out, op)
         return out
 
     def run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         if self.needs_gradient(arguments):
-            raise ArgumentError(
-                f"{name}: a tensor requires a gradient, but this call has none. "
+            problem = (
+                "a tensor requires a gradient, but this call has none. "
                 "docs/python.md lists those that have; otherwise use torch.no_grad()"
             )
-        if _is_traced():
+            _refusal.refuse(self.core, name, arguments, problem)
+        if _is_traced() and name in _PARAMETERS:
             getattr(torch.ops.jitccl, f"{name}_out")(self.number, self.token, *arguments)
             return
         for output in outputs:
@@ -78,8 +98,26 @@ class Rank:
                 # So autograd notices if it has saved the old values.
                 torch._C._increment_version((output,))
             elif output is not None:
-                _arrays.check_are_writable((output,))
+                _refusal.check_is_writable(self.core, name, arguments, output)
         self.enqueue(name, *arguments)
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+}
+_VALID = "Valid values: " + ", ".join(_ACTIVATIONS)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[misc]
+def _usual_spelling(kind: str, word: object) -> str:
+    """An unknown word stays as it is, to be refused where that counts as a call."""
+    try:
+        return str(getattr(_core, kind)(word))
+    except ArgumentError:
+        return str(word)
 
 
 _numbers = itertools.count()
@@ -143,7 +181,7 @@ def _define_writing(name: str, parameters: str) -> None:
 
 def _define_returning(
     name: str,
-    schema: str,
+    parameters: str,
     outputs: Callable[..., Any],
     arguments: Callable[..., tuple[Any, ...]],
     gradients: Callable[..., tuple[Any, ...]],
@@ -151,58 +189,58 @@ def _define_returning(
     """`outputs(world, *inputs)` allocates the result, and `arguments(result, *inputs)` lists the
     core's. `gradients(ctx, *grads)` finds what is no tensor in `ctx.options`."""
 
-    def fake(comm: int, *inputs: Any) -> Any:
-        return outputs(_rank(comm).world_size, *inputs)
+    def fake(_comm: int, world: int, *inputs: Any) -> Any:
+        return outputs(world, *inputs)
 
-    def run(comm: int, *inputs: Any) -> Any:
-        result = fake(comm, *inputs)
+    def run(comm: int, world: int, *inputs: Any) -> Any:
+        result = outputs(world, *inputs)
         _rank(comm).enqueue(name, *arguments(result, *inputs))
         return result
 
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        return None, None, *gradients(ctx, *grads)
+
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.options = [it for it in inputs if isinstance(it, int | str)]
+        ctx.comm = inputs[:2]
+        ctx.options = [it for it in inputs[2:] if isinstance(it, int | str)]
         if name == "all_gather_gemm":
             ctx.mark_non_differentiable(output[1])
         if "gemm" in name:
-            ctx.save_for_backward(output[1] if name == "all_gather_gemm" else inputs[1], inputs[2])
+            ctx.save_for_backward(output[1] if name == "all_gather_gemm" else inputs[2], inputs[3])
 
-    _define(name, schema, run, fake)
-    torch.library.register_autograd(f"jitccl::{name}", gradients, setup_context=save, lib=_library)
-
-
-def _check_is_linear(op: str) -> None:
-    if op.lower() not in ("sum", "add", "avg", "average", "mean"):
-        raise ArgumentError(f"a reduction by {op} has no gradient")
+    result = "(Tensor, Tensor)" if name == "all_gather_gemm" else "Tensor"
+    _define(name, f"(int comm, int world_size, {parameters}) -> {result}", run, fake)
+    torch.library.register_autograd(f"jitccl::{name}", backward, setup_context=save, lib=_library)
 
 
 def _all_reduce_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    comm, op = ctx.options
-    _check_is_linear(op)
-    return None, torch.ops.jitccl.all_reduce(comm, grad.contiguous(), op), None
+    return torch.ops.jitccl.all_reduce(*ctx.comm, grad.contiguous(), *ctx.options), None
 
 
 def _all_gather_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    comm, dim = ctx.options
-    return None, torch.ops.jitccl.reduce_scatter(comm, grad.contiguous(), "sum", dim), None
+    return torch.ops.jitccl.reduce_scatter(*ctx.comm, grad.contiguous(), "sum", *ctx.options), None
 
 
 def _reduce_scatter_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    comm, op, dim = ctx.options
-    _check_is_linear(op)
-    share = grad if op.lower() in ("sum", "add") else grad / _rank(comm).world_size
-    return None, torch.ops.jitccl.all_gather(comm, share.contiguous(), dim), None, None
+    op, dim = ctx.options
+    share = grad if op == "sum" else grad / ctx.comm[1]
+    return torch.ops.jitccl.all_gather(*ctx.comm, share.contiguous(), dim), None, None
 
 
-def _other(layout: str) -> str:
-    return "nk" if _arrays.is_transposed(layout) else "kn"
+def _backward_arguments(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """Of the GEMM operation that gives the gradient of the input."""
+    if torch.is_grad_enabled():
+        raise ArgumentError("the GEMM operations have no gradients of second order")
+    layout = "nk" if _arrays.is_transposed(*ctx.options) else "kn"
+    return *ctx.comm, grad.contiguous(), ctx.saved_tensors[1], None, layout
 
 
 def _weight_gradients(ctx: Any, whole_grad: Tensor, own_grad: Tensor) -> tuple[Any, ...]:
     """Of the weight, the bias and the layout."""
     rows = ctx.saved_tensors[0].flatten(0, -2)
     grads = whole_grad.flatten(0, -2)
-    first, second = (rows, grads) if _arrays.is_transposed(ctx.options[1]) else (grads, rows)
-    needs_weight, needs_bias = ctx.needs_input_grad[2:4]
+    first, second = (rows, grads) if _arrays.is_transposed(*ctx.options) else (grads, rows)
+    needs_weight, needs_bias = ctx.needs_input_grad[3:5]
     return (
         first.t() @ second if needs_weight else None,
         own_grad.flatten(0, -2).sum(0) if needs_bias else None,
@@ -211,19 +249,14 @@ def _weight_gradients(ctx: Any, whole_grad: Tensor, own_grad: Tensor) -> tuple[A
 
 
 def _all_gather_gemm_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
-    comm, layout = ctx.options
-    grad, weight = grad.contiguous(), ctx.saved_tensors[1]
-    of_input = None
-    if ctx.needs_input_grad[1]:
-        of_input = torch.ops.jitccl.gemm_reduce_scatter(comm, grad, weight, None, _other(layout))
-    return None, of_input, *_weight_gradients(ctx, grad, grad)
+    arguments = _backward_arguments(ctx, grad)
+    of_input = torch.ops.jitccl.gemm_reduce_scatter(*arguments) if ctx.needs_input_grad[2] else None
+    return of_input, *_weight_gradients(ctx, grad, grad)
 
 
 def _gemm_reduce_scatter_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    comm, layout = ctx.options
-    grad, weight = grad.contiguous(), ctx.saved_tensors[1]
-    of_input, whole = torch.ops.jitccl.all_gather_gemm(comm, grad, weight, None, _other(layout))
-    return None, of_input, *_weight_gradients(ctx, whole, grad)
+    of_input, whole = torch.ops.jitccl.all_gather_gemm(*_backward_arguments(ctx, grad))
+    return of_input, *_weight_gradients(ctx, whole, grad)
 
 
 def _gathering_outputs(world: int, x: Tensor, weight: Tensor, _: Any, layout: str) -> Any:
@@ -235,35 +268,35 @@ for _name, _parameters in _PARAMETERS.items():
 
 _define_returning(
     "all_reduce",
-    "(int comm, Tensor input, str op) -> Tensor",
+    "Tensor input, str op",
     lambda world, x, op: _arrays.empty_like(x),
     lambda out, x, op: (x, out, op),
     _all_reduce_gradients,
 )
 _define_returning(
     "all_gather",
-    "(int comm, Tensor input, int dim) -> Tensor",
+    "Tensor input, int dim",
     lambda world, x, dim: _arrays.empty_like(x, dim, times=world),
     lambda out, x, dim: (x, out, dim),
     _all_gather_gradients,
 )
 _define_returning(
     "reduce_scatter",
-    "(int comm, Tensor input, str op, int dim) -> Tensor",
+    "Tensor input, str op, int dim",
     lambda world, x, op, dim: _arrays.empty_like(x, dim, over=world),
     lambda out, x, op, dim: (x, out, op, dim),
     _reduce_scatter_gradients,
 )
 _define_returning(
     "all_gather_gemm",
-    "(int comm, Tensor input, Tensor weight, Tensor? bias, str layout) -> (Tensor, Tensor)",
+    "Tensor input, Tensor weight, Tensor? bias, str layout",
     _gathering_outputs,
     lambda outs, x, w, bias, layout: (x, outs[0], w, bias, "none", layout, None, None, outs[1]),
     _all_gather_gemm_gradients,
 )
 _define_returning(
     "gemm_reduce_scatter",
-    "(int comm, Tensor input, Tensor weight, Tensor? bias, str layout) -> Tensor",
+    "Tensor input, Tensor weight, Tensor? bias, str layout",
     lambda world, x, w, bias, layout: _arrays.empty_product(x, w, layout, over=world),
     lambda out, x, w, bias, layout: (x, out, w, bias, "none", layout, None, None, None),
     _gemm_reduce_scatter_gradients,

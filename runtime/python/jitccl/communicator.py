@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from . import _arrays
+from . import _arrays, _refusal
 from ._member import Member
 
 T = TypeVar("T")
@@ -42,8 +42,8 @@ class Communicator(Member):
     def all_gather(self, input: T, out: T | None = None, *, dim: int = 0) -> T:
         """All inputs, joined along `dim` in rank order."""
         if out is None:
-            if self._is_watched(input):
-                return self._returning("all_gather", input, dim)  # type: ignore[no-any-return]
+            if self._needs_gradient(input):
+                return self._for_torch().returning("all_gather", input, dim)  # type: ignore[no-any-return]
             out = _arrays.empty_like(input, dim, times=self.world_size)
         self._run("all_gather", (input, out, dim), (out,))
         return out
@@ -51,8 +51,8 @@ class Communicator(Member):
     def reduce_scatter(self, input: T, out: T | None = None, *, op: str = "sum", dim: int = 0) -> T:
         """This rank's part of the reduction, split evenly along `dim`."""
         if out is None:
-            if self._is_watched(input):
-                return self._returning("reduce_scatter", input, op, dim)  # type: ignore[no-any-return]
+            if self._needs_gradient(input):
+                return self._for_torch().reducing("reduce_scatter", input, op, dim)  # type: ignore[no-any-return]
             out = _arrays.empty_like(input, dim, over=self.world_size)
         self._run("reduce_scatter", (input, out, op, dim), (out,))
         return out
@@ -136,14 +136,16 @@ class Communicator(Member):
         self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
     ) -> T:
         """`all_gather`, beside `work` that touches neither tensor."""
-        self._overlap("all_gather", input, out, lambda *_: work(), multiprocessors)
+        self._run("overlap_all_gather", (input, out, lambda *_: work(), multiprocessors), (out,))
         return out
 
     def overlap_reduce_scatter(
         self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
     ) -> T:
         """The same for a `reduce_scatter` that sums."""
-        self._overlap("reduce_scatter", input, out, lambda *_: work(), multiprocessors)
+        self._run(
+            "overlap_reduce_scatter", (input, out, lambda *_: work(), multiprocessors), (out,)
+        )
         return out
 
     def overlap_all_gather_gemm(self, input: T, gathered: T, gemm: Callable[[Chunk], object]) -> T:
@@ -160,7 +162,7 @@ class Communicator(Member):
             tensor = source.reshape(-1, width) if is_own else whole.reshape(-1, width)[rows]
             gemm(Chunk(budget, rows, slice(None), tensor))
 
-        self._overlap("all_gather_gemm", input, gathered, multiply)
+        self._run("overlap_all_gather_gemm", (input, gathered, multiply), (gathered,))
         return gathered
 
     def overlap_gemm_reduce_scatter(
@@ -179,7 +181,8 @@ class Communicator(Member):
             block = _arrays.view(to, (rows, columns), like.dtype)
             gemm(Chunk(budget, slice(row, row + rows), slice(column, column + columns), block))
 
-        self._overlap("gemm_reduce_scatter", out, multiply, schedule, chunks, multiprocessors)
+        arguments = (out, multiply, schedule, chunks, multiprocessors)
+        self._run("overlap_gemm_reduce_scatter", arguments, (out,))
         return out
 
 
@@ -207,15 +210,16 @@ class Gemm:
     ) -> T:
         """`weight` is stored `nk`, as `torch.nn.Linear` has it, or `kn`. fp8 gives bf16 unless
         `out` is f16."""
-        comm = self._comm
+        comm, name = self._comm, self._name
         if out is None:
+            if (first := _arrays.first_extent(input)) % self._over != 0:
+                problem = f"{self._over} ranks cannot share the {first} of dimension 0 evenly"
+                _refusal.refuse(comm._core, name, (), problem)
             is_plain = input_scale is None and weight_scale is None and gathered is None
-            has_gradient = self._name in ("all_gather_gemm", "gemm_reduce_scatter")
+            has_gradient = name in ("all_gather_gemm", "gemm_reduce_scatter")
             if is_plain and has_gradient and comm._needs_gradient(input, weight, bias):
-                product = comm._returning(self._name, input, weight, bias, layout)
-                product = product[0] if self._name == "all_gather_gemm" else product
-                return _arrays.activate(product, activation)  # type: ignore[no-any-return]
+                return comm._for_torch().product(name, input, weight, bias, activation, layout)  # type: ignore[no-any-return]
             out = _arrays.empty_product(input, weight, layout, self._times, self._over)
         options = (bias, activation, layout, input_scale, weight_scale, gathered)
-        comm._run(self._name, (input, out, weight, *options), (out, gathered))
+        comm._run(name, (input, out, weight, *options), (out, gathered))
         return out
