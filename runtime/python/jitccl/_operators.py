@@ -1,9 +1,9 @@
 """The operations as torch.library operators, for torch.compile and autograd.
 
 Every operation has `jitccl::NAME_out`, which writes into its arguments. It also takes its
-communicator's token as if to write it, so a compiler neither drops nor reorders these calls. Where a
-gradient is needed, `jitccl::NAME` returns new tensors. That one takes the world size, on which its
-shapes depend, so that PyTorch's caches of compiled graphs tell world sizes apart.
+communicator's token as if to write it, so a compiler neither drops nor reorders these calls.
+Where a gradient is needed, `jitccl::NAME` returns new tensors. That one takes the world size, on
+which its shapes depend, so that PyTorch's caches of compiled graphs tell world sizes apart.
 """
 
 import itertools
