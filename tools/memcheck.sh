@@ -10,22 +10,23 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
 [[ $# == 1 && $1 != -* ]] || no_arguments "$@"
 programs=$PWD/build/bin
 if (($#)); then programs=$(cd "$caller" && realpath -m -- "$1"); fi
-for program in jitccl test_runtime; do
+for program in jitccl test_runtime test_mpi; do
   [[ -x $programs/$program ]] || fail "$programs lacks $program; tools/test.sh builds it"
 done
 has_program compute-sanitizer || fail "compute-sanitizer, of the CUDA toolkit, is not on PATH"
 
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
+# jitccl asks the driver whether a buffer is VMM memory, and the answer "no" is an error code.
+memcheck=(--tool memcheck --report-api-errors no --error-exitcode 1)
 jobs=() titles=()
-# start DEVICE PROGRAM ARGUMENT...: most of the time is the host's, so the jobs run side by side.
-start() {
+# launch DEVICE COMMAND...: most of the time is the host's, so the jobs run side by side.
+launch() {
   titles+=("$*")
-  # jitccl asks the driver whether a buffer is VMM memory, and the answer "no" is an error code.
-  JITCCL_DEVICE=$1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
-    "$programs/$2" "${@:3}" &>"$logs/${#jobs[@]}" &
+  JITCCL_DEVICE=$1 "${@:2}" &>"$logs/${#jobs[@]}" &
   jobs+=($!)
 }
+start() { launch "$1" compute-sanitizer "${memcheck[@]}" "$programs/$2" "${@:3}"; }
 
 every=(--algo "push,push_two_stage,read_push,one_stage,two_stage,write")
 fused=all_gather_gemm,gemm_reduce_scatter,gemm_all_to_all,gemm_all_reduce
@@ -40,6 +41,9 @@ done
 start cuda jitccl check --world 2 --op "gemm,$fused" --dtype f8_e4m3
 start cuda test_runtime --test-case="a user's kernel signals*,an epilogue sees*,a trace has*"
 start cuda test_runtime --test-case="an overlapped GEMM*,calls on two streams*"
+# The roll call runs only between nodes. NCCL's own kernels are left out.
+launch cuda tests/cluster/mpirun.sh compute-sanitizer 2 1 "${memcheck[@]}" \
+  --kernel-name-exclude kns=nccl "$programs/test_mpi" --test-case="a node that passes*"
 
 failures=0
 for job in "${!jobs[@]}"; do
