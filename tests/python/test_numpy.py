@@ -61,7 +61,7 @@ def test_a_registered_array_outlives_its_communicator_and_its_first_reference():
 
 def test_lent_memory_is_held_until_it_is_reclaimed():
     def body(comm):
-        x = data(0)
+        x = comm.empty(64, dtype=np.float32)[:32]  # Peers cannot map what NumPy allocates.
         lent = weakref.ref(x)
         comm.register(x)
         del x
