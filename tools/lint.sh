@@ -50,7 +50,9 @@ for file in "${files[@]}"; do
   esac
 done
 
-tidy=(clang-tidy-22 --quiet --extra-arg=-Wno-unknown-warning-option)
+# libstdc++ 12's stable_sort calls a function that it has itself deprecated. g++ reports real uses.
+tidy=(clang-tidy-22 --quiet --extra-arg=-Wno-unknown-warning-option
+  --extra-arg=-Wno-deprecated-declarations)
 
 tidy_host() {
   [[ -e $build/compile_commands.json ]] || configure_tests "$build" || return

@@ -19,6 +19,8 @@ logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 # jitccl asks the driver whether a buffer is VMM memory, and the answer "no" is an error code.
 memcheck=(--tool memcheck --report-api-errors no --error-exitcode 1)
+# With the 32 queues that each program asks for, the GPU has no room for so many contexts.
+export CUDA_DEVICE_MAX_CONNECTIONS=16
 jobs=() titles=()
 # launch DEVICE COMMAND...: most of the time is the host's, so the jobs run side by side.
 launch() {

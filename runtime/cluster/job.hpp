@@ -23,7 +23,7 @@ class Job {
       decltype(work()) result;
       bool has_failed;
       bool is_unreachable;
-      ErrorCode code;
+      ErrorCode code = ErrorCode::peer_failed;
       int culprit;
       std::array<char, 2048> reason;
     };

@@ -92,7 +92,7 @@ Failure Sentry::judge() const {
   }
   const Roll roll = current_roll();
   std::optional<Failure> absent;
-  for (int k = 0; k < roll.nodes; ++k) {
+  for (int k = 0; std::cmp_less(k, roll.nodes); ++k) {
     const u64 fingerprint = read(board_->heard[k].fingerprint);
     if (fingerprint == roll.expected) continue;
     if (fingerprint != 0) return std::bit_cast<Failure>(read(board_->heard[k].failure));

@@ -141,13 +141,7 @@ void define_core(nb::class_<Core>& core) {
   });
 }
 
-}  // namespace
-}  // namespace jitccl::python
-
-NB_MODULE(_core, module) {  // NOLINT: the macro's own names
-  namespace nb = nanobind;
-  using namespace jitccl;
-  using namespace jitccl::python;
+void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // A communicator may last as long as the process.
   nb::register_exception_translator(translate);
   module.attr("version") = JITCCL_VERSION;
@@ -164,3 +158,8 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own names
   define_core(core);
   define_operations(core);
 }
+
+}  // namespace
+}  // namespace jitccl::python
+
+NB_MODULE(_core, module) { jitccl::python::define_module(module); }  // NOLINT: the macro's names

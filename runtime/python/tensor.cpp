@@ -15,7 +15,7 @@ namespace {
 namespace nb = nanobind;
 
 // DLPack's codes.
-enum Code {
+enum Code : std::uint8_t {
   integer = 0,
   natural = 1,
   real = 2,
@@ -28,8 +28,8 @@ enum Code {
 };
 
 struct Known {
-  Code code;
-  int bits;
+  std::uint8_t code;
+  std::uint8_t bits;
   DType dtype;
 };
 

@@ -8,3 +8,7 @@ foreach(way subdirectory fetch pip)
   add_test(NAME install_${way} CONFIGURATIONS packaging
            COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/check.sh" ${way})
 endforeach()
+
+# Never built here. It gives clang-tidy a compile command.
+add_library(install_consumer OBJECT EXCLUDE_FROM_ALL consumer/main.cpp)
+target_link_libraries(install_consumer PRIVATE jitccl)

@@ -10,10 +10,12 @@ namespace jitccl::test {
 namespace {
 
 jit::LibrarySearch search() {
+  const Settings settings = read_settings();
   return {.what = "NVSHMEM 3",
           .sonames = {"libnvshmem_host.so.3"},
           .variable = "JITCCL_NVSHMEM",
-          .chosen = read_settings().nvshmem};
+          .chosen = settings.nvshmem,
+          .folders = settings.jit.toolchain.library_folders};
 }
 
 Rank join_over_nvshmem(const bootstrap::Membership& job, const std::string& name) {

@@ -120,30 +120,34 @@ const char* jitccl_last_error(void);
 int jitccl_last_error_rank(void);
 
 jitccl_status jitccl_from_env(const jitccl_options* options, jitccl_comm** comm);
-jitccl_status jitccl_from_all_gather(int rank, int world_size, jitccl_all_gather_callback all_gather,
-                                     void* context, const jitccl_options* options, jitccl_comm** comm);
-jitccl_status jitccl_join(const char* group, int rank, int world_size, const jitccl_options* options,
-                          jitccl_comm** comm);
+jitccl_status jitccl_from_all_gather(int rank, int world_size,
+                                     jitccl_all_gather_callback all_gather, void* context,
+                                     const jitccl_options* options, jitccl_comm** comm);
+jitccl_status jitccl_join(const char* group, int rank, int world_size,
+                          const jitccl_options* options, jitccl_comm** comm);
 void jitccl_destroy(jitccl_comm* comm);
 /* Both are -1 for null. */
 int jitccl_rank(const jitccl_comm* comm);
 int jitccl_world_size(const jitccl_comm* comm);
 
 jitccl_status jitccl_allocate(jitccl_comm* comm, size_t bytes, jitccl_buffer** buffer);
-jitccl_status jitccl_register_buffer(jitccl_comm* comm, void* data, size_t bytes, jitccl_buffer** buffer);
+jitccl_status jitccl_register_buffer(jitccl_comm* comm, void* data, size_t bytes,
+                                     jitccl_buffer** buffer);
 void* jitccl_buffer_data(const jitccl_buffer* buffer);
 void jitccl_buffer_drop(jitccl_buffer* buffer);
 jitccl_status jitccl_reclaim(jitccl_comm* comm);
 
-jitccl_status jitccl_prepare(jitccl_comm* comm, jitccl_op op, jitccl_dtype dtype, jitccl_reduce reduce);
+jitccl_status jitccl_prepare(jitccl_comm* comm, jitccl_op op, jitccl_dtype dtype,
+                             jitccl_reduce reduce);
 
 /* `count` is the input's. Parts are joined and split along the outermost dimension. */
 jitccl_status jitccl_all_reduce(jitccl_comm* comm, const void* input, void* output, size_t count,
                                 jitccl_dtype dtype, jitccl_reduce reduce, jitccl_stream stream);
 jitccl_status jitccl_all_gather(jitccl_comm* comm, const void* input, void* output, size_t count,
                                 jitccl_dtype dtype, jitccl_stream stream);
-jitccl_status jitccl_reduce_scatter(jitccl_comm* comm, const void* input, void* output, size_t count,
-                                    jitccl_dtype dtype, jitccl_reduce reduce, jitccl_stream stream);
+jitccl_status jitccl_reduce_scatter(jitccl_comm* comm, const void* input, void* output,
+                                    size_t count, jitccl_dtype dtype, jitccl_reduce reduce,
+                                    jitccl_stream stream);
 jitccl_status jitccl_all_to_all(jitccl_comm* comm, const void* input, void* output, size_t count,
                                 jitccl_dtype dtype, jitccl_stream stream);
 jitccl_status jitccl_broadcast(jitccl_comm* comm, const void* input, void* output, size_t count,
@@ -152,15 +156,16 @@ jitccl_status jitccl_broadcast(jitccl_comm* comm, const void* input, void* outpu
 jitccl_status jitccl_send_recv(jitccl_comm* comm, const void* input, int to, void* output, int from,
                                size_t count, jitccl_dtype dtype, jitccl_stream stream);
 jitccl_status jitccl_barrier(jitccl_comm* comm, jitccl_stream stream);
-jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, void* output, size_t tokens,
-                                        size_t hidden, jitccl_dtype dtype, const jitccl_rmsnorm* norm,
-                                        jitccl_stream stream);
+jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, void* output,
+                                        size_t tokens, size_t hidden, jitccl_dtype dtype,
+                                        const jitccl_rmsnorm* norm, jitccl_stream stream);
 /* `op` is JITCCL_GEMM or one after it. */
 jitccl_status jitccl_gemm(jitccl_comm* comm, jitccl_op op, const void* input, const void* weight,
                           void* output, size_t m, size_t n, size_t k, jitccl_dtype dtype,
                           const jitccl_gemm_options* options, jitccl_stream stream);
 
-jitccl_status jitccl_copy(jitccl_comm* comm, void* to, const void* from, size_t bytes, jitccl_stream stream);
+jitccl_status jitccl_copy(jitccl_comm* comm, void* to, const void* from, size_t bytes,
+                          jitccl_stream stream);
 jitccl_status jitccl_synchronize(jitccl_comm* comm, jitccl_stream stream);
 jitccl_status jitccl_check(jitccl_comm* comm);
 

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define REQUIRE(holds)                                                          \
-  if (!(holds)) {                                                               \
+#define REQUIRE(holds)                                                                  \
+  if (!(holds)) {                                                                       \
     fprintf(stderr, "line %d failed; last error: %s\n", __LINE__, jitccl_last_error()); \
-    exit(1);                                                                    \
+    exit(1);                                                                            \
   }
 #define MUST(call) REQUIRE((call) == JITCCL_OK)
 
@@ -71,9 +71,11 @@ static void* run(void* argument) {
   MUST(jitccl_gemm(comm, JITCCL_GEMM_ALL_REDUCE, in, in, out, 1, 8, 8, JITCCL_BF16, &biased, NULL));
   expect(comm, out, 0x41884188, 0x41884188);
 
-  REQUIRE(jitccl_all_reduce(comm, NULL, out, 1, JITCCL_I32, JITCCL_SUM, NULL) == JITCCL_INVALID_ARGUMENT);
+  REQUIRE(jitccl_all_reduce(comm, NULL, out, 1, JITCCL_I32, JITCCL_SUM, NULL) ==
+          JITCCL_INVALID_ARGUMENT);
   REQUIRE(strstr(jitccl_last_error(), "null pointer") != NULL && jitccl_last_error_rank() == -1);
-  REQUIRE(jitccl_gemm(comm, JITCCL_BARRIER, in, in, out, 1, 8, 8, JITCCL_BF16, NULL, NULL) != JITCCL_OK);
+  REQUIRE(jitccl_gemm(comm, JITCCL_BARRIER, in, in, out, 1, 8, 8, JITCCL_BF16, NULL, NULL) !=
+          JITCCL_OK);
   REQUIRE(jitccl_check(NULL) == JITCCL_INVALID_ARGUMENT);
   MUST(jitccl_check(comm));
   for (int i = 0; i < 2; ++i) jitccl_buffer_drop(buffers[i]);
