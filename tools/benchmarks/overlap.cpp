@@ -127,19 +127,20 @@ bool time_scatter(Rank& rank) {
                        {"pipeline, 2 chunks", overlapped({Schedule::pipeline, 2})}});
 }
 
+int run() {
+  const Settings settings = settings_for({});
+  const auto job = bootstrap::from_launcher(environment_variable);
+  Rank rank(std::make_shared<Engine>(job, settings, [&] {
+    return choose_backend(settings.device, settings).backend->open({.local_rank = job.local_rank});
+  }));
+  const bool is_right = time_gather(rank);
+  return time_scatter(rank) && is_right ? 0 : 1;
+}
+
 }  // namespace
 }  // namespace jitccl::harness
 
-int main() try {
-  using namespace jitccl;
-  const Settings settings = settings_for({});
-  const auto job = bootstrap::from_launcher(environment_variable);
-  harness::Rank rank(std::make_shared<Engine>(job, settings, [&] {
-    return choose_backend(settings.device, settings).backend->open({.local_rank = job.local_rank});
-  }));
-  const bool is_right = harness::time_gather(rank);
-  return harness::time_scatter(rank) && is_right ? 0 : 1;
-} catch (const std::exception& error) {
+int main() try { return jitccl::harness::run(); } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 1;
 }

@@ -180,22 +180,24 @@ void soak(Rank& rank, std::size_t calls, std::uint64_t seed) {
   }
 }
 
-}  // namespace
-}  // namespace jitccl::harness
-
-int main(int count, char** words) try {
-  using namespace jitccl;
+int run(int count, char** words) {
   const auto number = [&](int index, const char* what, std::int64_t most, std::int64_t otherwise) {
     return index < count ? text::parse_integer(words[index], what, 1, most) : otherwise;
   };
   const std::int64_t calls = number(1, "CALLS", INT64_MAX, 1'000'000);
   const auto world = static_cast<int>(number(2, "RANKS", kMaxRanks, kMaxRanks));
   const std::int64_t seed = number(3, "SEED", INT64_MAX, 1);
-  harness::allow_many_streams();
-  harness::run_ranks(
-      {world, settings_for({.workspace_bytes = harness::kWorkspaceBytes}), /*partition=*/true},
-      [&](harness::Rank& rank) { harness::soak(rank, calls, seed); });
+  allow_many_streams();
+  run_ranks({world, settings_for({.workspace_bytes = kWorkspaceBytes}), /*partition=*/true},
+            [&](Rank& rank) { soak(rank, calls, seed); });
   return 0;
+}
+
+}  // namespace
+}  // namespace jitccl::harness
+
+int main(int count, char** words) try {
+  return jitccl::harness::run(count, words);
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 1;

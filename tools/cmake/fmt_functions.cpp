@@ -4,7 +4,7 @@
 // The first macro keeps the templates that these functions need from being declared extern, and the
 // second puts the functions off until they can be defined without `inline`.
 #define FMT_HEADER_ONLY
-#define FMT_FORMAT_INL_H_
+#define FMT_FORMAT_INL_H_  // NOLINT(readability-identifier-naming): fmt names it.
 #include <fmt/format.h>
 
 #undef FMT_FORMAT_INL_H_
