@@ -10,7 +10,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
 [[ $# == 1 && $1 != -* ]] || no_arguments "$@"
 programs=$PWD/build/bin
 if (($#)); then programs=$(cd "$caller" && realpath -m -- "$1"); fi
-for program in jitccl test_runtime test_mpi; do
+for program in jitccl test_runtime test_mpi example_ring; do
   [[ -x $programs/$program ]] || fail "$programs lacks $program; tools/test.sh builds it"
 done
 has_program compute-sanitizer || fail "compute-sanitizer, of the CUDA toolkit, is not on PATH"
@@ -30,19 +30,20 @@ launch() {
 }
 start() { launch "$1" compute-sanitizer "${memcheck[@]}" "$programs/$2" "${@:3}"; }
 
-every=(--algo "push,push_two_stage,read_push,one_stage,two_stage,write")
+algorithms=push,push_two_stage,one_stage,two_stage,write
 fused=all_gather_gemm,gemm_reduce_scatter,gemm_all_to_all,gemm_all_reduce
 for device in cuda cuda:sm80; do
-  start $device jitccl check "${every[@]}" --world 2,3 --shape 1001,40000 \
+  start $device jitccl check --algo $algorithms,read_push --world 2,3 --shape 1001,40000 \
     --op all_reduce,broadcast,send_recv,barrier
-  start $device jitccl check "${every[@]}" --world 2,3 --shape 6x1032,300x264 --fp8 token \
+  start $device jitccl check --algo $algorithms --world 2,3 --shape 6x1032,300x264 --fp8 token \
     --op all_gather,reduce_scatter,all_to_all,all_reduce_rmsnorm
   start $device jitccl check --world 2 --op "gemm,$fused" --layout nk,kn
   start $device test_runtime --test-case="every tiling multiplies ragged*"
 done
 start cuda jitccl check --world 2 --op "gemm,$fused" --dtype f8_e4m3
-start cuda test_runtime --test-case="a user's kernel signals*,an epilogue sees*,a trace has*"
-start cuda test_runtime --test-case="an overlapped GEMM*,calls on two streams*"
+start cuda test_runtime --test-case="an epilogue sees*,a trace has*,calls on two streams*"
+start cuda test_runtime --test-case="a user's kernel shares*"
+start cuda example_ring tools/examples/ring.cuh
 # The roll call runs only between nodes. NCCL's own kernels are left out.
 launch cuda tests/cluster/mpirun.sh compute-sanitizer 2 1 "${memcheck[@]}" \
   --kernel-name-exclude kns=nccl "$programs/test_mpi" --test-case="a node that passes*"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
+#include <utility>
 
 #include "jit/shared_library.hpp"
 #include "jit/text.hpp"
@@ -116,11 +117,13 @@ void SymmetricHeap::start() {
     library->started_on = device;
 
     // A process that exits with NVSHMEM running crashes, as it would if a buffer outlived all else
-    // or a peer failed to start.
+    // or a peer failed to start. Each start adds an exit handler that unloads NVSHMEM's bootstrap,
+    // so each needs one of ours, which then runs before it.
     static Library* const running = library;
     static const auto patience = timeout;
-    [[maybe_unused]] static const int registered = std::atexit([] {
-      if (!running->started_on) return;
+    std::atexit([] {
+      static bool has_run = false;
+      if (std::exchange(has_run, true) || !running->started_on) return;
       start_abandonable([] {
         running->started_on->while_current(running->end);
       }).wait_for(patience);

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <thread>
 
+#include "runtime/device/backend.hpp"
 #include "tests/runtime/workers.hpp"
 #include "tests/support/temp_dir.hpp"
 
@@ -157,7 +158,17 @@ TEST_CASE(
 
 TEST_CASE("a thousand communicators leak nothing") {
   NEEDS_DEVICE();
-  Setup ranks = setup(2);
+  static std::string image;
+  static std::vector<std::string> entry_points;
+  struct Witness : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    std::vector<Function> load(std::string_view its, std::span<const std::string> names) override {
+      image = its;
+      entry_points.assign(names.begin(), names.end());
+      return DeviceProxy::load(its, names);
+    }
+  };
+  Setup ranks = with_fault<Witness>(setup(2), 0);
   const auto cycle = [&](int count) {
     for (int i = 0; i < count; ++i) {
       ranks.settings.transport = i % 2 == 0 ? Transport::ipc : Transport::vmm;
@@ -170,11 +181,25 @@ TEST_CASE("a thousand communicators leak nothing") {
   };
   cycle(20);
   const Holdings before = Holdings::now();
-  const std::size_t heap = ::mallinfo2().uordblks;
-  cycle(1000);
+  const auto growth_of_heap = [](const auto& work) {
+    const std::size_t heap = ::mallinfo2().uordblks;
+    work();
+    return std::max(::mallinfo2().uordblks, heap) - heap;
+  };
+  const std::size_t growth = growth_of_heap([&] { cycle(1000); });
   expect_no_more_than(before);
+
+  // NVIDIA's driver keeps a little of every module that it has unloaded. So as many are loaded with
+  // no communicator, and what that costs is not held against one.
+  constexpr std::size_t kLoads = 400;
+  const BackendChoice choice = choose_backend(ranks.settings.device, ranks.settings);
+  const auto device = choice.backend->open({choice.family});
+  const std::size_t of_driver = growth_of_heap([&] {
+    for (std::size_t i = 0; i < kLoads; ++i) device->load(image, entry_points);
+  });
+  CHECK(of_driver < kLoads * image.size() / 2);  // Or else the modules were never unloaded.
   // Less than 100 bytes a rank, which is what the allocator's own caches can add.
-  CHECK(::mallinfo2().uordblks < heap + 200'000);
+  CHECK(growth < of_driver + 200'000);
 }
 
 TEST_SUITE_END();

@@ -89,7 +89,6 @@ TEST_CASE("a trace has every rank's waits, moves and loads, and names the late o
                    "Cannot write the trace"));
     const TraceSummary summary = rank.comm.write_trace(file);
     CHECK(summary.late_rank == 2);
-    CHECK(summary.exposed_us >= summary.late_us);
     CHECK(summary.text.find("rank 2 was late") != std::string::npos);
     const auto kinds = kinds_in(file, rank.index());
     CHECK(kinds.count("compile") + kinds.count("cache hit") == 3);
@@ -98,6 +97,15 @@ TEST_CASE("a trace has every rank's waits, moves and loads, and names the late o
 
     CHECK(rank.comm.write_trace(file).exposed_us == 0);
     CHECK(kinds_in(file, rank.index()).empty());
+
+    // With two calls, the lateness could add up the waits of different ranks.
+    Batch single(rank, {{.count = 64, .algorithm = Algorithm::push}});
+    single.load(3);
+    if (rank.index() == 2) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    single.enqueue();
+    expect_none(single.verify());
+    const TraceSummary of_one = rank.comm.write_trace(file);
+    CHECK(of_one.exposed_us >= of_one.late_us);
   });
   harness::run_ranks(setup(1), [&](Rank& rank) {
     CHECK(mentions(error_of([&] { rank.comm.write_trace(file); }), "Options::trace"));
