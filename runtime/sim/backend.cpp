@@ -10,6 +10,19 @@
 namespace jitccl::sim {
 namespace {
 
+/// A GPU's copy writes whole words, so the host may poll a small record while it arrives.
+void move_bytes(void* to, const void* from, std::size_t bytes) {
+  std::array<u64, 8> words{};
+  if (bytes > sizeof words || (reinterpret_cast<std::uintptr_t>(to) | bytes) % sizeof(u64) != 0) {
+    std::memmove(to, from, bytes);
+    return;
+  }
+  std::memcpy(words.data(), from, bytes);
+  for (std::size_t i = 0; i < bytes / sizeof(u64); ++i) {
+    __atomic_store_n(static_cast<u64*>(to) + i, words.at(i), __ATOMIC_RELAXED);
+  }
+}
+
 class SimDevice final : public Device, public std::enable_shared_from_this<SimDevice> {
  public:
   SimDevice(jit::Family family, int index, u64 seed)
@@ -50,7 +63,7 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
     // As with a GPU's pageable memory, the caller may reuse its own as soon as this returns.
     const Mappings mappings = current_mappings();
     const bool waits = !is_device_memory(mappings, to) || !is_device_memory(mappings, from);
-    machine_.enqueue(stream, {.host = host_, .action = [=] { std::memmove(to, from, bytes); }},
+    machine_.enqueue(stream, {.host = host_, .action = [=] { move_bytes(to, from, bytes); }},
                      waits);
   }
   void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) override {

@@ -113,7 +113,12 @@ void WeakMemory::write(ThreadHistory& thread, Slot slot, Bits value, Time lands)
   if (is_overtaken(thread, slot, value)) return;
   auto* const to = reinterpret_cast<void*>(slot.address);
   remember(thread, slot, newest(to), lands);
-  copy_access(to, &value, slot.bytes);
+  if (slot.bytes == sizeof(u64)) {
+    // The host polls such words while kernels run.
+    __atomic_store_n(static_cast<u64*>(to), static_cast<u64>(value), __ATOMIC_RELAXED);
+  } else {
+    copy_access(to, &value, slot.bytes);
+  }
 }
 
 /// A store that is still on its way may land after this one, which then is what it overwrote.
