@@ -106,10 +106,12 @@ TEST_CASE("ranks that give an epilogue different arguments are told so") {
 }
 
 TEST_CASE("a late rank is named on every node") {
+  // A rail waits half as long again, in real time. The simulator's clock can lag by a second.
+  Setup ranks = setup(0);
+  ranks.settings.timeout = std::chrono::seconds(3);
   for (const auto& [nodes, op] :
        {std::pair("aabbcc", Op::all_reduce), {"aabb", Op::all_gather}, {"aabb", Op::broadcast}}) {
-    run_job(with_short_deadline(setup(0)), nodes,
-            [which = op](Rank& rank) { expect_late_rank_named(rank, which); });
+    run_job(ranks, nodes, [which = op](Rank& rank) { expect_late_rank_named(rank, which); });
   }
 }
 
