@@ -225,8 +225,10 @@ void Machine::pass_time(Lock& lock, Clock::time_point& last_progress) {
   }
   const Clock::duration stalled = Clock::now() - last_progress;
   if (stalled >= kTick) {
-    scheduler_->nudge(kTick);
-    last_progress += kTick;
+    // A look at the clock can itself take longer than a tick, and hosts wait in real time.
+    const auto step = std::min<Clock::duration>(stalled, 5 * kTick);
+    scheduler_->nudge(step);
+    last_progress += step;
   } else {
     // Nothing announces another process's stores.
     hosts_changed_.wait_for(lock, std::clamp<Clock::duration>(stalled / 2, 100us, 5ms));
