@@ -29,6 +29,16 @@ struct SymmetricHeap::Library {
 #undef JITCCL_BIND
   }
 
+  /// The process's one, which stays, as a thread left behind may still use it.
+  static Library* open(const Settings& settings) {
+    // Under TSan, a static whose constructor throws leaves other threads waiting for ever.
+    static std::mutex opening;
+    static Library* opened = nullptr;
+    const std::scoped_lock lock(opening);
+    if (opened == nullptr) opened = new Library(settings);
+    return opened;
+  }
+
   struct Block {
     void* data;
     std::weak_ptr<std::byte> in_use;
@@ -79,8 +89,8 @@ SymmetricHeap::SymmetricHeap(bootstrap::Group& group, std::shared_ptr<Device> de
                              const Settings& settings, int ranks_in_process)
     : group_(group), device_(std::move(device)) {
   const auto standing = [&] {
-    static Library& library = *new Library(settings);  // A thread left behind may still use it.
-    library_ = &library;
+    library_ = Library::open(settings);
+    const Library& library = *library_;
     if (device_->info().backend != "cuda") refuse(ErrorCode::unsupported, "needs an NVIDIA GPU");
     if (ranks_in_process > 1) refuse(ErrorCode::unsupported, "needs a process for each rank");
     const bool is_running = library.status() >= nvshmem::kStatusInitialized;
