@@ -3,6 +3,7 @@
 
 #include <jitccl/jitccl.hpp>
 
+#include "runtime/engine.hpp"
 #include "runtime/gemm/enqueue.hpp"
 #include "runtime/ops/names.hpp"
 
@@ -67,6 +68,17 @@ Options read(const Options* options) {
       fmt::format(
           "the options give their size as {}, but this release takes {}. Set it with sizeof",
           options->size, sizeof(Options)));
+}
+
+/// The options of a call of `op`.
+template <class Options>
+Options read(const Options* options, Communicator& comm, jitccl::Op op) {
+  try {
+    return read(options);
+  } catch (const Error&) {
+    jitccl::count_refused_call(comm, op);
+    throw;
+  }
 }
 
 template <class Make>
@@ -205,7 +217,7 @@ jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, vo
                                         size_t tokens, size_t hidden, jitccl_dtype dtype,
                                         const jitccl_rmsnorm* norm, jitccl_stream stream) {
   return with(comm, [&](Communicator& own) {
-    const jitccl_rmsnorm it = read(norm);
+    const jitccl_rmsnorm it = read(norm, own, jitccl::Op::all_reduce_rmsnorm);
     own.all_reduce_rmsnorm(
         input, output, tokens, hidden, type(dtype), stream,
         {it.weight, it.residual, it.residual_out, it.epsilon, it.one_plus_weight != 0,
@@ -217,7 +229,8 @@ jitccl_status jitccl_gemm(jitccl_comm* comm, jitccl_op op, const void* input, co
                           void* output, size_t m, size_t n, size_t k, jitccl_dtype dtype,
                           const jitccl_gemm_options* options, jitccl_stream stream) {
   return with(comm, [&](Communicator& own) {
-    const jitccl_gemm_options it = read(options);
+    const auto method = jitccl::gemm::method_of(static_cast<jitccl::Op>(op));
+    const jitccl_gemm_options it = read(options, own, static_cast<jitccl::Op>(op));
     jitccl::GemmOptions chosen{
         .layout = it.weight_is_kn != 0 ? jitccl::WeightLayout::kn : jitccl::WeightLayout::nk,
         .bias = it.bias,
@@ -226,7 +239,6 @@ jitccl_status jitccl_gemm(jitccl_comm* comm, jitccl_op op, const void* input, co
         .weight_scale = {it.weight_scale, it.weight_scale_is_vector != 0},
         .gathered = it.gathered};
     if (it.output_dtype != nullptr) chosen.output_dtype = type(*it.output_dtype);
-    const auto method = jitccl::gemm::method_of(static_cast<jitccl::Op>(op));
     (own.*method)(input, weight, output, {m, n, k}, type(dtype), stream, chosen);
   });
 }

@@ -134,6 +134,17 @@ Settings settings_for(const Options& options) {
   return settings;
 }
 
+void count_refused_call(Communicator& comm, Op op, int to, int from) {
+  if (op == Op::send_recv) {
+    try {
+      comm.send_recv(nullptr, to, nullptr, from, 1, DType::u8, nullptr);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it was made to be refused.
+    }
+  } else if (op != Op::gemm) {
+    static_cast<void>(EngineAccess::of(comm).begin_collective());
+  }
+}
+
 Engine::Engine(const bootstrap::Membership& membership, const Settings& settings,
                const OpenDevice& open)
     : group(membership, settings.timeout),

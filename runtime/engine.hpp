@@ -92,4 +92,8 @@ struct EngineAccess {
   static Engine& of(const Communicator& comm) { return comm.engine(); }
 };
 
+/// For a call that C or Python refuses before the communicator sees it, so that it counts as one
+/// refused in C++ does. `to` and `from` are those of a send and a receive.
+void count_refused_call(Communicator& comm, Op op, int to = kNoRank, int from = kNoRank);
+
 }  // namespace jitccl

@@ -29,16 +29,8 @@ struct Ends {
   int source = kNoRank;
 };
 
-/// A refused call counts, as in C++, so that the next cannot pass for the one that peers did make.
 [[noreturn]] void refuse_call(Communicator& comm, Op op, Ends ends, const std::string& problem) {
-  if (op == Op::send_recv) {
-    try {
-      comm.send_recv(nullptr, ends.to, nullptr, ends.source, 1, DType::u8, nullptr);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it was made to be refused.
-    }
-  } else if (op != Op::gemm) {
-    static_cast<void>(EngineAccess::of(comm).begin_collective());
-  }
+  count_refused_call(comm, op, ends.to, ends.source);
   refuse(operation(op), problem);
 }
 

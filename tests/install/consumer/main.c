@@ -33,6 +33,32 @@ static void expect(jitccl_comm* comm, const void* data, int32_t first, int32_t s
   REQUIRE(got[0] == first && got[1] == second);
 }
 
+static jitccl_status normalise(jitccl_comm* comm, char* data, int is_sized) {
+  const jitccl_rmsnorm norm = {is_sized ? sizeof norm : 0, .weight = data};
+  return jitccl_all_reduce_rmsnorm(comm, data, data + 128, 1, 8, JITCCL_BF16, &norm, NULL);
+}
+
+static jitccl_status multiply(jitccl_comm* comm, char* data, int is_sized) {
+  const jitccl_gemm_options options = {is_sized ? sizeof options : 0};
+  return jitccl_gemm(comm, JITCCL_GEMM_ALL_REDUCE, data, data, data + 128, 1, 8, 8, JITCCL_BF16,
+                     &options, NULL);
+}
+
+static void refused_call_does_not_pair_with_the_next(int* rank, const jitccl_options* options,
+                                                     jitccl_status call(jitccl_comm*, char*, int)) {
+  jitccl_comm* comm;
+  jitccl_buffer* buffer;
+  MUST(jitccl_from_all_gather(*rank, 2, all_gather, rank, options, &comm));
+  MUST(jitccl_allocate(comm, 256, &buffer));
+  char* const data = jitccl_buffer_data(buffer);
+  if (*rank == 0) REQUIRE(call(comm, data, 0) == JITCCL_INVALID_ARGUMENT);
+  jitccl_status status = call(comm, data, 1);
+  if (status == JITCCL_OK) status = jitccl_synchronize(comm, NULL);
+  REQUIRE(status == JITCCL_MISMATCH && jitccl_last_error_rank() == 1 - *rank);
+  jitccl_buffer_drop(buffer);
+  jitccl_destroy(comm);
+}
+
 static void* run(void* argument) {
   const int rank = *(int*)argument;
   const int other = 1 - rank;
@@ -81,6 +107,9 @@ static void* run(void* argument) {
   for (int i = 0; i < 2; ++i) jitccl_buffer_drop(buffers[i]);
   MUST(jitccl_reclaim(comm));
   jitccl_destroy(comm);
+
+  refused_call_does_not_pair_with_the_next(argument, &options, normalise);
+  refused_call_does_not_pair_with_the_next(argument, &options, multiply);
   return NULL;
 }
 
