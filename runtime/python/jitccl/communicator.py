@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from . import _arrays, _refusal
 from ._member import Member
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 T = TypeVar("T")
 """A PyTorch tensor, or on the simulator also a NumPy array."""
@@ -21,6 +24,18 @@ class Chunk(NamedTuple):
     columns: slice
     tensor: Any
     """After an all-gather, these rows of the input. Before a reduce-scatter, the block's place."""
+
+
+class GemmOptions(TypedDict, total=False):
+    """The keywords of the five GEMMs. fp8 gives bf16 unless `out` is f16."""
+
+    bias: Any
+    activation: str
+    layout: str
+    """How `weight` is stored: `nk` by default, as `torch.nn.Linear` has it, or `kn`."""
+    input_scale: Any
+    weight_scale: Any
+    gathered: Any
 
 
 class Communicator(Member):
@@ -107,30 +122,33 @@ class Communicator(Member):
         self._run("all_reduce_rmsnorm", arguments, (out, residual_out, fp8_out, token_scales))
         return out
 
-    @property
-    def gemm(self) -> Gemm:
+    def gemm(self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]) -> T:
         """input x weight. No other rank takes part."""
-        return Gemm(self, "gemm")
+        return self._multiply("gemm", input, weight, out, **options)
 
-    @property
-    def all_gather_gemm(self) -> Gemm:
+    def all_gather_gemm(
+        self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
+    ) -> T:
         """The product of all ranks' inputs, joined along dimension 0."""
-        return Gemm(self, "all_gather_gemm", times=self.world_size)
+        return self._multiply("all_gather_gemm", input, weight, out, **options)
 
-    @property
-    def gemm_reduce_scatter(self) -> Gemm:
+    def gemm_reduce_scatter(
+        self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
+    ) -> T:
         """This rank's part, along dimension 0, of the sum of all products."""
-        return Gemm(self, "gemm_reduce_scatter", over=self.world_size)
+        return self._multiply("gemm_reduce_scatter", input, weight, out, **options)
 
-    @property
-    def gemm_all_to_all(self) -> Gemm:
+    def gemm_all_to_all(
+        self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
+    ) -> T:
         """This rank's rows of each rank's product, in rank order."""
-        return Gemm(self, "gemm_all_to_all")
+        return self._multiply("gemm_all_to_all", input, weight, out, **options)
 
-    @property
-    def gemm_all_reduce(self) -> Gemm:
+    def gemm_all_reduce(
+        self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
+    ) -> T:
         """The sum of all products."""
-        return Gemm(self, "gemm_all_reduce")
+        return self._multiply("gemm_all_reduce", input, weight, out, **options)
 
     def overlap_all_gather(
         self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
@@ -185,41 +203,31 @@ class Communicator(Member):
         self._run("overlap_gemm_reduce_scatter", arguments, (out,))
         return out
 
-
-class Gemm:
-    """One of a communicator's GEMM operations, to be called."""
-
-    def __init__(self, comm: Communicator, name: str, times: int = 1, over: int = 1) -> None:
-        self._comm = comm
-        self._name = name
-        self._times = times
-        self._over = over
-
-    def __call__(
+    def _multiply(
         self,
+        name: str,
         input: T,
         weight: T,
-        out: T | None = None,
-        *,
-        bias: T | None = None,
+        out: T | None,
+        /,
+        bias: Any = None,
         activation: str = "none",
         layout: str = "nk",
-        input_scale: T | None = None,
-        weight_scale: T | None = None,
-        gathered: T | None = None,
+        input_scale: Any = None,
+        weight_scale: Any = None,
+        gathered: Any = None,
     ) -> T:
-        """`weight` is stored `nk`, as `torch.nn.Linear` has it, or `kn`. fp8 gives bf16 unless
-        `out` is f16."""
-        comm, name = self._comm, self._name
         if out is None:
-            if (first := _arrays.first_extent(input)) % self._over != 0:
-                problem = f"{self._over} ranks cannot share the {first} of dimension 0 evenly"
-                _refusal.refuse(comm._core, name, (), problem)
+            times = self.world_size if name == "all_gather_gemm" else 1
+            over = self.world_size if name == "gemm_reduce_scatter" else 1
+            if (first := _arrays.first_extent(input)) % over != 0:
+                problem = f"{over} ranks cannot share the {first} of dimension 0 evenly"
+                _refusal.refuse(self._core, name, (), problem)
             is_plain = input_scale is None and weight_scale is None and gathered is None
             has_gradient = name in ("all_gather_gemm", "gemm_reduce_scatter")
-            if is_plain and has_gradient and comm._needs_gradient(input, weight, bias):
-                return comm._for_torch().product(name, input, weight, bias, activation, layout)  # type: ignore[no-any-return]
-            out = _arrays.empty_product(input, weight, layout, self._times, self._over)
+            if is_plain and has_gradient and self._needs_gradient(input, weight, bias):
+                return self._for_torch().product(name, input, weight, bias, activation, layout)  # type: ignore[no-any-return]
+            out = _arrays.empty_product(input, weight, layout, times, over)
         options = (bias, activation, layout, input_scale, weight_scale, gathered)
-        comm._run(name, (input, out, weight, *options), (out, gathered))
+        self._run(name, (input, out, weight, *options), (out, gathered))
         return out
