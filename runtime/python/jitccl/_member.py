@@ -13,7 +13,7 @@ from . import _arrays, _core, _refusal
 from .errors import ArgumentError
 
 if TYPE_CHECKING:
-    from typing import Self, Unpack
+    from typing_extensions import Self, Unpack  # `typing` lacks them in Python 3.10.
 
     from ._operators import Rank
 

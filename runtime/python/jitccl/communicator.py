@@ -9,7 +9,7 @@ from . import _arrays, _refusal
 from ._member import Member
 
 if TYPE_CHECKING:
-    from typing import Unpack
+    from typing_extensions import Unpack  # `typing` lacks it in Python 3.10.
 
 T = TypeVar("T")
 """A PyTorch tensor, or on the simulator also a NumPy array."""
