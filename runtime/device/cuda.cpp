@@ -78,7 +78,7 @@ class CudaDevice final : public gpu::GpuDevice {
                               .attributes = attributes.data(),
                               .attribute_count = count};
     void* args = const_cast<std::byte*>(launch.args.data());
-    const auto turn = turns_.take(launch.stream);
+    const auto turn = take_turn(launch.stream);
     cuda_.launch_with_attributes(&config, launch.function, &args, nullptr);
   }
 
@@ -105,9 +105,17 @@ class CudaDevice final : public gpu::GpuDevice {
   }
 
  private:
+  [[nodiscard]] std::unique_lock<std::timed_mutex> take_turn(Stream stream) {
+    // A captured launch runs nothing, and asking for the stream's id would spoil the capture.
+    if (capture_id(stream) != 0) return {};
+    std::uint64_t id = 0;
+    cuda_.stream_id(stream, &id);
+    return turns_.take(id);
+  }
+
   const Api& cuda_;
   Context context_;
-  FirstLaunches turns_;
+  FirstLaunches turns_{info().index};
 };
 
 class CudaBackend final : public gpu::GpuBackend {

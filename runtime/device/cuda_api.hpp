@@ -72,6 +72,7 @@ struct alignas(8) Resource {
   X(pop_context, cuCtxPopCurrent_v2, Handle*) \
   X(context_device, cuCtxGetDevice, int*) \
   X(enable_peer_access, cuCtxEnablePeerAccess, Handle, unsigned) \
+  X(stream_id, cuStreamGetId, Handle, std::uint64_t*) \
   X(copy, cuMemcpyAsync, void*, const void*, std::size_t, Handle) \
   X(copy_2d, cuMemcpy2DAsync_v2, const Copy2d*, Handle) \
   X(set_function_attribute, cuFuncSetAttribute, Handle, int, int) \

@@ -6,20 +6,22 @@
 
 namespace jitccl::test {
 
-TEST_CASE("first launches take turns, but never wait for good" * doctest::test_suite("host")) {
-  std::array<int, 2> streams{};
-  FirstLaunches mine;
-  FirstLaunches theirs;
-  const auto they_lock = [&](Stream stream) {
+TEST_CASE("first launches on a GPU take turns, but never wait for good" *
+          doctest::test_suite("host")) {
+  FirstLaunches mine(0);
+  FirstLaunches neighbour(0);
+  FirstLaunches elsewhere(1);
+  const auto locks = [](FirstLaunches& theirs, std::uint64_t stream) {
     return std::async(std::launch::async, [&] { return theirs.take(stream).owns_lock(); }).get();
   };
   {
-    const auto turn = mine.take(&streams.front());
+    const auto turn = mine.take(0);
     CHECK(turn.owns_lock());
-    CHECK_FALSE(they_lock(&streams.back()));
+    CHECK_FALSE(locks(neighbour, 1));
+    CHECK(locks(elsewhere, 2));
   }
-  CHECK_FALSE(mine.take(&streams.front()).owns_lock());
-  CHECK(they_lock(&streams.front()));
+  CHECK_FALSE(mine.take(0).owns_lock());
+  CHECK(locks(neighbour, 3));
 }
 
 TEST_CASE("the caller's current context is left as it was" * doctest::test_suite("cuda")) {

@@ -92,14 +92,17 @@ TEST_CASE("threads may start on new streams at the same moment, and run ahead of
     harness::run_ranks(setup(3), [&](Rank& rank) {
       Batch batch(rank, {call, call});
       expect_none(batch.run(1));
-      batch.load(2);
-      const auto fresh = rank.comm.make_stream();
-      rank.barrier();
-      if (rank.index() == 2) std::this_thread::sleep_for(milliseconds(3));
-      batch.enqueue(0, fresh.get());
-      batch.enqueue(1, fresh.get());
-      rank.comm.synchronize(fresh.get());
-      expect_none(batch.verify());
+      // The second stream is likely to get the handle of the first.
+      for (const int seed : {2, 3}) {
+        batch.load(seed);
+        const auto fresh = rank.comm.make_stream();
+        rank.barrier();
+        if (rank.index() == 2) std::this_thread::sleep_for(milliseconds(3));
+        batch.enqueue(0, fresh.get());
+        batch.enqueue(1, fresh.get());
+        rank.comm.synchronize(fresh.get());
+        expect_none(batch.verify());
+      }
     });
   }
 }
