@@ -123,6 +123,30 @@ TEST_CASE("tickets cover every tile once, call after call, whichever rank has th
   }
 }
 
+TEST_CASE("tickets are drawn for a long message in registered memory, and for no other") {
+  NEEDS_DEVICE();
+  const std::size_t count = kTicketBytes / size_of(DType::bf16);
+  for (const int world : {2, 3, 8}) {
+    harness::run_ranks(setup(world), [&](Rank& rank) {
+      use_tickets(rank);
+      Device& device = *rank.engine.device;
+      u64* const counter = &rank.engine.workspace.signals(rank.index())->tickets;
+      // A ticket is the counter's low half, and the last one clears the whole.
+      const auto draws = [&](const Call& call) {
+        u64 word = u64{1} << 32;
+        device.copy(counter, &word, sizeof word, rank.stream);
+        expect_right(rank, {call});
+        device.copy(&word, counter, sizeof word, rank.stream);
+        rank.comm.synchronize(rank.stream);
+        return word == 0;
+      };
+      CHECK(draws({.count = count, .buffers = Buffers::registered}));
+      CHECK_FALSE(draws({.count = count / 4, .buffers = Buffers::registered}));
+      CHECK_FALSE(draws({.count = count}));
+    });
+  }
+}
+
 TEST_CASE("64 calls back to back each see their own data") {
   NEEDS_DEVICE();
   harness::run_ranks(setup(4), [](Rank& rank) {
