@@ -4,17 +4,16 @@
 
 namespace jitccl {
 
-/// Each rank mails its whole input to every peer, and reduces what arrives: one trip, no barrier.
+/// Each rank mails its whole input to every peer, and reduces what arrives: one trip, no meeting.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   SpanOf<T> input(args.input, args.bytes);
   SpanOf<T> output(args.output, args.bytes);
-  typename MailboxOf<T, World>::Routes routes(args.sources, args.team.rank);
   // The call is so short that its address arithmetic counts.
   input.settle();
   output.settle();
-  routes.settle();
   const u32 packs = settled(input.packs());
+  const Routes<World> routes(args.sources, args.team);
   Team<World> team(args.team);
   MailboxOf<T, World> mailbox(team, routes);
 

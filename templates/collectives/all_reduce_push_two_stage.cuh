@@ -4,12 +4,13 @@
 
 namespace jitccl {
 
-/// Each rank mails every slice to its owner, who mails the result to all: two trips, no barrier,
+/// Each rank mails every slice to its owner, who mails the result to all: two trips, no meeting,
 /// and 2 / World of the traffic of a plain push.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_push_two_stage(const CollectiveArgs& args) {
+  const Routes<World> routes(args.sources, args.team);
   Team<World> team(args.team);
-  MailedSlices<T, Op, World> slices(team, args, args.sources);
+  MailedSlices<T, Op, World> slices(team, args, routes);
   auto& mailbox = slices.mailbox;
   const SpanOf<T> input(args.input, args.bytes);
 

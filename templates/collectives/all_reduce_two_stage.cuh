@@ -18,11 +18,10 @@ JITCCL_DEVICE void all_reduce_two_stage(const CollectiveArgs& args) {
   if (!is_staged(args.sources) && !is_staged(args.sinks) && tickets.pay_off()) {
     tickets.each(
         [&](u32 i) {
-          return from_each_rank<World>([&](int rank) { return load(args.sources.base[rank] + i); });
+          return from_each_rank<World>(
+              [&](int rank) { return load(team.at(args.sources, rank, i)); });
         },
-        [&](u32 i, const Packs<World>& packs) {
-          store_on_each_rank(team, args.sinks, i, result_of<T, Op>(args, i, packs));
-        });
+        [&](u32 i, const Packs<World>& packs) { share_result<T, Op>(team, args, i, packs); });
   } else {
     reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {
       return load_once(team.at(args.sources, rank, slices.start(team.rank()) + i));

@@ -4,11 +4,12 @@
 
 namespace jitccl {
 
-/// The root mails its input to every peer: one trip, no barrier. Without an output, it keeps none.
+/// The root mails its input to every peer: one trip, no meeting. Without an output, it keeps none.
 template <int World>
 JITCCL_DEVICE void broadcast_push(const CollectiveArgs& args) {
+  const Routes<World> routes(args.sources, args.team);
   Team<World> team(args.team);
-  Mailbox<World, true> mailbox(team, args.sources);
+  Mailbox<World, true> mailbox(team, routes);
   const Span<u8> input(args.input, args.bytes);
   const Span<u8> output(args.output, args.bytes);
   const bool is_root = team.rank() == args.root;

@@ -4,11 +4,12 @@
 
 namespace jitccl {
 
-/// Each rank mails every peer its share: one trip, no barrier. A thread serves one peer.
+/// Each rank mails every peer its share: one trip, no meeting. A thread serves one peer.
 template <class Pattern, int World>
 JITCCL_DEVICE void exchange_push(const CollectiveArgs& args) {
+  const Routes<World> routes(args.sources, args.team);
   Team<World> team(args.team);
-  Mailbox<World, true> mailbox(team, args.sources);
+  Mailbox<World, true> mailbox(team, routes);
   const Pattern input(args);
   const Parts<u8> output(args.output, args);
   const u32 cells = World * ceil_div(args.bytes, kPackBytes * kRowGroup) * kRowGroup;

@@ -10,10 +10,10 @@ namespace jitccl {
 template <class T, class Op, int World>
 struct MailedSlices {
   JITCCL_DEVICE MailedSlices(Team<World>& ranks, const CollectiveArgs& arguments,
-                             const Window& window)
+                             const Routes<World>& routes)
       : team(ranks),
         args(arguments),
-        mailbox(ranks, window),
+        mailbox(ranks, routes),
         rows(ceil_div(arguments.bytes, kPackBytes * World * kRowGroup) * kRowGroup),
         own(ranks.rank() * rows) {}
 

@@ -66,6 +66,13 @@ JITCCL_DEVICE void store_on_each_rank(Team<World>& team, const Window& window, u
   for (int rank = 0; rank < World; ++rank) store(team.at(window, rank, index), pack);
 }
 
+/// Reduces every rank's pack `index`, and gives all ranks the result.
+template <class T, class Op, int World>
+JITCCL_DEVICE void share_result(Team<World>& team, const CollectiveArgs& args, u32 index,
+                                const Packs<World>& packs) {
+  store_on_each_rank(team, args.sinks, index, result_of<T, Op>(args, index, packs));
+}
+
 /// Gives all ranks the reduction of this rank's slice, of which `get(rank, i)` is one rank's pack.
 template <class T, class Op, int World, class Get>
 JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& args, Slices slices,
@@ -74,9 +81,7 @@ JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& arg
   team.template each<kRowsInFlight<World>>(
       slices.count(team.rank()),
       [&](u32 i) { return from_each_rank<World>([&](int rank) { return get(rank, i); }); },
-      [&](u32 i, const Packs<World>& packs) {
-        store_on_each_rank(team, args.sinks, start + i, result_of<T, Op>(args, start + i, packs));
-      });
+      [&](u32 i, const Packs<World>& packs) { share_result<T, Op>(team, args, start + i, packs); });
 }
 
 /// Ends a two-stage algorithm, with every rank's slice in the output.

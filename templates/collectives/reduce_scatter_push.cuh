@@ -5,11 +5,12 @@
 
 namespace jitccl {
 
-/// Each rank mails every part to its owner, who reduces what arrives: one trip, no barrier.
+/// Each rank mails every part to its owner, who reduces what arrives: one trip, no meeting.
 template <class T, class Op, int World>
 JITCCL_DEVICE void reduce_scatter_push(const CollectiveArgs& args) {
+  const Routes<World> routes(args.sources, args.team);
   Team<World> team(args.team);
-  MailboxOf<T, World> mailbox(team, args.sources);
+  MailboxOf<T, World> mailbox(team, routes);
   const Parts<T> input(args.input, args);
   const SpanOf<T> output(args.output, args.bytes);
   const u32 rows = ceil_div(output.packs(), kRowGroup) * kRowGroup;

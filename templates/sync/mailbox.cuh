@@ -23,9 +23,34 @@ JITCCL_DEVICE Packs<World> with_own(const Packs<Peers>& peers, Pack own, int own
   return all;
 }
 
-/// Carries packs between ranks with no barrier and no flag: a slot holds kEmptyWord until data
+/// A rank's mailbox has a column for each of its peers, in rank order.
+JITCCL_DEVICE u32 column_of(int sender, int receiver) {
+  return sender > receiver ? sender - 1 : sender;
+}
+JITCCL_DEVICE int sender_in(u32 column, int receiver) {
+  return static_cast<int>(column) + (static_cast<int>(column) >= receiver ? 1 : 0);
+}
+
+/// Where the slots of a Mailbox are. A kernel works that out before it makes its Team.
+template <int World>
+struct Routes {
+  JITCCL_DEVICE Routes(const Window& memory, const TeamArgs& team)
+      : window(memory), own(settled(memory.base[team.rank])) {
+#pragma unroll
+    for (u32 k = 0; k != World - 1; ++k) {
+      const int peer = sender_in(k, team.rank);
+      to[k] = settled(memory.base[peer] + column_of(team.rank, peer) * kRowGroup);
+    }
+  }
+
+  const Window& window;
+  Pack* own;
+  Pack* to[World > 1 ? World - 1 : 1];  ///< This rank's column at each peer.
+};
+
+/// Carries packs between ranks with no meeting and no flag: a slot holds kEmptyWord until data
 /// lands in it, and the receiver empties it again. Only single words are assumed to land whole.
-/// A rank's slots form rows, with a column for each peer. A call may use each slot once.
+/// A rank's slots form rows and columns. A call may use each slot once.
 ///
 /// A data word that equals kEmptyWord travels as kEscapeWord. To floats both are just NaN. Where
 /// every bit counts (`Exact`), a note behind the two banks says which words were changed.
@@ -39,28 +64,8 @@ class Mailbox {
     u32 row;
   };
 
-  /// Where the slots are. A kernel can work that out before it makes its Team.
-  struct Routes {
-    JITCCL_DEVICE Routes(const Window& memory, int rank) : window(memory), own(memory.base[rank]) {
-#pragma unroll
-      for (u32 k = 0; k != kPeers; ++k) {
-        to[k] = memory.base[sender_in(k, rank)] + column(rank, sender_in(k, rank)) * kRowGroup;
-      }
-    }
-    JITCCL_DEVICE void settle() {
-      own = settled(own);
-#pragma unroll
-      for (u32 k = 0; k != kPeers; ++k) to[k] = settled(to[k]);
-    }
-
-    const Window& window;
-    Pack* own;
-    Pack* to[kColumns];  ///< This rank's column at each peer.
-  };
-
-  JITCCL_DEVICE Mailbox(Team<World>& team, const Routes& routes) : team_(team), routes_(routes) {}
-  JITCCL_DEVICE Mailbox(Team<World>& team, const Window& window)
-      : Mailbox(team, Routes(window, team.rank())) {}
+  JITCCL_DEVICE Mailbox(Team<World>& team, const Routes<World>& routes)
+      : team_(team), routes_(routes) {}
 
   /// Numbers the slots, so that threads can share out kPeers * `rows` of them (see kRowGroup).
   [[nodiscard]] JITCCL_DEVICE Cell cell(u32 n) const {
@@ -71,7 +76,7 @@ class Mailbox {
 
   JITCCL_DEVICE void send(int peer, u32 row, Pack pack) {
     pack = scrambled(pack);
-    const u32 slot = first_slot(row) + column(team_.rank(), peer) * kRowGroup;
+    const u32 slot = first_slot(row) + column_of(team_.rank(), peer) * kRowGroup;
     if (Exact && highest(pack) >= kEscapeWord) leave_note(note(peer, slot), pack);
     store_relaxed(team_.at(routes_.window, peer, slot), escaped(pack));
   }
@@ -88,7 +93,7 @@ class Mailbox {
   }
 
   JITCCL_DEVICE Pack receive(int peer, u32 row) {
-    return take<1>(first_slot(row) + column(peer, team_.rank()) * kRowGroup, peer).of[0];
+    return take<1>(first_slot(row) + column_of(peer, team_.rank()) * kRowGroup, peer).of[0];
   }
 
   /// Every peer's pack of a row, in rank order, with `own` in this rank's place.
@@ -105,12 +110,6 @@ class Mailbox {
 
   static JITCCL_DEVICE u32 first_slot(u32 row) {
     return row / kRowGroup * kRowGroup * kColumns + row % kRowGroup;
-  }
-  static JITCCL_DEVICE u32 column(int sender, int receiver) {
-    return sender > receiver ? sender - 1 : sender;
-  }
-  static JITCCL_DEVICE int sender_in(u32 column, int receiver) {
-    return static_cast<int>(column) + (static_cast<int>(column) >= receiver ? 1 : 0);
   }
   [[nodiscard]] JITCCL_DEVICE u32 in_bank(u32 slot) const {
     return team_.bank() * routes_.window.bank_packs + slot;
@@ -182,7 +181,7 @@ class Mailbox {
   }
 
   Team<World>& team_;
-  const Routes routes_;
+  const Routes<World> routes_;
 };
 
 }  // namespace jitccl

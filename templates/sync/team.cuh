@@ -56,14 +56,7 @@ class Team {
  public:
   /// The kernel has at least `argument_bytes` of arguments, from `args` on.
   JITCCL_DEVICE explicit Team(const TeamArgs& args, u32 argument_bytes = sizeof(CollectiveArgs))
-      : args_(args),
-        first_index_(settled((thread_index() / kWaveSize * blocks() + block()) * kWaveSize +
-                             thread_index() % kWaveSize)),
-        // Greetings fall to the wave that `each` serves last.
-        greeted_(settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
-        own_(*settled(args.signals[args.rank])),
-        counts_(enter(argument_bytes)),
-        watch_(args, own_, static_cast<u32>(counts_)) {}
+      : Team(args, argument_bytes, *settled(args.signals[args.rank])) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
@@ -71,7 +64,7 @@ class Team {
     watch_.report(World);
     if (!has_counted_ || is_last_block()) regroup();
     // No sooner: the thread that made the mark waits for nobody, so it may be done long before.
-    if (is_last_block() && thread_index() == 0) store_relaxed(&own_.running, 0);
+    if (is_last_block() && thread_index() == 0) store_relaxed(&signals().running, 0);
     count_ended_block(args_);
   }
 
@@ -81,6 +74,7 @@ class Team {
   [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
   [[nodiscard]] JITCCL_DEVICE const TeamArgs& args() const { return args_; }
   [[nodiscard]] JITCCL_DEVICE Watch& watch() { return watch_; }
+  [[nodiscard]] JITCCL_DEVICE Signals& signals() const { return watch_.signals(); }
   [[nodiscard]] JITCCL_DEVICE u32 bank() const { return watch_.call() % 2; }
   /// The same on every rank, never zero, and different for every call.
   [[nodiscard]] JITCCL_DEVICE u64 serial() const { return counts_ + 1; }
@@ -181,7 +175,7 @@ class Team {
     const u32 end = is_last_block() ? args_.max_blocks : block() + 1;
 #pragma unroll 1
     for (u32 copy = block() + thread_index(); copy < end; copy += thread_count()) {
-      store_relaxed(&own_.calls[copy], counts_ + 1);
+      store_relaxed(&signals().calls[copy], counts_ + 1);
     }
   }
 
@@ -194,8 +188,16 @@ class Team {
   }
 
  private:
-  [[nodiscard]] JITCCL_DEVICE u64 enter(u32 argument_bytes) const {
-    const u64* const counts = &own_.calls[block()];
+  JITCCL_DEVICE Team(const TeamArgs& args, u32 argument_bytes, Signals& own)
+      : args_(args),
+        first_index_(settled((thread_index() / kWaveSize * blocks() + block()) * kWaveSize +
+                             thread_index() % kWaveSize)),
+        // Greetings fall to the wave that `each` serves last.
+        greeted_(settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
+        counts_(enter(argument_bytes, &own.calls[block()])),
+        watch_(args, own, static_cast<u32>(counts_)) {}
+
+  [[nodiscard]] JITCCL_DEVICE u64 enter(u32 argument_bytes, const u64* counts) const {
     warm_up(&args_, argument_bytes, counts);
     await_previous_kernel();
     if (args_.lets_ahead) admit_next_kernel();
@@ -217,7 +219,9 @@ class Team {
   }
 
   /// The host orders the launches that it sees, but it cannot see graphs being replayed.
-  [[nodiscard]] JITCCL_DEVICE u64 mark_running() const { return local_fetch_add(&own_.running, 1); }
+  [[nodiscard]] JITCCL_DEVICE u64 mark_running() const {
+    return local_fetch_add(&signals().running, 1);
+  }
   JITCCL_DEVICE void expect_alone(u64 running) {
     if (running != 0) watch_.fail(Failure::overlap, rank());
   }
@@ -228,7 +232,7 @@ class Team {
   }
 
   JITCCL_DEVICE void await_flag(Phase phase, u32 row, int peer, bool reads_after) {
-    u64* const flag = &own_.flags[row][bank()][static_cast<int>(phase)][peer];
+    u64* const flag = &signals().flags[row][bank()][static_cast<int>(phase)][peer];
     u64 theirs = 0;
     watch_.wait(phase == Phase::entry ? Patience::first : Patience::later, peer, [&] {
       // What the peer wrote before its flag must not be read stale.
@@ -244,7 +248,6 @@ class Team {
   const TeamArgs& args_;
   const u32 first_index_;
   const u32 greeted_;  ///< The rank that this thread greets, if it is below World.
-  Signals& own_;
   u64 counts_;
   Watch watch_;
   bool has_counted_ = false;

@@ -23,7 +23,7 @@ class Tickets {
   template <class Get, class Put>
   JITCCL_DEVICE void each(Get get, Put put) {
     JITCCL_SHARED u32 next[2];
-    u64* const drawn = &team_.watch().signals().tickets;
+    u64* const drawn = &team_.signals().tickets;
     u32 tile = team_.block();
 #pragma unroll 1
     for (u32 turn = 0; start(tile) < count_; turn ^= 1) {
