@@ -13,7 +13,7 @@ JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   input.settle();
   output.settle();
   const u32 packs = settled(input.packs());
-  const Routes<World> routes(args.sources, args.team);
+  const auto routes = early_routes<World>(args);
   Team<World> team(args.team);
   MailboxOf<T, World> mailbox(team, routes);
 

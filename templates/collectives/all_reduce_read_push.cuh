@@ -8,9 +8,8 @@ namespace jitccl {
 /// its inputs have been read, so the end needs neither a meeting nor a fence.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_read_push(const CollectiveArgs& args) {
-  const Routes<World> routes(args.sinks, args.team);
   Team<World> team(args.team);
-  MailedSlices<T, Op, World> slices(team, args, routes);
+  MailedSlices<T, Op, World> slices(team, args, args.sinks);
   const u32 packs = ceil_div(args.bytes, kPackBytes);
 
   if (is_staged(args.sources)) stage_input<T>(team, args, Slices(World * slices.rows, World));

@@ -7,7 +7,7 @@ namespace jitccl {
 /// all_reduce_push, with the norm applied by the thread that has the sum.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
-  const Routes<World> routes(args.sum.sources, args.sum.team);
+  const auto routes = early_routes<World>(args.sum);
   Team<World> team(args.sum.team, sizeof args);
   MailboxOf<T, World> mailbox(team, routes);
   SpreadNorm<T, World> norm(team, args);

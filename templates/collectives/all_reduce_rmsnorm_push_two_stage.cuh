@@ -7,9 +7,8 @@ namespace jitccl {
 /// all_reduce_push_two_stage, with the norm applied on every rank by the thread that has the sum.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
-  const Routes<World> routes(args.sum.sources, args.sum.team);
   Team<World> team(args.sum.team, sizeof args);
-  MailboxOf<T, World> mailbox(team, routes);
+  MailboxOf<T, World> mailbox(team, args.sum.sources);
   SpreadNorm<T, World> norm(team, args);
   const u32 rows = ceil_div(norm.positions(), World * kWaveSize) * kWaveSize;
   const u32 own = team.rank() * rows;

@@ -7,7 +7,7 @@ namespace jitccl {
 /// The root mails its input to every peer: one trip, no meeting. Without an output, it keeps none.
 template <int World>
 JITCCL_DEVICE void broadcast_push(const CollectiveArgs& args) {
-  const Routes<World> routes(args.sources, args.team);
+  const auto routes = early_routes<World>(args);
   Team<World> team(args.team);
   Mailbox<World, true> mailbox(team, routes);
   const Span<u8> input(args.input, args.bytes);

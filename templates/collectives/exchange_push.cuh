@@ -7,7 +7,7 @@ namespace jitccl {
 /// Each rank mails every peer its share: one trip, no meeting. A thread serves one peer.
 template <class Pattern, int World>
 JITCCL_DEVICE void exchange_push(const CollectiveArgs& args) {
-  const Routes<World> routes(args.sources, args.team);
+  const auto routes = early_routes<World>(args);
   Team<World> team(args.team);
   Mailbox<World, true> mailbox(team, routes);
   const Pattern input(args);

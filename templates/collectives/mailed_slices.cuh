@@ -10,10 +10,10 @@ namespace jitccl {
 template <class T, class Op, int World>
 struct MailedSlices {
   JITCCL_DEVICE MailedSlices(Team<World>& ranks, const CollectiveArgs& arguments,
-                             const Routes<World>& routes)
+                             const Window& window)
       : team(ranks),
         args(arguments),
-        mailbox(ranks, routes),
+        mailbox(ranks, window),
         rows(ceil_div(arguments.bytes, kPackBytes * World * kRowGroup) * kRowGroup),
         own(ranks.rank() * rows) {}
 

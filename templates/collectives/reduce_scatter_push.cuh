@@ -8,7 +8,7 @@ namespace jitccl {
 /// Each rank mails every part to its owner, who reduces what arrives: one trip, no meeting.
 template <class T, class Op, int World>
 JITCCL_DEVICE void reduce_scatter_push(const CollectiveArgs& args) {
-  const Routes<World> routes(args.sources, args.team);
+  const auto routes = early_routes<World>(args);
   Team<World> team(args.team);
   MailboxOf<T, World> mailbox(team, routes);
   const Parts<T> input(args.input, args);

@@ -31,15 +31,13 @@ JITCCL_DEVICE int sender_in(u32 column, int receiver) {
   return static_cast<int>(column) + (static_cast<int>(column) >= receiver ? 1 : 0);
 }
 
-/// Where the slots of a Mailbox are. A kernel works that out before it makes its Team.
+/// Where the slots of a Mailbox are.
 template <int World>
 struct Routes {
-  JITCCL_DEVICE Routes(const Window& memory, const TeamArgs& team)
-      : window(memory), own(settled(memory.base[team.rank])) {
+  JITCCL_DEVICE Routes(const Window& memory, int rank) : window(memory), own(memory.base[rank]) {
 #pragma unroll
     for (u32 k = 0; k != World - 1; ++k) {
-      const int peer = sender_in(k, team.rank);
-      to[k] = settled(memory.base[peer] + column_of(team.rank, peer) * kRowGroup);
+      to[k] = memory.base[sender_in(k, rank)] + column_of(rank, sender_in(k, rank)) * kRowGroup;
     }
   }
 
@@ -47,6 +45,16 @@ struct Routes {
   Pack* own;
   Pack* to[World > 1 ? World - 1 : 1];  ///< This rank's column at each peer.
 };
+
+/// For a kernel of one trip to call before it makes its Team. Those of two are slower with it.
+template <int World>
+JITCCL_DEVICE Routes<World> early_routes(const CollectiveArgs& args) {
+  Routes<World> routes(args.sources, args.team.rank);
+  routes.own = settled(routes.own);
+#pragma unroll
+  for (u32 k = 0; k != World - 1; ++k) routes.to[k] = settled(routes.to[k]);
+  return routes;
+}
 
 /// Carries packs between ranks with no meeting and no flag: a slot holds kEmptyWord until data
 /// lands in it, and the receiver empties it again. Only single words are assumed to land whole.
@@ -66,6 +74,8 @@ class Mailbox {
 
   JITCCL_DEVICE Mailbox(Team<World>& team, const Routes<World>& routes)
       : team_(team), routes_(routes) {}
+  JITCCL_DEVICE Mailbox(Team<World>& team, const Window& window)
+      : Mailbox(team, Routes<World>(window, team.rank())) {}
 
   /// Numbers the slots, so that threads can share out kPeers * `rows` of them (see kRowGroup).
   [[nodiscard]] JITCCL_DEVICE Cell cell(u32 n) const {

@@ -56,7 +56,12 @@ class Team {
  public:
   /// The kernel has at least `argument_bytes` of arguments, from `args` on.
   JITCCL_DEVICE explicit Team(const TeamArgs& args, u32 argument_bytes = sizeof(CollectiveArgs))
-      : Team(args, argument_bytes, *settled(args.signals[args.rank])) {}
+      : args_(args),
+        first_index_(settled((thread_index() / kWaveSize * blocks() + block()) * kWaveSize +
+                             thread_index() % kWaveSize)),
+        // Greetings fall to the wave that `each` serves last.
+        greeted_(settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
+        watch_(enter(argument_bytes)) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
@@ -188,21 +193,16 @@ class Team {
   }
 
  private:
-  JITCCL_DEVICE Team(const TeamArgs& args, u32 argument_bytes, Signals& own)
-      : args_(args),
-        first_index_(settled((thread_index() / kWaveSize * blocks() + block()) * kWaveSize +
-                             thread_index() % kWaveSize)),
-        // Greetings fall to the wave that `each` serves last.
-        greeted_(settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
-        counts_(enter(argument_bytes, &own.calls[block()])),
-        watch_(args, own, static_cast<u32>(counts_)) {}
-
-  [[nodiscard]] JITCCL_DEVICE u64 enter(u32 argument_bytes, const u64* counts) const {
+  /// Waits for the previous kernel, and reads `counts_`.
+  [[nodiscard]] JITCCL_DEVICE Watch enter(u32 argument_bytes) {
+    Signals& own = *settled(args_.signals[rank()]);
+    const u64* const counts = &own.calls[block()];
     warm_up(&args_, argument_bytes, counts);
     await_previous_kernel();
     if (args_.lets_ahead) admit_next_kernel();
     // After an ordinary load, NVIDIA's assembler makes the first load of data wait for this one.
-    return load_relaxed(counts);
+    counts_ = load_relaxed(counts);
+    return {args_, own, static_cast<u32>(counts_)};
   }
 
   [[nodiscard]] JITCCL_DEVICE bool is_last_block() const { return block() + 1 == blocks(); }
@@ -248,7 +248,7 @@ class Team {
   const TeamArgs& args_;
   const u32 first_index_;
   const u32 greeted_;  ///< The rank that this thread greets, if it is below World.
-  u64 counts_;
+  u64 counts_ = 0;
   Watch watch_;
   bool has_counted_ = false;
   const Timed timed_{args_, Activity::kernel, thread_index() == 0, watch_.call()};
