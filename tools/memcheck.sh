@@ -41,7 +41,7 @@ for device in cuda cuda:sm80; do
   start $device test_runtime --test-case="every tiling multiplies ragged*"
 done
 start cuda jitccl check --world 2 --op "gemm,$fused" --dtype f8_e4m3
-start cuda test_runtime --test-case="an epilogue sees*,tickets cover*,a trace has*,calls on two streams*"
+start cuda test_runtime --test-case="an epilogue sees*,tickets*,a trace has*,calls on two streams*"
 start cuda example_ring tools/examples/ring.cuh
 # The roll call runs only between nodes. NCCL's own kernels are left out.
 launch cuda tests/cluster/mpirun.sh compute-sanitizer 2 1 "${memcheck[@]}" \
