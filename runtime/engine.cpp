@@ -15,7 +15,6 @@
 namespace jitccl {
 namespace {
 
-constexpr std::chrono::hours kMaxTimeout{24 * 365};
 /// How long a rank that is done waits for the others, so that all can free in the proper order.
 constexpr std::chrono::milliseconds kFarewell{1000};
 
@@ -31,22 +30,6 @@ struct Introduction {
   std::size_t shared_bytes;
   bool trace;
 };
-
-void check_settings(const Settings& settings) {
-  const auto require = [](bool holds, const std::string& rule) {
-    if (!holds) throw Error(ErrorCode::invalid_argument, rule);
-  };
-  require(
-      settings.workspace_bytes >= Workspace::kMinBytes &&
-          settings.workspace_bytes <= Workspace::kMaxBytes,
-      fmt::format("the workspace must be from {} to {}, not {}",
-                  text::format_size(Workspace::kMinBytes), text::format_size(Workspace::kMaxBytes),
-                  text::format_size(settings.workspace_bytes)));
-  require(settings.timeout.count() > 0 && settings.timeout <= kMaxTimeout,
-          "the timeout must be from 1 ms to a year");
-  require(settings.max_blocks > 0, "max_blocks must be at least 1");
-  name(settings.transport);
-}
 
 /// Runs `make` on every rank, and throws on all if it fails on one.
 template <class Make>

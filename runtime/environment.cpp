@@ -15,6 +15,7 @@
 
 #include "jit/text.hpp"
 #include "runtime/log.hpp"
+#include "runtime/memory/workspace.hpp"
 #include "runtime/ops/names.hpp"
 
 namespace jitccl {
@@ -22,6 +23,8 @@ namespace {
 
 namespace fs = std::filesystem;
 using Folders = std::vector<fs::path>;
+
+constexpr std::chrono::hours kMaxTimeout{24 * 365};
 
 /// A folder that another program's variable names. A relative one is ignored, as the XDG rules ask,
 /// and because code is loaded from these places.
@@ -212,6 +215,22 @@ TuningFile parse_tuning_file(std::string_view text, std::string_view what) {
 void add_library_folders(const Folders& folders) {
   const std::scoped_lock lock(added_mutex);
   for (const auto& folder : folders) add_folder(added_folders, folder);
+}
+
+void check_settings(const Settings& settings) {
+  const auto require = [](bool holds, const std::string& rule) {
+    if (!holds) throw Error(ErrorCode::invalid_argument, rule);
+  };
+  require(
+      settings.workspace_bytes >= Workspace::kMinBytes &&
+          settings.workspace_bytes <= Workspace::kMaxBytes,
+      fmt::format("the workspace must be from {} to {}, not {}",
+                  text::format_size(Workspace::kMinBytes), text::format_size(Workspace::kMaxBytes),
+                  text::format_size(settings.workspace_bytes)));
+  require(settings.timeout.count() > 0 && settings.timeout <= kMaxTimeout,
+          "the timeout must be from 1 ms to a year");
+  require(settings.max_blocks > 0, "max_blocks must be at least 1");
+  name(settings.transport);
 }
 
 Settings read_settings() {

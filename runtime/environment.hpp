@@ -47,6 +47,8 @@ void add_library_folders(const std::vector<std::filesystem::path>& folders);
 
 /// Reads the variables as they are now. Throws Error{invalid_argument}, naming a bad one.
 Settings read_settings();
+/// Throws Error{invalid_argument} for a setting that is out of range.
+void check_settings(const Settings& settings);
 /// An absolute path, so that it means the same after the program changes its working folder.
 std::filesystem::path parse_place(std::string_view text, std::string_view variable);
 
