@@ -1,3 +1,4 @@
-add_library(jitccl_bootstrap STATIC launcher.cpp mesh.cpp rendezvous.cpp socket.cpp wire.cpp)
+add_library(jitccl_bootstrap STATIC
+  launcher.cpp mesh.cpp processes.cpp rendezvous.cpp rivals.cpp socket.cpp wire.cpp)
 jitccl_expose(jitccl_bootstrap runtime)
 target_link_libraries(jitccl_bootstrap PUBLIC jitccl_jit PRIVATE jitccl_fmt)

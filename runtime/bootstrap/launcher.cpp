@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/random.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
@@ -75,34 +74,120 @@ constexpr Launcher kSrun{.name = "srun",
                          .hosts = "SLURM_STEP_NUM_NODES",
                          .job = {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
 
-// Innermost first: a launcher's children inherit the variables of whatever started the launcher.
-constexpr std::array kLaunchers{&kTorchrun, &kOpenMpi, &kHydra, &kScript, &kSrun};
+// Of launchers that agree, and that the same ancestors share, the first counts.
+constexpr std::array kLaunchers{&kTorchrun, &kScript, &kOpenMpi, &kHydra, &kSrun};
 
-const Launcher& find_launcher(const Lookup& lookup) {
-  // A script that only renames srun's variables knows less than srun does.
-  const bool renames_srun = lookup(kSrun.marker) && lookup(kScript.rank) == lookup(kSrun.rank) &&
-                            lookup(kScript.world) == lookup(kSrun.world);
+using Launchers = std::vector<const Launcher*>;
+
+Error no_launcher() {
   std::string markers;
   for (const Launcher* launcher : kLaunchers) {
-    if (lookup(launcher->marker)) return launcher == &kScript && renames_srun ? kSrun : *launcher;
     markers +=
         fmt::format("{}{} ({})", markers.empty() ? "" : ", ", launcher->marker, launcher->name);
   }
-  throw Error(
-      ErrorCode::invalid_argument,
-      fmt::format("no launcher started this process; none of these is set: {}. Start it with "
-                  "torchrun, mpirun or srun, or set RANK, WORLD_SIZE and MASTER_PORT.",
-                  markers));
+  return {ErrorCode::invalid_argument,
+          fmt::format("no launcher started this process; none of these is set: {}. Start it with "
+                      "torchrun, mpirun or srun, or set RANK, WORLD_SIZE and MASTER_PORT.",
+                      markers)};
+}
+
+Variables place_of(const Launcher& launcher, const Lookup& lookup) {
+  return {{launcher.rank, lookup(launcher.rank).value_or("")},
+          {launcher.world, lookup(launcher.world).value_or("")}};
+}
+
+Error conflict(const Launcher& one, const Launcher& other, const Lookup& lookup) {
+  const auto describe = [&](const Launcher& launcher) {
+    return fmt::format("{}={} and {}={} ({})", launcher.rank, lookup(launcher.rank).value_or(""),
+                       launcher.world, lookup(launcher.world).value_or(""), launcher.name);
+  };
+  return {ErrorCode::invalid_argument,
+          fmt::format("{} disagree with {}, and nothing shows which started this process. Unset {} "
+                      "or {}, whichever is not meant.",
+                      describe(one), describe(other), one.marker, other.marker)};
+}
+
+/// How many generations back the launcher's variables reach: 0 if this process set them itself.
+std::size_t age_of(const Variables& place, const std::vector<Variables>& ancestry) {
+  std::size_t age = ancestry.size();
+  while (age > 0 && !std::ranges::includes(ancestry[age - 1], place)) --age;
+  return age;
+}
+
+/// The launcher that started this process. If that is a script which only renames or reorders the
+/// ranks of another launcher, that one follows.
+Launchers find_launchers(const Lookup& lookup, const Ancestry& ancestry) {
+  // Nobody starts mpirun or srun from each of torchrun's ranks.
+  if (lookup(kTorchrun.marker)) return {&kTorchrun};
+  Launchers found;
+  for (const Launcher* launcher : kLaunchers) {
+    if (lookup(launcher->marker)) found.push_back(launcher);
+  }
+  if (found.empty()) throw no_launcher();
+  if (found.size() > 1 && !lookup(kScript.world)) std::erase(found, &kScript);
+  if (found.size() == 1) return found;
+
+  // A launcher's children inherit the variables of whatever started it, so its own are younger.
+  const std::vector<Variables> ancestors = ancestry();
+  const auto age = [&](const Launcher* each) { return age_of(place_of(*each, lookup), ancestors); };
+  std::ranges::stable_sort(found, {}, age);
+  const Launcher& inner = *found[0];
+  const auto same_world = [&](const Launcher* other) {
+    return lookup(inner.world) == lookup(other->world);
+  };
+  for (const Launcher* other : found) {
+    if (age(other) != age(&inner)) continue;
+    if (!same_world(other) || lookup(inner.rank) != lookup(other->rank)) {
+      throw conflict(inner, *other, lookup);
+    }
+  }
+  // The ranks' numbers are not compared, since all ranks must come to the same answer.
+  found.resize(&inner == &kScript && same_world(found[1]) ? 2 : 1);
+  return found;
+}
+
+int read_number(const Lookup& lookup, const char* variable, int otherwise, int least = 0,
+                int most = INT_MAX) {
+  const auto value = variable == nullptr ? std::nullopt : lookup(variable);
+  return value ? static_cast<int>(text::parse_integer(*value, variable, least, most)) : otherwise;
 }
 
 /// The process that started all of a Hydra job's ranks on this host. It made the socket PMI_FD, so
 /// it can be found even if a wrapper script stands between it and the rank.
-pid_t hydra_proxy(int pmi_fd) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  const bool known = ::getsockopt(pmi_fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-                     peer.pid > 0 && peer.pid != ::getpid();
-  return known ? peer.pid : ::getppid();
+pid_t hydra_proxy(const Lookup& lookup) {
+  const pid_t peer = peer_process(read_number(lookup, "PMI_FD", -1));
+  return peer > 0 && peer != ::getpid() ? peer : ::getppid();
+}
+
+/// torchrun gives each rank the file RUN/attempt_N/LOCAL_RANK/error.json, where RUN is a new
+/// temporary folder. With --log-dir=/dev/null it gives none, and a program may name one of its own.
+std::string torchrun_attempt(const Lookup& lookup) {
+  const std::filesystem::path file = lookup("TORCHELASTIC_ERROR_FILE").value_or("");
+  const std::filesystem::path folder = file.parent_path().parent_path();
+  return folder.filename().native().starts_with("attempt_") ? folder.native() : "";
+}
+
+/// Fills in the group, and the variables to check if it may be another job's too.
+void name_job(Membership& membership, const Launchers& launchers, const Lookup& lookup) {
+  Variables job{{kJobVariable, lookup(kJobVariable).value_or("")}};
+  std::string& group = membership.group;
+  for (const Launcher* launcher : launchers) {
+    for (const char* variable : launcher->job) {
+      if (variable != nullptr) job[variable] = lookup(variable).value_or("");
+    }
+    group += fmt::format("{} ", launcher->name);
+    if (launcher == &kHydra) group += fmt::format("proxy={} ", hydra_proxy(lookup));
+  }
+  const Launcher* inner = launchers.front();
+  const std::string attempt = inner == &kTorchrun ? torchrun_attempt(lookup) : "";
+  for (const auto& [name, value] : job) group += fmt::format("{}={} ", name, value);
+  // The end mark keeps a suffix that the caller adds apart from the last value.
+  group += attempt + ";";
+
+  if ((inner == &kScript || inner == &kTorchrun) && attempt.empty() && !lookup(kJobVariable)) {
+    job[inner->world] = lookup(inner->world).value_or("");
+    membership.unnamed_job = std::move(job);
+  }
 }
 
 cache::Digest random_digest() {
@@ -136,41 +221,44 @@ bool has_launcher(const Lookup& lookup) {
       kLaunchers, [&](const Launcher* launcher) { return lookup(launcher->marker).has_value(); });
 }
 
-Membership from_launcher(const Lookup& lookup) {
-  const Launcher& launcher = find_launcher(lookup);
-  const auto require = [&](const char* variable) {
+std::vector<Variables> own_ancestry() {
+  std::vector<Variables> ancestry;
+  for (const pid_t process : own_lineage()) ancestry.push_back(initial_variables(process));
+  return ancestry;
+}
+
+Membership from_launcher(const Lookup& lookup, const Ancestry& ancestry) {
+  const Launchers launchers = find_launchers(lookup, ancestry);
+  const auto require = [&](const Launcher& launcher, const char* variable) {
     if (variable == nullptr || lookup(variable)) return;
     throw Error(ErrorCode::invalid_argument, fmt::format("{} is set, as it is by {}, but {} is not",
                                                          launcher.marker, launcher.name, variable));
   };
-  const auto number = [&](const char* variable, int otherwise, int least = 0, int most = INT_MAX) {
-    const auto value = variable == nullptr ? std::nullopt : lookup(variable);
-    return value ? static_cast<int>(text::parse_integer(*value, variable, least, most)) : otherwise;
-  };
 
-  require(launcher.world);
-  require(launcher.rank);
-  const int world = number(launcher.world, 0, 1);
-  const int rank = number(launcher.rank, 0, 0, world - 1);
-  if (const int here = number(launcher.local_world, world, 1, world); here < world) {
-    throw several_hosts(
-        fmt::format("{} is {} and {} is {}", launcher.world, world, launcher.local_world, here));
-  }
-  if (const int hosts = number(launcher.hosts, 1, 1); hosts > 1) {
-    throw several_hosts(fmt::format("{} is {}", launcher.hosts, hosts));
+  const Launcher& inner = *launchers.front();
+  require(inner, inner.world);
+  require(inner, inner.rank);
+  const int world = read_number(lookup, inner.world, 0, 1);
+  const int rank = read_number(lookup, inner.rank, 0, 0, world - 1);
+  for (const Launcher* launcher : launchers) {
+    if (const int here = read_number(lookup, launcher->local_world, world, 1, world);
+        here < world) {
+      throw several_hosts(fmt::format("{} is {} and {} is {}", launcher->world, world,
+                                      launcher->local_world, here));
+    }
+    if (const int hosts = read_number(lookup, launcher->hosts, 1, 1); hosts > 1) {
+      throw several_hosts(fmt::format("{} is {}", launcher->hosts, hosts));
+    }
   }
   check_place(rank, world);
 
   // A lone rank meets nobody, so its job needs no name.
-  if (world > 1) require(launcher.job[0]);
-  std::string group = launcher.name;
-  for (const char* variable : launcher.job) {
-    if (variable != nullptr)
-      group += fmt::format(" {}={}", variable, lookup(variable).value_or(""));
-  }
-  if (&launcher == &kHydra) group += fmt::format(" proxy={}", hydra_proxy(number("PMI_FD", -1)));
-  // The end mark keeps a suffix that the caller adds apart from the last value.
-  return {group + ";", rank, world, number(launcher.local_rank, rank, 0, world - 1)};
+  if (world > 1 && !lookup(kJobVariable)) require(*launchers.back(), launchers.back()->job[0]);
+  Membership membership{.rank = rank,
+                        .world = world,
+                        .local_rank = read_number(lookup, inner.local_rank, rank, 0, world - 1)};
+  name_job(membership, launchers, lookup);
+  return membership;
 }
 
 std::string boot_id() {

@@ -7,17 +7,21 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/bootstrap/processes.hpp"
+
 namespace jitccl::bootstrap {
 
 /// A rank's place in a group.
 struct Membership {
-  std::string group;  ///< The same on all ranks, and different from any other running job's.
+  std::string group;  ///< The same on all ranks.
   int rank = 0;
   int world = 1;
   int local_rank = 0;  ///< Its index among the ranks of its host.
   // Where the group is one node of a job: what the job calls its ranks, and how many it has.
   std::vector<int> names{};
   int job_world = 0;
+  /// If another job could have the same group, the variables that it would share with this one.
+  Variables unnamed_job{};
 };
 
 inline constexpr int kMaxJobWorld = 256;
@@ -31,12 +35,19 @@ struct Roster {
 };
 
 using Lookup = std::function<std::optional<std::string>(const char* variable)>;
+/// The variables that this process, its parent and so on were started with.
+using Ancestry = std::function<std::vector<Variables>()>;
+std::vector<Variables> own_ancestry();
+
+/// Names a job that its launcher does not.
+inline constexpr const char* kJobVariable = "JITCCL_JOB";
+
 /// Whether the variables of any launcher are there.
 bool has_launcher(const Lookup& lookup);
 /// Reads what torchrun, mpirun or srun told this process; of nested launchers, the innermost.
 /// Throws Error{unsupported} for a job that spans hosts, and Error{invalid_argument} if there is no
-/// launcher or a variable is bad.
-Membership from_launcher(const Lookup& lookup);
+/// launcher, a variable is bad, or two launchers disagree and neither is known to be the inner.
+Membership from_launcher(const Lookup& lookup, const Ancestry& ancestry = own_ancestry);
 
 /// Gathers `bytes` from every rank into `all`, in rank order.
 using AllGather = std::function<void(const void* mine, void* all, std::size_t bytes)>;

@@ -3,11 +3,14 @@
 #include <fmt/core.h>
 #include <poll.h>
 
+#include <algorithm>
 #include <bit>
 #include <optional>
 
 #include "cache/key.hpp"
 #include "jit/text.hpp"
+#include "runtime/bootstrap/launcher.hpp"
+#include "runtime/bootstrap/rivals.hpp"
 
 namespace jitccl::bootstrap {
 namespace {
@@ -17,14 +20,34 @@ using Status = Received::Status;
 constexpr std::string_view kStep = "set-up";
 constexpr std::size_t kMaxSilentCallers = 32;
 constexpr int kRetryMilliseconds = 1;
+/// A rival may never come, and then the user should not have to wait out a long deadline.
+constexpr std::chrono::seconds kRivalPatience{60};
+/// No socket tells that a rival has ended, or has joined another job.
+constexpr std::chrono::milliseconds kRivalInterval{100};
 
 struct Place {
   int rank;
   int world;
   const Deadline& deadline;
+  const Variables& unnamed_job;
 
   [[nodiscard]] RankMask everyone() const { return mask_of(world) - 1; }
+  void note_met(std::string_view token) const {
+    if (!unnamed_job.empty()) label_as_met(unnamed_job, token);
+  }
 };
+
+std::string process_name(pid_t process) {
+  return process > 0 ? fmt::format("process {}", process) : "a process of another container";
+}
+
+Error rival_error(pid_t rival) {
+  return {ErrorCode::mismatch,
+          fmt::format("{}: the ranks may belong to two jobs, as process {} runs the same program "
+                      "with the same variables but is not among them. End it, or give each job a "
+                      "name of its own in JITCCL_JOB.",
+                      kStep, rival)};
+}
 
 Error version_error(std::uint32_t other) {
   return {
@@ -40,11 +63,15 @@ class Host {
       : self_(self),
         listener_(std::move(listener)),
         guests_(self.world),
-        present_(mask_of(self.rank)) {}
+        processes_(self.world),
+        present_(mask_of(self.rank)) {
+    processes_[self.rank] = ::getpid();
+  }
 
   Links run() {
     try {
-      while (present_ != self_.everyone()) serve();
+      while (present_ != self_.everyone()) serve(self_.deadline);
+      if (!self_.unnamed_job.empty()) outwait_rivals();
       listener_.reset();
       return hand_out_links();
     } catch (const Error& error) {
@@ -58,11 +85,30 @@ class Host {
   }
 
  private:
-  void serve() {
+  void outwait_rivals() {
+    const Deadline patience(kRivalPatience);
+    pid_t reported = 0;
+    while (const auto rival = find_rival(self_.unnamed_job, processes_)) {
+      if (patience.passed() || self_.deadline.passed()) throw rival_error(*rival);
+      if (std::exchange(reported, *rival) != *rival) send_roster(rival_error(*rival).what());
+      serve(Deadline(std::min(kRivalInterval, self_.deadline.left())));
+    }
+  }
+
+  /// With it, a guest whose own deadline passes can say who is late, or else give the `obstacle`.
+  void send_roster(const std::string& obstacle = {}) const {
+    const Frame roster{
+        .kind = FrameKind::roster, .rank = self_.rank, .ranks = present_, .bytes = obstacle};
+    for (const UniqueFd& guest : guests_) {
+      if (guest) send_frame(guest, roster, self_.deadline);
+    }
+  }
+
+  void serve(const Deadline& until) {
     std::vector<int> sockets{listener_.get()};
     for (const UniqueFd& guest : guests_) sockets.push_back(guest.get());
     for (const UniqueFd& caller : callers_) sockets.push_back(caller.get());
-    await_any(sockets, self_.deadline);
+    await_any(sockets, until);
 
     if (UniqueFd caller = try_accept(listener_); caller && is_same_user(caller)) {
       // A rank that is dropped before its hello was read simply calls again.
@@ -94,17 +140,15 @@ class Host {
       caller.reset();
       return;
     }
-    check_hello(received.frame);
+    const pid_t process = peer_process(caller.get());
+    check_hello(received.frame, process);
+    processes_[received.frame.rank] = process;
     guests_[received.frame.rank] = std::move(caller);
     present_ |= mask_of(received.frame.rank);
-    // With the roster, a guest whose own deadline passes can say who is late.
-    const Frame roster{.kind = FrameKind::roster, .rank = self_.rank, .ranks = present_};
-    for (const UniqueFd& guest : guests_) {
-      if (guest) send_frame(guest, roster, self_.deadline);
-    }
+    send_roster();
   }
 
-  void check_hello(const Frame& hello) const {
+  void check_hello(const Frame& hello, pid_t process) const {
     if (hello.version != kWireVersion) throw version_error(hello.version);
     if (hello.world != self_.world) {
       throw Error(
@@ -118,21 +162,22 @@ class Host {
       throw Error(
           ErrorCode::mismatch,
           fmt::format(
-              "{}: two ranks claim to be rank {}. Give each rank its own number, and each job "
-              "its own group.",
-              kStep, hello.rank),
+              "{}: two ranks claim to be rank {}: {} and {}. Give each rank its own number, and "
+              "each job its own group, which for from_env is a name in JITCCL_JOB.",
+              kStep, hello.rank, process_name(processes_[hello.rank]), process_name(process)),
           hello.rank);
     }
   }
 
   Links hand_out_links() {
     Links links(self_.world);
+    const std::string token = unique_group();
     const auto give = [&](int rank, int peer, UniqueFd end) {
       if (rank == self_.rank) {
         links[peer] = std::move(end);
       } else {
-        send_frame(guests_[rank], {.kind = FrameKind::link, .rank = peer}, self_.deadline,
-                   end.get());
+        send_frame(guests_[rank], {.kind = FrameKind::link, .rank = peer, .bytes = token},
+                   self_.deadline, end.get());
       }
     };
     for (int low = 0; low < self_.world; ++low) {
@@ -142,6 +187,7 @@ class Host {
         give(high, low, std::move(high_end));
       }
     }
+    self_.note_met(token);
     return links;
   }
 
@@ -149,6 +195,7 @@ class Host {
   UniqueFd listener_;
   std::vector<UniqueFd> callers_;  ///< Connected, but yet to say hello.
   std::vector<UniqueFd> guests_;   ///< By rank.
+  std::vector<pid_t> processes_;   ///< By rank.
   RankMask present_;
 };
 
@@ -178,6 +225,7 @@ class Guest {
           return {};
         }
       }
+      self_.note_met(token_);
       return std::move(links_);
     } catch (const Error& error) {
       announce({&socket_, 1}, to_failure(error, self_.rank));
@@ -188,6 +236,7 @@ class Guest {
  private:
   void wait() const {
     if (self_.deadline.passed()) {
+      if (!obstacle_.empty()) throw Error(ErrorCode::mismatch, obstacle_);
       const RankMask absent = self_.everyone() & ~present_;
       throw late_error(kStep, self_.rank, absent != 0 ? absent : mask_of(host_), self_.deadline);
     }
@@ -202,9 +251,11 @@ class Guest {
     if (frame.kind == FrameKind::roster) {
       host_ = frame.rank;
       present_ = frame.ranks;
+      obstacle_ = frame.bytes;
     } else if (frame.kind == FrameKind::link && frame.rank < self_.world && received.fd) {
       links_[frame.rank] = std::move(received.fd);
       linked_ |= mask_of(frame.rank);
+      token_ = frame.bytes;
     }
   }
 
@@ -214,13 +265,17 @@ class Guest {
   RankMask present_;
   RankMask linked_;
   int host_ = -1;
+  std::string obstacle_;
+  std::string token_;
 };
 
 }  // namespace
 
-Links rendezvous(std::string_view group, int rank, int world, const Deadline& deadline) {
+Links rendezvous(std::string_view group, int rank, int world, const Deadline& deadline,
+                 const Variables& unnamed_job) {
   if (world == 1) return Links(1);
-  const Place self{rank, world, deadline};
+  if (!unnamed_job.empty()) label_as_waiting(unnamed_job);
+  const Place self{rank, world, deadline, unnamed_job};
   int slot = 0;
   do {
     const std::string name = meeting_place(group, slot);

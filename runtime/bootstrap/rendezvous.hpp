@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/bootstrap/processes.hpp"
 #include "runtime/bootstrap/socket.hpp"
 
 namespace jitccl::bootstrap {
@@ -15,7 +16,10 @@ namespace jitccl::bootstrap {
 /// A socket to every other rank, by rank.
 using Links = std::vector<UniqueFd>;
 
-Links rendezvous(std::string_view group, int rank, int world, const Deadline& deadline);
+/// With the variables of an `unnamed_job`, the host goes on listening while the ranks have a rival
+/// (see rivals.hpp). To refuse at once would leave the late ranks of two jobs to meet each other.
+Links rendezvous(std::string_view group, int rank, int world, const Deadline& deadline,
+                 const Variables& unnamed_job = {});
 
 /// Where this user's `group` meets. If another user listens there, it meets at the next `slot`.
 std::string meeting_place(std::string_view group, int slot = 0);

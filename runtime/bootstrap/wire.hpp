@@ -24,8 +24,8 @@ inline constexpr std::size_t kMaxFrameBytes =
 
 enum class FrameKind : std::uint32_t {
   hello,    ///< `rank` of `world` asks to join.
-  roster,   ///< `rank` hosts the rendezvous, and `ranks` have come so far.
-  link,     ///< The attached socket leads to `rank`.
+  roster,   ///< `rank` hosts the rendezvous, and `ranks` have come so far; `bytes` is any obstacle.
+  link,     ///< The attached socket leads to `rank`; `bytes` is unique to this rendezvous.
   message,  ///< One rank's part in the exchange `step` among `ranks`.
   failure,  ///< The sender gave up: `code`, the culprit `rank`, and the text in `bytes`.
 };

@@ -1,7 +1,6 @@
 #include <array>
 #include <barrier>
 #include <cstring>
-#include <map>
 
 #include "runtime/bootstrap/socket.hpp"
 #include "tests/bootstrap/ranks.hpp"
@@ -11,7 +10,6 @@ namespace {
 
 using test::error_of;
 using test::expect;
-using Variables = std::map<std::string, std::string>;
 
 /// `outer` with `inner` set over it; an empty value unsets.
 Variables operator+(Variables outer, const Variables& inner) {
@@ -19,12 +17,13 @@ Variables operator+(Variables outer, const Variables& inner) {
   return outer;
 }
 
-Membership read(const Variables& variables) {
-  return from_launcher([&](const char* name) -> std::optional<std::string> {
-    const auto found = variables.find(name);
-    if (found == variables.end() || found->second.empty()) return {};
-    return found->second;
-  });
+/// `ancestry` has what the process, its parent and so on were started with.
+Membership read(const Variables& variables, const std::vector<Variables>& ancestry = {}) {
+  const auto lookup = [&](const char* name) {
+    const std::string value = value_of(variables, name);
+    return value.empty() ? std::nullopt : std::optional(value);
+  };
+  return from_launcher(lookup, [&] { return ancestry; });
 }
 
 Error refusal(const Variables& variables) {
@@ -53,8 +52,13 @@ const Variables kSrun = kBatch + Variables{{"SLURM_PROCID", "4"},
                                            {"SLURM_STEP_NUM_TASKS", "5"},
                                            {"SLURM_STEP_NUM_NODES", "1"}};
 
-void expect_last_of(int world, const Variables& variables) {
-  const Membership membership = read(variables);
+/// For a process that was given `inner` by one that had `outer`.
+Membership read_nested(const Variables& outer, const Variables& inner) {
+  return read(outer + inner, {outer + inner, outer, {}});
+}
+
+void expect_last_of(int world, const Variables& outer, const Variables& inner = {}) {
+  const Membership membership = read_nested(outer, inner);
   CAPTURE(membership.group);
   CHECK(membership.world == world);
   CHECK(membership.rank == world - 1);
@@ -63,19 +67,68 @@ void expect_last_of(int world, const Variables& variables) {
 
 TEST_CASE("each launcher is understood, on its own and inside srun") {
   for (const Variables& outer : {Variables{}, kBatch, kSrun}) {
-    expect_last_of(2, outer + kTorchrun);
-    expect_last_of(2, outer + kScript);
-    expect_last_of(3, outer + kOpenMpi);
-    expect_last_of(4, outer + kHydra);
-    expect_last_of(5, outer + kSrun);
+    expect_last_of(2, outer, kTorchrun);
+    expect_last_of(2, outer, kScript);
+    expect_last_of(3, outer, kOpenMpi);
+    expect_last_of(4, outer, kHydra);
+    expect_last_of(5, outer, kSrun);
   }
   expect_last_of(1, {{"RANK", "0"}, {"WORLD_SIZE", "1"}});
 }
 
 TEST_CASE("the innermost launcher counts") {
   expect_last_of(2, kOpenMpi + kTorchrun);
-  expect_last_of(3, kScript + kOpenMpi);
+  expect_last_of(3, kScript, kOpenMpi);
+  expect_last_of(2, kOpenMpi, kScript);
+  expect_last_of(2, kHydra, kScript);
+  expect_last_of(5, kOpenMpi, kSrun);
+  expect_last_of(3, kOpenMpi, {{"RANK", "0"}});
+  // A process that sets the variables itself is the innermost launcher of all.
+  CHECK(read(kOpenMpi + kScript, {kOpenMpi}).world == 2);
   expect_last_of(5, kSrun + Variables{{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}});
+}
+
+TEST_CASE("launchers that disagree are refused if neither is known to be the inner") {
+  const Variables both = kOpenMpi + kScript;
+  for (const auto& ancestry : {std::vector<Variables>{}, {both, {}}, {both, both}}) {
+    const Error error = error_of([&] { read(both, ancestry); });
+    expect(error, ErrorCode::invalid_argument, -1, "RANK=1 and WORLD_SIZE=2");
+    expect(error, ErrorCode::invalid_argument, -1, "OMPI_COMM_WORLD_SIZE=3");
+  }
+}
+
+TEST_CASE("a script that renames or reorders a launcher's ranks stays in that launcher's job") {
+  const auto group = [](const Variables& outer, const char* rank) {
+    const Membership membership = read_nested(outer, {{"RANK", rank}, {"WORLD_SIZE", "3"}});
+    CHECK(std::to_string(membership.rank) == rank);
+    return membership.group;
+  };
+  CHECK(group(kOpenMpi, "2") == group(kOpenMpi, "0"));
+  CHECK(group(kOpenMpi, "2") != group(kOpenMpi + Variables{{"PMIX_NAMESPACE", "7"}}, "2"));
+  CHECK(group(kOpenMpi, "2") ==
+        read(kOpenMpi + Variables{{"RANK", "2"}, {"WORLD_SIZE", "3"}}).group);
+}
+
+TEST_CASE("torchrun's folder tells launches and attempts apart") {
+  const auto with = [](const char* file) {
+    return read(kTorchrun + Variables{{"TORCHELASTIC_ERROR_FILE", file}});
+  };
+  const Membership first = with("/tmp/none_k3/attempt_0/1/error.json");
+  CHECK(first.unnamed_job.empty());
+  CHECK(first.group == with("/tmp/none_k3/attempt_0/0/error.json").group);
+  CHECK(first.group != with("/tmp/none_x9/attempt_0/1/error.json").group);
+  // A file that the program chose says nothing of the launch, and may differ between ranks.
+  CHECK(with("/logs/rank1/own/error.json").group == with("").group);
+  CHECK_FALSE(with("").unnamed_job.empty());
+}
+
+TEST_CASE("JITCCL_JOB names a job, and then no port is needed") {
+  const Variables named = kScript + Variables{{"JITCCL_JOB", "a"}, {"MASTER_PORT", ""}};
+  CHECK(read(named).group != read(named + Variables{{"JITCCL_JOB", "b"}}).group);
+  CHECK(read(named).unnamed_job.empty());
+  CHECK(read(kOpenMpi).unnamed_job.empty());
+  CHECK(read(kSrun).unnamed_job.empty());
+  CHECK(read(kScript).unnamed_job.at("MASTER_PORT") == "29500");
 }
 
 TEST_CASE("the ranks of a job share a group, and jobs do not") {

@@ -21,7 +21,8 @@ std::vector<int> run_workers(int world, const std::string& test_case,
                                        "LOCAL_WORLD_SIZE=" + std::to_string(world),
                                        "MASTER_ADDR=127.0.0.1",
                                        "MASTER_PORT=29500",
-                                       "TORCHELASTIC_RUN_ID=" + run};
+                                       "TORCHELASTIC_RUN_ID=none",
+                                       "JITCCL_JOB=" + run};
     variables.insert(variables.end(), more_variables.begin(), more_variables.end());
     for (char* const* entry = environ; *entry != nullptr; ++entry) variables.emplace_back(*entry);
     std::vector<std::string> words{"worker", "--no-skip", "--minimal", "--test-suite=worker",
