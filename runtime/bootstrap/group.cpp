@@ -22,7 +22,8 @@ Group::Group(const Membership& membership, Timeout timeout)
       job_world_(membership.job_world),
       mesh_([&] {
         try {
-          return Mesh(membership.group, membership.rank, membership.world, timeout);
+          return Mesh(membership.group, membership.rank, membership.world, timeout,
+                      membership.unnamed_job);
         } catch (const Error& error) {
           throw renamed(error);
         }

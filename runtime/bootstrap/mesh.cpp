@@ -82,10 +82,11 @@ struct Mesh::State {
   }
 };
 
-Mesh::Mesh(std::string_view group, int rank, int world, Timeout timeout) {
+Mesh::Mesh(std::string_view group, int rank, int world, Timeout timeout,
+           const Variables& unnamed_job) {
   check_place(rank, world);
   state_ = std::make_unique<State>(
-      State{rank, world, rendezvous(group, rank, world, Deadline(timeout))});
+      State{rank, world, rendezvous(group, rank, world, Deadline(timeout), unnamed_job)});
 }
 
 Mesh::Mesh(Mesh&&) noexcept = default;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cache/unique_fd.hpp"
+#include "runtime/bootstrap/processes.hpp"
 
 namespace jitccl::bootstrap {
 
@@ -36,8 +37,9 @@ class Mesh {
   static constexpr std::size_t kMaxStepBytes = 1 << 10;
 
   /// Meets the other ranks that give the same `group`, which may be any text. The name is free
-  /// again as soon as any rank has joined.
-  Mesh(std::string_view group, int rank, int world, Timeout timeout);
+  /// again as soon as any rank has joined. `unnamed_job` is as in Membership.
+  Mesh(std::string_view group, int rank, int world, Timeout timeout,
+       const Variables& unnamed_job = {});
   Mesh(Mesh&&) noexcept;
   ~Mesh();
 
