@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "jit/generator.hpp"
+#include "jit/locale_guard.hpp"
 #include "jit/shared_library.hpp"
 
 namespace jitccl::jit {
@@ -66,6 +67,7 @@ class RtcProgram {
                 library_.path().string() + " failed: " + describe(status) + ".");
   }
 
+  LocaleGuard locale_;
   const SharedLibrary& library_;
   std::string prefix_;
   int (*destroy_)(void**);

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <clocale>
 #include <cstddef>
 
 namespace {
@@ -30,6 +31,8 @@ int nvrtcCreateProgram(void**, const char*, const char*, int, const char**, cons
 }
 int nvrtcDestroyProgram(void**) { return 0; }
 int nvrtcCompileProgram(void*, int, const char**) {
+  // As NVRTC before 12.6.2 does, it leaves the thread in the C locale.
+  ::uselocale(::newlocale(LC_ALL_MASK, "C", nullptr));
   return ::dlopen("libnvrtc-builtins.so.12.99", RTLD_NOW) == nullptr ? 7 : 0;
 }
 const char* nvrtcGetErrorString(int) { return "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"; }
