@@ -79,6 +79,17 @@ Root Root::create(const Config& config) {
   return Root(Folder::create(*config.directory, config.trust_group).create_child(kTopFolder));
 }
 
+std::optional<bool> Root::names_content(const std::filesystem::path& path, const Digest& content) {
+  const std::string prefix = content.hex();
+  std::error_code error;
+  for (std::filesystem::directory_iterator item(path / kTopFolder / shard_name(prefix), error), end;
+       item != end; item.increment(error)) {
+    if (item->path().filename().native().starts_with(prefix)) return true;
+  }
+  if (error && error.value() != ENOENT && error.value() != ENOTDIR) return std::nullopt;
+  return false;
+}
+
 Decoded Root::read(const std::string& key, Use use) const {
   const auto shard = open_shard(key);
   if (!shard) return {Condition::absent};

@@ -37,6 +37,11 @@ class Root {
   /// The writable root of `config`.
   static Root create(const Config& config);
 
+  /// Whether the root has an entry with this content, going by names alone and whoever may have
+  /// written them. Nothing if its folders cannot be listed.
+  static std::optional<bool> names_content(const std::filesystem::path& path,
+                                           const Digest& content);
+
   /// Throws, with EACCES, if the entry is not trusted or may not be read.
   [[nodiscard]] Decoded read(const std::string& key, Use use) const;
   /// Readers see all of `file` or none of it.

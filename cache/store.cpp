@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <future>
 #include <mutex>
-#include <set>
 
 #include "cache/locked_file.hpp"
 #include "cache/root.hpp"
@@ -42,9 +41,10 @@ struct Store::State {
   explicit State(Config settings) : config(std::move(settings)) {}
 
   const Config config;
+  const std::shared_ptr<WarnedRoots> warned =
+      config.warned ? config.warned : std::make_shared<WarnedRoots>();
   std::mutex mutex;  // Guards the rest.
   Counters counters;
-  std::set<fs::path> warned_roots;
   std::map<Key, std::shared_future<Outcome>> in_progress;
 
   void count(std::uint64_t Counters::* counter, std::uint64_t amount = 1) {
@@ -64,10 +64,8 @@ struct Store::State {
       step();
       return true;
     } catch (const Failure& failure) {
-      std::unique_lock guard(mutex);
-      const bool first = warned_roots.insert(root).second;
-      guard.unlock();
-      if (first && config.warn) config.warn(fmt::format("{}: {}", consequence, failure.what()));
+      if (config.warn && warned->add(root))
+        config.warn(fmt::format("{}: {}", consequence, failure.what()));
       return false;
     }
   }
@@ -202,6 +200,24 @@ Entry Store::find_or_make(const Key& key, const std::function<Entry()>& make) {
   if (!search.entry) return state_->make_among_threads(key, make, std::move(search));
   state_->count(search);
   return std::move(*search.entry);
+}
+
+std::optional<Obstacle> Store::find_obstacle(const Digest& content) const {
+  std::vector<fs::path> paths = config().read_only;
+  if (config().directory) paths.insert(paths.begin(), *config().directory);
+  std::optional<Obstacle> possible;
+  for (const fs::path& path : paths) {
+    try {
+      const auto root = Root::open(path, config().trust_group);
+      if (!root) continue;
+      for (const std::string& key : root->keys_of(content)) (void)root->read(key, Root::Use::peek);
+    } catch (const Failure& failure) {
+      const std::optional<bool> has_entry = Root::names_content(path, content);
+      if (has_entry.value_or(false)) return Obstacle{path, failure.what(), true};
+      if (!has_entry && !possible) possible = Obstacle{path, failure.what(), false};
+    }
+  }
+  return possible;
 }
 
 const Config& Store::config() const { return state_->config; }

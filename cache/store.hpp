@@ -6,7 +6,9 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,20 @@ struct Entry {
   std::string bytes;
 };
 
+/// The roots whose trouble has been reported.
+class WarnedRoots {
+ public:
+  /// False if it was there already.
+  bool add(const std::filesystem::path& root) {
+    const std::scoped_lock guard(mutex_);
+    return roots_.insert(root).second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::filesystem::path> roots_;
+};
+
 struct Config {
   std::optional<std::filesystem::path> directory;  ///< The writable root, if there is one.
   std::vector<std::filesystem::path> read_only;    ///< Further roots, searched in order.
@@ -27,6 +43,15 @@ struct Config {
   /// How long to wait for another process that is making the same entry, before making it too.
   std::chrono::milliseconds lock_timeout = std::chrono::seconds(30);
   std::function<void(const std::string&)> warn;
+  /// Stores that share this warn once between them about each root. Without it, each warns once.
+  std::shared_ptr<WarnedRoots> warned;
+};
+
+/// A root that could not serve an entry which it has, or may have.
+struct Obstacle {
+  std::filesystem::path root;
+  std::string reason;
+  bool has_entry = false;  ///< False if not even its names can be read.
 };
 
 struct Counters {
@@ -51,6 +76,9 @@ class Store {
   /// Finds the entry, or calls `make` and stores its result. Of all who race on a key, one makes
   /// it. What `make` throws passes through.
   Entry find_or_make(const Key& key, const std::function<Entry()>& make);
+
+  /// After a miss, tells whether an entry with this content was passed over.
+  [[nodiscard]] std::optional<Obstacle> find_obstacle(const Digest& content) const;
 
   [[nodiscard]] const Config& config() const;
   [[nodiscard]] Counters counters() const;

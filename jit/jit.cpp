@@ -32,6 +32,13 @@ cache::Key key_of(const cache::Digest& content, const Compiler& compiler) {
   return {content, cache::digest({compiler.build()})};
 }
 
+std::string describe_obstacle(std::string_view kernel, const cache::Obstacle& obstacle) {
+  return fmt::format(
+      "{0} {1} in the cache {2}, which was passed over: {3}. To have it used, make it yours or "
+      "root's, and run: chmod -R a+rX,go-w {2}",
+      kernel, obstacle.has_entry ? "is" : "may be", obstacle.root.string(), obstacle.reason);
+}
+
 /// Why each compiler that was tried could not serve.
 class Refusals {
  public:
@@ -200,11 +207,22 @@ Binary Jit::get(const KernelSpec& spec) {
   }
   if (!entry) entry = state.store.find_any(content);
   if (entry) return {std::move(entry->bytes), compiled};
-  if (state.config.may_compile) throw refusals.error(spec.target);
-  throw Error(ErrorCode::cache_miss,
-              fmt::format("{} for {} is not in the cache, and compiling is switched off "
-                          "(JITCCL_NO_COMPILE).",
-                          spec.name, spec.target.name()));
+
+  const std::string kernel = fmt::format("{} for {}", spec.name, spec.target.name());
+  const auto obstacle = state.store.find_obstacle(content);
+  const Error error =
+      state.config.may_compile
+          ? refusals.error(spec.target)
+          : Error(ErrorCode::cache_miss,
+                  obstacle ? "Compiling is switched off (JITCCL_NO_COMPILE)."
+                           : kernel +
+                                 " is not in the cache, and compiling is switched off "
+                                 "(JITCCL_NO_COMPILE).");
+  if (!obstacle) throw Error(error);
+  const std::string message =
+      fmt::format("{}\n{}", describe_obstacle(kernel, *obstacle), error.what());
+  if (obstacle->has_entry) throw PassedOver(error.code(), message);
+  throw Error(error.code(), message);
 }
 
 std::string Jit::list(const KernelSpec& spec, Listing listing) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <jitccl/error.hpp>
 #include <memory>
 #include <optional>
 #include <string>
@@ -53,6 +54,12 @@ struct Resources {
   std::uint64_t scalar_spills = 0;     ///< Scalar registers kept in vector lanes; AMD only.
 };
 
+/// The kernel cannot be compiled, and filling the cache would not help: it has the kernel already.
+class PassedOver : public Error {
+ public:
+  using Error::Error;
+};
+
 enum class Listing { source, expanded, ptx, assembly, key, resources };
 
 /// Turns a KernelSpec into machine code, through the cache. Thread-safe.
@@ -63,6 +70,7 @@ class Jit {
 
   /// Where compiling is impossible or switched off, any compiler's cached build serves. Failing
   /// that, throws Error{cache_miss} if it is switched off, else the reason there is no compiler.
+  /// Either error says so if a cache that has the kernel, or may have it, was passed over.
   Binary get(const KernelSpec& spec);
   /// The kernel as text for a person to read.
   std::string list(const KernelSpec& spec, Listing listing);

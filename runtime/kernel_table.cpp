@@ -140,6 +140,8 @@ jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization
     log(LogLevel::info, fmt::format("{} {} for {}", binary.compiled ? "compiled" : "found",
                                     spec.name, spec.target.name()));
     return binary;
+  } catch (const jit::PassedOver&) {
+    throw;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::cache_miss) throw;
     std::string command = warm_command(spec.target, specialization, code);

@@ -105,6 +105,23 @@ TEST_SUITE("users") {
     CHECK(makes.get() == 1);
   }
 
+  TEST_CASE_FIXTURE(Users, "what may not be read is told apart from what is not there") {
+    if (!available()) return;
+    REQUIRE(get(1));
+    const auto is_reported = [&](bool has_entry) {
+      return as_user(kAlice, {}, [&] {
+        const auto obstacle = Store(config).find_obstacle(key_of(1).content);
+        return obstacle && obstacle->root == root && obstacle->has_entry == has_entry &&
+               obstacle->reason.ends_with("Permission denied");
+      });
+    };
+    CHECK_FALSE(Store(config).find_obstacle(key_of(1).content));
+    fs::permissions(path_of(1), fs::perms::owner_read);
+    CHECK(is_reported(/*has_entry=*/true));
+    fs::permissions(root, fs::perms::owner_all);
+    CHECK(is_reported(/*has_entry=*/false));
+  }
+
   TEST_CASE_FIXTURE(Users, "a group shares a cache, but only by choice") {
     if (!available()) return;
     fs::create_directory(root);

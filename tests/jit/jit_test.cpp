@@ -1,7 +1,9 @@
 // What needs no real compiler.
 
+#include <clocale>
 #include <csignal>
 
+#include "cache/maintenance.hpp"
 #include "jit/files.hpp"
 #include "jit/process.hpp"
 #include "jit/shared_library.hpp"
@@ -97,6 +99,42 @@ TEST_CASE_FIXTURE(Fixture, "a warmed cache serves a host that cannot, or may not
     config.toolchain.nvrtc = FAKE_NVRTC_PATCHED;
     config.may_compile = false;
     check_error(cold, ErrorCode::cache_miss, {"scale_f32", "sm90"});
+  }
+  CHECK(run().get(scale_spec("sm90")).image == "A");
+}
+
+TEST_CASE_FIXTURE(Fixture, "a compile leaves the thread's locale as it was") {
+  config.toolchain.nvrtc = FAKE_NVRTC;
+  const locale_t own = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  REQUIRE(own != nullptr);
+  for (int n = 1; const locale_t locale : {own, LC_GLOBAL_LOCALE}) {
+    ::uselocale(locale);
+    CHECK(run().get(scale_spec("sm90", n++)).compiled);
+    CHECK(::uselocale(nullptr) == locale);
+  }
+  ::freelocale(own);
+}
+
+TEST_CASE_FIXTURE(Fixture, "a kernel in a cache that is not trusted is not called missing") {
+  config.toolchain.nvrtc = FAKE_NVRTC;
+  REQUIRE(run().get(scale_spec("sm90")).compiled);
+  const fs::path root = *config.cache.directory;
+  SUBCASE("compiling is switched off") { config.may_compile = false; }
+  SUBCASE("there is no compiler, and the cache is read-only") {
+    remove_compilers();
+    config.cache.directory.reset();
+    config.cache.read_only = {root};
+  }
+  const ErrorCode code = config.may_compile ? ErrorCode::not_found : ErrorCode::cache_miss;
+  const fs::path entry = cache::list(config.cache).at(0).path;
+  for (fs::path path = entry; path != folder.path(); path = path.parent_path()) {
+    fs::permissions(path, fs::perms::group_write, fs::perm_options::add);
+    check_error([&] { run().get(scale_spec("sm90")); }, code,
+                {"is in the cache " + root.string(), path.string() + " is not trusted",
+                 "JITCCL_CACHE_TRUST_GROUP", "chmod -R"});
+    check_error([&] { run().get(scale_spec("sm90", 4)); }, code,
+                {config.may_compile ? "No compiler" : "is not in the cache"});
+    fs::permissions(path, fs::perms::group_write, fs::perm_options::remove);
   }
   CHECK(run().get(scale_spec("sm90")).image == "A");
 }
