@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <cstring>
 #include <jitccl/error.hpp>
 #include <mutex>
 #include <sstream>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "jit/text.hpp"
+#include "runtime/bootstrap/launcher.hpp"
 #include "runtime/log.hpp"
 #include "runtime/memory/workspace.hpp"
 #include "runtime/ops/names.hpp"
@@ -83,12 +85,8 @@ LogLevel parse_log_level(std::string_view text, std::string_view variable) {
                           variable, text));
 }
 
-Transport parse_transport_variable(std::string_view text, std::string_view variable) {
-  try {
-    return parse_transport(text);
-  } catch (const Error& error) {
-    throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", variable, error.what()));
-  }
+Transport parse_transport_variable(std::string_view text, std::string_view /*variable*/) {
+  return parse_transport(text);
 }
 
 bool parse_negated_flag(std::string_view text, std::string_view variable) {
@@ -103,12 +101,34 @@ std::uint64_t parse_seed(std::string_view text, std::string_view variable) {
   return text::parse_integer(text, variable, 0, std::numeric_limits<std::int64_t>::max());
 }
 
-/// Leaves `setting` alone if the variable is unset or blank.
-template <class Setting, class Parser>
-void read(Setting& setting, const char* variable, Parser parse) {
-  const std::string value = environment_variable(variable).value_or("");
-  if (const auto text = text::trim(value); !text.empty()) setting = parse(text, variable);
+std::string parse_name(std::string_view text, std::string_view /*variable*/) {
+  return std::string(text);
 }
+
+/// Reads variables into an Environment. Those that it is asked for are the ones that jitccl knows.
+struct Reader {
+  /// Leaves `setting` alone if the variable is unset, blank or refused.
+  template <class Setting, class Parser>
+  void operator()(Setting& setting, const char* variable, Parser parse) {
+    known.emplace_back(variable);
+    const std::string value = environment_variable(variable).value_or("");
+    if (text::trim(value).empty()) return;
+    const Setting before = setting;
+    try {
+      setting = parse(text::trim(value), variable);
+      if (checks_ranges) check_settings(found.settings);
+    } catch (const Error& error) {
+      setting = before;
+      const std::string reason = error.what();
+      found.refusals.push_back(
+          reason.starts_with(variable) ? reason : fmt::format("{}: {}", variable, reason));
+    }
+  }
+
+  bool checks_ranges = false;
+  Environment found;
+  std::vector<std::string_view> known{bootstrap::kJobVariable};
+};
 
 std::optional<fs::path> default_cache_directory() {
   if (const auto root = absolute_folder("XDG_CACHE_HOME")) return *root / "jitccl";
@@ -122,15 +142,16 @@ std::optional<fs::path> default_tuning_file() {
   return std::nullopt;
 }
 
-cache::Config read_cache_config() {
-  cache::Config cache;
+void read_cache_config(Reader& read) {
+  cache::Config& cache = read.found.settings.jit.cache;
   cache.directory = default_cache_directory();
   read(cache.directory, "JITCCL_CACHE_DIR", parse_place);
   read(cache.read_only, "JITCCL_CACHE_READONLY_DIRS", parse_places);
   read(cache.max_bytes, "JITCCL_CACHE_MAX_SIZE", text::parse_size);
   read(cache.trust_group, "JITCCL_CACHE_TRUST_GROUP", text::parse_flag);
   cache.warn = [](const std::string& message) { log(LogLevel::warning, message); };
-  return cache;
+  static const auto warned_in_process = std::make_shared<cache::WarnedRoots>();
+  cache.warned = warned_in_process;
 }
 
 /// Where a toolkit may be installed, and its folders of libraries and of programs.
@@ -169,8 +190,8 @@ void add_folder(Folders& folders, const fs::path& folder) {
 std::mutex added_mutex;
 Folders added_folders;
 
-jit::Toolchain read_toolchain() {
-  jit::Toolchain toolchain;
+void read_toolchain(Reader& read) {
+  jit::Toolchain& toolchain = read.found.settings.jit.toolchain;
   read(toolchain.nvrtc, "JITCCL_NVRTC", expand_home);
   read(toolchain.hiprtc, "JITCCL_HIPRTC", expand_home);
   read(toolchain.clang, "JITCCL_CLANG", expand_home);
@@ -188,7 +209,28 @@ jit::Toolchain read_toolchain() {
     for (const char* folder : libraries) add_folder(toolchain.library_folders, *root / folder);
     for (const char* folder : programs) add_folder(toolchain.program_folders, *root / folder);
   }
-  return toolchain;
+}
+
+void read_all(Reader& read) {
+  Settings& settings = read.found.settings;
+  read_cache_config(read);
+  read_toolchain(read);
+  read(settings.jit.may_compile, "JITCCL_NO_COMPILE", parse_negated_flag);
+  read(settings.record, "JITCCL_RECORD", parse_place);
+  settings.tuning.path = default_tuning_file();
+  read(settings.tuning, "JITCCL_TUNING_FILE", parse_tuning_file);
+  read(settings.timeout, "JITCCL_TIMEOUT", text::parse_duration);
+  read(settings.log_level, "JITCCL_LOG", parse_log_level);
+  read(settings.workspace_bytes, "JITCCL_WORKSPACE_SIZE", text::parse_size);
+  read(settings.transport, "JITCCL_TRANSPORT", parse_transport_variable);
+  read(settings.device, "JITCCL_DEVICE", parse_word);
+  read(settings.sim_seed, "JITCCL_SIM_SEED", parse_seed);
+  read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);
+  read(settings.hip_runtime, "JITCCL_HIP_RUNTIME", expand_home);
+  read(settings.nccl, "JITCCL_NCCL", expand_home);
+  read(settings.nvshmem, "JITCCL_NVSHMEM", expand_home);
+  read(settings.node, "JITCCL_NODE", parse_name);
+  settings.nccl_host = environment_variable("NCCL_HOSTID").value_or("");
 }
 
 }  // namespace
@@ -234,26 +276,28 @@ void check_settings(const Settings& settings) {
 }
 
 Settings read_settings() {
-  Settings settings;
-  settings.jit.cache = read_cache_config();
-  settings.jit.toolchain = read_toolchain();
-  read(settings.jit.may_compile, "JITCCL_NO_COMPILE", parse_negated_flag);
-  read(settings.record, "JITCCL_RECORD", parse_place);
-  settings.tuning.path = default_tuning_file();
-  read(settings.tuning, "JITCCL_TUNING_FILE", parse_tuning_file);
-  read(settings.timeout, "JITCCL_TIMEOUT", text::parse_duration);
-  read(settings.log_level, "JITCCL_LOG", parse_log_level);
-  read(settings.workspace_bytes, "JITCCL_WORKSPACE_SIZE", text::parse_size);
-  read(settings.transport, "JITCCL_TRANSPORT", parse_transport_variable);
-  read(settings.device, "JITCCL_DEVICE", parse_word);
-  read(settings.sim_seed, "JITCCL_SIM_SEED", parse_seed);
-  read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);
-  read(settings.hip_runtime, "JITCCL_HIP_RUNTIME", expand_home);
-  read(settings.nccl, "JITCCL_NCCL", expand_home);
-  read(settings.nvshmem, "JITCCL_NVSHMEM", expand_home);
-  settings.node = text::trim(environment_variable("JITCCL_NODE").value_or(""));
-  settings.nccl_host = environment_variable("NCCL_HOSTID").value_or("");
-  return settings;
+  // A value out of range is no error yet, since an option may still replace it.
+  Reader read{.checks_ranges = false};
+  read_all(read);
+  read.found.require_valid();
+  return std::move(read.found.settings);
+}
+
+Environment survey_environment() {
+  Reader read{.checks_ranges = true};
+  read_all(read);
+  for (char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view variable(*entry, std::strcspn(*entry, "="));
+    if (variable.starts_with("JITCCL_") && std::ranges::count(read.known, variable) == 0) {
+      read.found.unknown.emplace_back(variable);
+    }
+  }
+  std::ranges::sort(read.found.unknown);
+  return std::move(read.found);
+}
+
+void Environment::require_valid() const {
+  if (!refusals.empty()) throw Error(ErrorCode::invalid_argument, refusals.front());
 }
 
 }  // namespace jitccl

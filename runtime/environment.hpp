@@ -9,6 +9,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "jit/jit.hpp"
 
@@ -40,6 +41,16 @@ struct Settings {
   int max_blocks = std::numeric_limits<int>::max();
 };
 
+/// What the variables say, and all that is wrong with them.
+struct Environment {
+  Settings settings;                  ///< With the default in place of each refused value.
+  std::vector<std::string> refusals;  ///< Each names its variable.
+  std::vector<std::string> unknown;   ///< Variables that start with JITCCL_ and mean nothing.
+
+  /// Throws the first refusal, as an Error{invalid_argument}.
+  void require_valid() const;
+};
+
 /// A variable's value; an empty one counts as unset.
 std::optional<std::string> environment_variable(const char* name);
 /// Has later settings look for libraries there too, as JITCCL_LIBRARY_PATH would.
@@ -49,6 +60,8 @@ void add_library_folders(const std::vector<std::filesystem::path>& folders);
 Settings read_settings();
 /// Throws Error{invalid_argument} for a setting that is out of range.
 void check_settings(const Settings& settings);
+/// Does both for a program that has no Options, and throws nothing for a bad variable.
+Environment survey_environment();
 /// An absolute path, so that it means the same after the program changes its working folder.
 std::filesystem::path parse_place(std::string_view text, std::string_view variable);
 

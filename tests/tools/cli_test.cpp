@@ -123,6 +123,34 @@ TEST_CASE_FIXTURE(BareHost, "doctor succeeds on a bare host, and says how to get
   }
 }
 
+TEST_CASE_FIXTURE(BareHost, "every command refuses a setting that the library refuses") {
+  const std::map<std::string, std::string> settings{
+      {"JITCCL_WORKSPACE_SIZE", "64"}, {"JITCCL_TIMEOUT", "9000h"}, {"JITCCL_TRANSPORT", "pigeon"}};
+  for (const auto& [variable, value] : settings) {
+    environment[variable] = value;
+    for (const std::string line : {"check --device sim:sm90", "bench --device sim:sm90", "tune",
+                                   "warm", "show", "explain", "cache path", "doctor"}) {
+      const Outcome outcome = run(words(line));
+      INFO(line, ": ", outcome.err);
+      CHECK(outcome.status == 2);
+      CHECK(has(line == "doctor" ? outcome.out : outcome.err, variable));
+    }
+    environment.erase(variable);
+  }
+}
+
+TEST_CASE_FIXTURE(BareHost, "doctor names every variable that is unknown or refused") {
+  environment.insert({{"JITCCL_TIMEOUT_MS", "5"},
+                      {"JITCCL_CACHE", "/x"},
+                      {"JITCCL_JOB", "a"},
+                      {"JITCCL_NODE", "b"}});
+  CHECK(json({"doctor"})["variables"]["unknown"] == Json{"JITCCL_CACHE", "JITCCL_TIMEOUT_MS"});
+  CHECK(has(run({"doctor"}).out, "JITCCL_TIMEOUT_MS is set"));
+  environment.insert(
+      {{"JITCCL_WORKSPACE_SIZE", "8G"}, {"JITCCL_LOG", "loud"}, {"JITCCL_DEVICE", "gpu"}});
+  CHECK(run({"doctor", "--json"}).json()["variables"]["refused"].size() == 3);
+}
+
 TEST_CASE_FIXTURE(BareHost, "explain reads the usual spellings") {
   const Json plain =
       json(words("explain --arch sm90 --op all_reduce --dtype bf16 --world 8 --bytes 1048576"));

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/log.hpp"
+#include "tests/support/temp_dir.hpp"
 
 namespace jitccl {
 namespace {
@@ -106,6 +107,22 @@ TEST_CASE("the handler gets messages up to its level, the cache's warnings among
   set_log_handler(nullptr);
   log(LogLevel::warning, "unheard");
   CHECK(messages == Strings{"disk", "info"});
+}
+
+TEST_CASE("a cache that is passed over is reported once in a process") {
+  const test::TempDir folder;
+  std::filesystem::permissions(folder.path(), std::filesystem::perms::all);
+  Strings messages;
+  set_log_handler([&](LogLevel, std::string_view message) { messages.emplace_back(message); });
+  for (int communicator = 0; communicator < 2; ++communicator) {
+    cache::Store store(settings_with({"JITCCL_CACHE_DIR=" + folder.path().string()}).jit.cache);
+    for (const char* kernel : {"one", "two"}) {
+      store.find_or_make({cache::digest({kernel}), {}}, [] { return cache::Entry{}; });
+    }
+  }
+  set_log_handler(nullptr);
+  REQUIRE(messages.size() == 1);
+  CHECK(messages[0].starts_with("cache passed over"));
 }
 
 TEST_CASE("a handler may remove itself, and may throw") {

@@ -88,6 +88,7 @@ struct Command {
   /// Prints through output.hpp. Warnings already go to standard error.
   std::function<Status(const Arguments&, const Settings&)> run;
   std::vector<Command> subcommands;  ///< In place of `run`.
+  bool reports_variables = false;    ///< Then it runs even if a variable is refused.
 };
 
 Command doctor_command();

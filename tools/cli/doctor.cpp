@@ -5,6 +5,7 @@
 
 #include "cache/maintenance.hpp"
 #include "jit/text.hpp"
+#include "runtime/device/backend.hpp"
 #include "runtime/device/survey.hpp"
 #include "runtime/tuning/file.hpp"
 #include "tools/cli/command.hpp"
@@ -46,6 +47,25 @@ std::string summary_of(const DeviceSummary& device) {
                      device.processor, device.multiprocessors,
                      device.target ? device.target->name() : "not supported",
                      device.peers.empty() ? "none" : fmt::to_string(fmt::join(device.peers, ", ")));
+}
+
+/// False if one is refused.
+bool examine_variables(Report& report) {
+  Environment found = survey_environment();
+  try {
+    choose_backend(found.settings.device, found.settings);
+  } catch (const Error& error) {
+    // A device that is well named but missing is reported with the devices.
+    if (error.code() == ErrorCode::invalid_argument) {
+      found.refusals.push_back(fmt::format("JITCCL_DEVICE: {}", error.what()));
+    }
+  }
+  for (const std::string& refusal : found.refusals) report.add_problem(refusal);
+  for (const std::string& variable : found.unknown) {
+    report.add_problem(variable + " is set, but jitccl has no such variable; check its spelling");
+  }
+  report.json["variables"] = {{"refused", found.refusals}, {"unknown", found.unknown}};
+  return found.refusals.empty();
 }
 
 void examine_devices(const Settings& settings, Report& report) {
@@ -169,6 +189,7 @@ void examine_tuning(const Settings& settings, Report& report) {
 
 Status doctor(const Arguments& arguments, const Settings& settings) {
   Report report;
+  const bool variables_are_valid = examine_variables(report);
   examine_devices(settings, report);
   examine_compilers(settings, report);
   examine_cache(settings, report);
@@ -184,13 +205,16 @@ Status doctor(const Arguments& arguments, const Settings& settings) {
         "`check --device sim:sm90`, on the CPU.\n";
   }
   arguments.json() ? print_json(report.json) : print(report.text);
-  return Status::done;
+  return variables_are_valid ? Status::done : Status::usage;
 }
 
 }  // namespace
 
 Command doctor_command() {
-  return {"doctor", "Report devices, compilers and the cache, and what is missing", {}, doctor};
+  return {.name = "doctor",
+          .help = "Report devices, compilers and the cache, and what is missing",
+          .run = doctor,
+          .reports_variables = true};
 }
 
 }  // namespace jitccl::cli

@@ -138,7 +138,9 @@ Status run(int argc, char** argv) {
                             names_of(command.subcommands)));
   }
 
-  const Settings settings = read_settings();
+  const Environment environment = survey_environment();
+  if (!command.reports_variables) environment.require_valid();
+  const Settings& settings = environment.settings;
   const auto show = [](LogLevel level, std::string_view message) {
     print_note(fmt::format("jitccl: {}: {}", name(level), message));
   };
