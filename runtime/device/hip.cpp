@@ -27,6 +27,11 @@ class HipDevice final : public gpu::GpuDevice {
   HipDevice(const std::shared_ptr<const Api>& api, DeviceInfo info)
       : GpuDevice(api, std::move(info)), hip_(*api) {}
 
+  Memory allocate(std::size_t bytes, Transport transport, MemoryUse use) override {
+    Memory memory = GpuDevice::allocate(bytes, transport, use);
+    return transport == Transport::vmm ? memory : remember(memory, nullptr);
+  }
+
   void enable_access_to(Device& peer) override {
     if (peer.info().index == info().index) return;
     const Current current(*this);
@@ -102,27 +107,53 @@ class HipDevice final : public gpu::GpuDevice {
     return GpuDevice::import_descriptor(fd == 0 ? nonzero.get() : fd);
   }
 
-  // In ROCm 6 and early releases of 7, hipMemRetainAllocationHandle crashes on ordinary memory and
-  // adds no reference to the other kind. So the device remembers its own mappings, and the VMM
-  // memory of a caller is not shared.
   Memory map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes) override {
-    Memory memory = GpuDevice::map(allocation, bytes);
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(mapped_, [](const auto& entry) { return entry.second.expired(); });
-    mapped_[memory.get()] = allocation;
-    return memory;
+    return remember(GpuDevice::map(allocation, bytes), allocation);
   }
 
+  // In ROCm 6 and early releases of 7, hipMemRetainAllocationHandle crashes on ordinary memory and
+  // adds no reference to the other kind. So the device remembers its own memory, and the VMM
+  // memory of a caller is not shared.
   std::shared_ptr<Allocation> allocation_at(void* base) override {
-    const std::scoped_lock lock(mutex_);
-    const auto found = mapped_.find(base);
-    return found == mapped_.end() ? nullptr : found->second.lock();
+    {
+      const std::scoped_lock lock(mutex_);
+      if (const auto found = own_.find(base); found != own_.end()) return found->second;
+    }
+    refuse_vmm_memory(base);
+    return nullptr;
   }
 
  private:
+  /// hipIpcGetMemHandle accepts VMM memory, and is reported to corrupt the Linux kernel's state
+  /// with it. hipMemGetAccess succeeds for all VMM memory. It also does for plain memory that
+  /// starts just where a mapping ends, so the device's own memory is never put to this test.
+  void refuse_vmm_memory(void* base) const {
+    const gpu::Location location{.id = info().index};
+    std::uint64_t access = 0;
+    const int status = hip_.vmm_get_access.attempt(&access, &location, base);
+    hip_.vmm_get_access.check(status, kErrorInvalidValue);
+    if (status != 0) return;
+    throw Error(ErrorCode::unsupported, "ROCm cannot safely share the caller's VMM memory");
+  }
+
+  /// Keeps `memory` in own_ for as long as the result lives.
+  Memory remember(const Memory& memory, std::shared_ptr<Allocation> allocation) {
+    Memory result(memory.get(), [this, kept = memory](std::byte* base) mutable {
+      {
+        const std::scoped_lock lock(mutex_);
+        own_.erase(base);
+      }
+      // This comes last, as it may end the device, and lets the address be given out again.
+      kept.reset();
+    });
+    const std::scoped_lock lock(mutex_);
+    own_[result.get()] = std::move(allocation);
+    return result;
+  }
+
   const Api& hip_;
   std::mutex mutex_;
-  std::map<void*, std::weak_ptr<Allocation>> mapped_;
+  std::map<void*, std::shared_ptr<Allocation>> own_;  ///< Plain memory has no Allocation.
 };
 
 class HipBackend final : public gpu::GpuBackend {

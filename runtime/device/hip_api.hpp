@@ -32,6 +32,7 @@ struct alignas(8) Properties {
   X(device_address, hipDeviceGetPCIBusId, char*, int, int) \
   X(enable_peer_access, hipDeviceEnablePeerAccess, int, unsigned) \
   X(allocate_with_flags, hipExtMallocWithFlags, void**, std::size_t, unsigned) \
+  X(vmm_get_access, hipMemGetAccess, std::uint64_t*, const gpu::Location*, void*) \
   X(copy_2d, hipMemcpy2DAsync, void*, std::size_t, const void*, std::size_t, std::size_t, std::size_t, int, Handle) \
   X(copy, hipMemcpyAsync, void*, const void*, std::size_t, int, Handle)
 // clang-format on

@@ -141,7 +141,8 @@ int hipMemGetAddressRange(void** base, std::size_t* bytes, void* data) {
 int hipIpcGetMemHandle(gpu::IpcHandle* handle, void* data) {
   return serve(__func__, [&] {
     const auto found = range_holding(data);
-    require(found != ranges.end() && !found->second.is_vmm && found->second.bytes % 4096 == 0);
+    require(found != ranges.end() && found->second.bytes % 4096 == 0);
+    forbid(found->second.is_vmm, "an IPC handle of VMM memory, which corrupts the Linux kernel");
     const IpcTicket ticket{::getpid(), found->second.file.get(), found->second.bytes};
     std::memcpy(handle->bytes.data(), &ticket, sizeof ticket);
   });
@@ -233,6 +234,16 @@ int hipMemSetAccess(void* data, std::size_t /*bytes*/, const gpu::AccessDescript
   return serve(__func__, [&] {
     require(count == 1 && access->flags == gpu::kAccessReadWrite && state().peers_reachable);
     range_at(data, "range").device = access->location.id;
+  });
+}
+
+int hipMemGetAccess(std::uint64_t* flags, const gpu::Location* location, void* data) {
+  return serve(__func__, [&] {
+    require(location->type == gpu::kLocationDevice);
+    const auto found = range_holding(data);
+    require(found != ranges.end());
+    require(found->second.physical != nullptr || state().plain_follows_vmm);
+    *flags = found->second.device == location->id ? gpu::kAccessReadWrite : 0;
   });
 }
 

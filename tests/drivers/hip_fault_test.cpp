@@ -72,7 +72,7 @@ fake::State attempt_ranks(Transport transport, const fake::Fault& fault) {
   return hip.state;
 }
 
-/// The calls that only jitccl's own tools and communicators of several nodes make.
+/// The calls that only jitccl's own tools, registering and communicators of several nodes make.
 fake::State attempt_tools(const fake::Fault& fault) {
   FakeHip hip;
   hip.state.fault = fault;
@@ -92,6 +92,8 @@ fake::State attempt_tools(const fake::Fault& fault) {
     const auto memory = device->allocate(64, Transport::ipc, MemoryUse::data);
     device->copy_rows({memory.get(), 16, memory.get() + 32, 8, 8, 2}, queue->stream());
     device->synchronize(queue->stream());
+    // To another device, that memory is a caller's.
+    backend->open({.index = 1})->export_memory(memory.get(), 64);
   } catch (const Error& error) {
     failure = error;
   }

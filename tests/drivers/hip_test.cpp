@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/device/backend.hpp"
 #include "runtime/ops/collectives.hpp"
 #include "runtime/ops/plan.hpp"
 #include "templates/abi.cuh"
@@ -148,6 +149,24 @@ TEST_CASE("buffers are allocated, registered and reclaimed over both transports"
       in_a_pause(meeting, comm, [&] { CHECK(hip.state.live.size() == before); });
     });
   }
+}
+
+TEST_CASE("the caller's VMM memory stays plain, and is never given an IPC handle") {
+  FakeHip hip;
+  const auto backend = open_hip(fake_settings());
+  hip.threads(2, [&](Communicator& comm) {
+    const Memory callers =
+        backend->open({.index = comm.rank()})->allocate(kMiB, Transport::vmm, MemoryUse::data);
+    CHECK_FALSE(comm.register_buffer(callers.get() + 64, 1024).is_shared());
+  });
+  CHECK(hip.state.misuses.empty());
+}
+
+TEST_CASE("jitccl's own plain memory is shared, even where ROCm takes it for VMM memory") {
+  FakeHip hip;
+  hip.state.plain_follows_vmm = true;
+  hip.options.transport = Transport::ipc;
+  hip.threads(2, [](Communicator& comm) { CHECK(comm.allocate(kMiB).is_shared()); });
 }
 
 TEST_SUITE_END();
