@@ -3,15 +3,26 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
+#include <list>
+#include <mutex>
 
 #include "runtime/log.hpp"
 
 namespace jitccl {
 namespace {
 
-/// One byte a buffer says whether it was dropped, and those bytes must fit one message.
 constexpr std::size_t kMaxBuffers = 16384;
 constexpr std::size_t kMaxBufferBytes = std::size_t{1} << 46;
+constexpr std::size_t kIdsInMessage = 2048;
+constexpr int kLevelBits = 6;
+
+int level_of(std::size_t bytes) { return std::bit_width(std::max<std::size_t>(bytes, 1) - 1); }
+
+std::uint64_t cell_at(std::uintptr_t address, int level) {
+  return address >> level << kLevelBits | level;
+}
 
 void check_request(std::size_t buffers, std::size_t bytes) {
   if (buffers >= kMaxBuffers) {
@@ -25,6 +36,36 @@ void check_request(std::size_t buffers, std::size_t bytes) {
 }
 
 }  // namespace
+
+/// The ids of the buffers that this rank has dropped, and has not yet told the others of.
+struct BufferTable::Dropped {
+  std::string take_message() {
+    const std::scoped_lock lock(mutex);
+    std::string bytes;
+    for (std::size_t i = 0; i < kIdsInMessage && !ids.empty(); ++i, ids.pop_front()) {
+      bytes += bootstrap::encode(ids.front()).bytes;
+    }
+    return bytes;
+  }
+
+  std::mutex mutex;
+  std::list<std::uint64_t> ids;
+};
+
+/// The copies of a Buffer share this. It may end on any thread, and after the table has.
+struct BufferTable::Lease {
+  ~Lease() {
+    const std::scoped_lock lock(dropped->mutex);
+    dropped->ids.splice(dropped->ids.end(), id);
+  }
+
+  Memory memory;
+  std::shared_ptr<Dropped> dropped;
+  std::list<std::uint64_t> id;  ///< It is a list already, so that the destructor cannot fail.
+};
+
+BufferTable::BufferTable(Sharing sharing)
+    : sharing_(std::move(sharing)), group_(sharing_.group), dropped_(std::make_shared<Dropped>()) {}
 
 Buffer BufferTable::allocate(std::size_t bytes) {
   reclaim();
@@ -51,18 +92,55 @@ Buffer BufferTable::add(const Memory& data, std::size_t bytes) {
 }
 
 Buffer BufferTable::keep(Region region, std::size_t bytes) {
-  const auto lease = std::make_shared<Memory>(region.on[group_.rank()]);
+  const std::uint64_t id = ++last_id_;
+  const auto lease = std::shared_ptr<Lease>(new Lease{region.on[group_.rank()], dropped_, {id}});
   Buffer buffer;
-  buffer.data_ = std::shared_ptr<void>(lease, lease->get());
+  buffer.data_ = std::shared_ptr<void>(lease, lease->memory.get());
   buffer.size_ = bytes;
   buffer.shared_ = region.misalignment.has_value();
-  entries_.push_back({++last_id_, std::move(region), lease});
+  const Entry& entry = entries_[id] = {id, std::move(region), lease};
+  for (const std::uint64_t cell : cells_of(entry)) cells_[cell].push_back(&entry);
+  levels_ |= std::uint64_t{1} << level_of(entry.region.bytes);
   return buffer;
 }
 
+std::vector<std::uint64_t> BufferTable::cells_of(const Entry& entry) const {
+  const Region& region = entry.region;
+  if (!region.misalignment || region.bytes == 0) return {};
+  const auto start = reinterpret_cast<std::uintptr_t>(region.on[group_.rank()].get());
+  const std::uint64_t first = cell_at(start, level_of(region.bytes));
+  const std::uint64_t last = cell_at(start + region.bytes - 1, level_of(region.bytes));
+  return first == last ? std::vector{first} : std::vector{first, last};
+}
+
+std::vector<BufferTable::Entry> BufferTable::take_unused() {
+  std::vector<Entry> unused;
+  const auto count_drop = [&](std::uint64_t id) {
+    Entry& entry = entries_.at(id);
+    if (++entry.dropped_by < group_.world()) return;
+    for (const std::uint64_t cell : cells_of(entry)) {
+      std::erase(cells_[cell], &entry);
+      if (cells_[cell].empty()) cells_.erase(cell);
+    }
+    unused.push_back(std::move(entries_.extract(id).mapped()));
+  };
+  // Only new drops travel, so that one more buffer costs the same however many there are.
+  for (bool more = true; std::exchange(more, false);) {
+    const auto news = [&] { return bootstrap::Message{dropped_->take_message()}; };
+    for (const auto& message : group_.gather("allocate, register or reclaim buffers", news)) {
+      std::uint64_t id = 0;
+      for (std::size_t at = 0; at + sizeof id <= message.bytes.size(); at += sizeof id) {
+        std::memcpy(&id, &message.bytes[at], sizeof id);
+        count_drop(id);
+      }
+      more |= message.bytes.size() == kIdsInMessage * sizeof id;
+    }
+  }
+  return unused;
+}
+
 void BufferTable::reclaim() {
-  std::vector<Entry> unused =
-      take_dropped(group_, "allocate, register or reclaim buffers", entries_);
+  std::vector<Entry> unused = take_unused();
   if (unused.empty()) return;
 
   group_.together("unmap buffers", [&] {
@@ -75,28 +153,42 @@ void BufferTable::reclaim() {
 }
 
 Place BufferTable::find(const void* data, std::size_t bytes) const {
+  if (bytes > kMaxBufferBytes) return {};
   const int rank = group_.rank();
-  for (const Entry& entry : entries_) {
-    const Region& region = entry.region;
-    const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) -
-                               reinterpret_cast<std::uintptr_t>(region.on[rank].get());
-    if (offset < region.bytes && bytes <= region.bytes - offset && region.misalignment &&
-        (*region.misalignment + offset) % kPackBytes == 0 && !entry.in_use.expired()) {
-      return {&region, entry.id, offset};
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  Place oldest;
+  // Buffers of the lower levels are too small.
+  for (std::uint64_t levels = levels_ >> level_of(bytes) << level_of(bytes); levels != 0;
+       levels &= levels - 1) {
+    const auto cell = cells_.find(cell_at(address, std::countr_zero(levels)));
+    if (cell == cells_.end()) continue;
+    for (const Entry* entry : cell->second) {
+      if (oldest && entry->id > oldest.buffer_id) break;
+      const Region& region = entry->region;
+      const std::size_t offset = address - reinterpret_cast<std::uintptr_t>(region.on[rank].get());
+      if (offset < region.bytes && bytes <= region.bytes - offset && region.misalignment &&
+          (*region.misalignment + offset) % kPackBytes == 0 && !entry->in_use.expired()) {
+        oldest = {&region, entry->id, offset};
+      }
     }
   }
-  return {};
+  return oldest;
 }
 
 std::vector<Memory> BufferTable::own_memory() const {
   std::vector<Memory> memory;
   memory.reserve(entries_.size());
-  for (const Entry& entry : entries_) memory.push_back(entry.region.on[group_.rank()]);
+  for (const auto& [id, entry] : entries_) memory.push_back(entry.region.on[group_.rank()]);
   return memory;
 }
 
 void BufferTable::unmap_peers() {
-  for (Entry& entry : entries_) entry.region.unmap_peers(group_.rank());
+  for (auto& [id, entry] : entries_) entry.region.unmap_peers(group_.rank());
+}
+
+void BufferTable::clear() {
+  cells_.clear();
+  entries_.clear();
 }
 
 }  // namespace jitccl

@@ -1,4 +1,5 @@
 #include <numeric>
+#include <random>
 
 #include "tests/runtime/device_test.hpp"
 
@@ -81,6 +82,68 @@ TEST_CASE("a buffer is given back once every rank has dropped it") {
     buffer = {};
     rank.comm.reclaim();
     CHECK(memory.expired());
+  });
+}
+
+TEST_CASE("among ranges that overlap and nest, every rank finds the oldest that is in use") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(2), [](Rank& rank) {
+    constexpr std::size_t kRoom = 1 << 16;
+    const Memory memory = rank.engine.device->allocate(2 * kRoom, Transport::ipc, MemoryUse::data);
+    std::byte* const base = memory.get() + std::ptrdiff_t{1040} * rank.index();
+    std::mt19937 random(1);
+    const auto draw = [&] {
+      const std::size_t start = random() % kRoom / 8 * 8;
+      return std::pair(base + start, std::min(random() % (2U << random() % 14), kRoom - start));
+    };
+    std::vector<Buffer> buffers;
+    for (int round = 0; round < 4; ++round) {
+      for (int i = 0; i < 60; ++i) {
+        const auto [data, bytes] = draw();
+        buffers.push_back(rank.comm.register_buffer(data, bytes));
+      }
+      for (int i = 0; i < 15; ++i) buffers[random() % buffers.size()] = {};
+      int found = 0;
+      for (int i = 0; i < 2000; ++i) {
+        const auto range = draw();
+        const auto oldest = std::ranges::find_if(buffers, [&](const Buffer& buffer) {
+          const auto offset =
+              static_cast<std::size_t>(range.first - static_cast<std::byte*>(buffer.data()));
+          return offset < buffer.size() && offset + range.second <= buffer.size() &&
+                 (range.first - base) % kPackBytes == 0;
+        });
+        const Place place = rank.engine.buffers.find(range.first, range.second);
+        CHECK(place.buffer_id == (oldest == buffers.end() ? 0 : oldest - buffers.begin() + 1));
+        if (!place) continue;
+        CHECK(place.region->on[rank.index()].get() + place.offset == range.first);
+        ++found;
+      }
+      CHECK(found > 100);
+    }
+    rank.barrier();
+  });
+}
+
+TEST_CASE("thousands of buffers are found, and given back in one step") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(2), [](Rank& rank) {
+    constexpr std::size_t kBuffers = 5000;
+    const BufferTable& table = rank.engine.buffers;
+    const Memory memory =
+        rank.engine.device->allocate(kBuffers * 48, Transport::ipc, MemoryUse::data);
+    const std::size_t before = table.own_memory().size();
+    std::vector<Buffer> buffers(kBuffers);
+    for (std::size_t i = 0; i < kBuffers; ++i)
+      buffers[i] = rank.comm.register_buffer(memory.get() + i * 48, 48);
+    CHECK(std::ranges::all_of(buffers, [&](const Buffer& buffer) {
+      return table.find(static_cast<std::byte*>(buffer.data()) + 32, 16).offset == 32;
+    }));
+    if (rank.index() == 0) buffers.clear();
+    rank.comm.reclaim();
+    CHECK(table.own_memory().size() == before + kBuffers);
+    buffers.clear();
+    rank.comm.reclaim();
+    CHECK(table.own_memory().size() == before);
   });
 }
 
