@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Usage: tools/setup.sh [--tests]
 # Installs whatever is missing to build and run jitccl; with --tests, also the linters, MPI,
-# a Python with PyTorch, and the ROCm headers that the tests compare with.
+# a Python with PyTorch, and the vendors' headers that the tests compare with.
 # System packages come through apt, and everything else goes into .toolchain/.
+# If the variable CI is set, whatever cannot be installed is an error.
 
 # shellcheck source=tools/common.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
@@ -22,6 +23,12 @@ if $for_tests; then
   optional+=("clang-format-22 clang-format-22" "clang-tidy-22 clang-tidy-22" "shellcheck shellcheck"
     "libopenmpi-dev mpicxx" "openmpi-bin mpirun" "pkgconf pkg-config")
 fi
+
+# In CI, the tests that need the missing part would fail much later and less clearly.
+go_on_without() {
+  [[ -z ${CI-} ]] || fail "could not install $1, which CI must have"
+  warn "could not install $1; going on without it"
+}
 
 provided() {
   if [[ $1 != '<'* ]]; then
@@ -74,7 +81,7 @@ install_packages() {
   find_missing "${optional[@]}"
   # One at a time, as apt installs none of a list that names a package it does not know.
   for package in "${missing[@]}"; do
-    apt_install "$package" || warn "could not install $package; going on without it"
+    apt_install "$package" || go_on_without "$package"
   done
 }
 
@@ -90,7 +97,8 @@ install_part() {
     rm -rf "$target"
     mv "$stage/part" "$target"
   else
-    warn "could not install $2; going on without it"
+    rm -rf "$stage"
+    go_on_without "$2"
   fi
   rm -rf "$stage"
 }
@@ -154,6 +162,30 @@ needs_hip_headers() {
   $for_tests
 }
 
+# The tests read the headers, and the driver's stub for its symbols.
+fetch_cuda_headers() {
+  local platform=linux-64
+  [[ $(uname -m) != aarch64 ]] || platform=linux-aarch64
+  # Their dependencies are libraries of a gigabyte.
+  conda_create "$stage/env" --no-deps cuda-version=13.0 libcublas-dev nccl \
+    cuda-{cudart-dev,driver-dev,crt-dev,cccl}_"$platform" || return
+  local target=("$stage"/env/targets/*)
+  mkdir -p "$stage/part/lib64/stubs" && cp -RL "${target[0]}/include" "$stage/part" &&
+    cp -L "$stage/env/include/nccl.h" "$stage/part/include" &&
+    cp -L "${target[0]}/lib/stubs/libcuda.so" "$stage/part/lib64/stubs"
+}
+
+# It looks where tests/drivers/CMakeLists.txt does.
+needs_cuda_headers() {
+  local root
+  for root in "${CUDA_HOME-}" "${CUDA_PATH-}" /usr/local/cuda "$toolchain/cuda-headers"; do
+    grep -qs 'CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING *=' "$root/include/cuda.h" || continue
+    [[ ! -e $root/lib64/stubs/libcuda.so || ! -e $root/include/cublasLt.h ||
+      ! -e $root/include/nccl.h ]] || return
+  done
+  $for_tests
+}
+
 # conda's HIP runtime needs conda's libstdc++, and a process can hold only one. The project's
 # programs look in .toolchain/cxx first, so conda's goes there while it is newer than the compiler's.
 link_cxx_runtime() {
@@ -210,6 +242,11 @@ has_disassemblers() {
 # lacks_python FOLDER
 lacks_python() { $for_tests && [[ ! -x $toolchain/$1/bin/python ]]; }
 
+lacks_pytorch() {
+  ! "$toolchain/python/bin/python" -m pip show --quiet torch 2>/dev/null ||
+    ! "$toolchain/python/bin/python" -m pip show --quiet transformers 2>/dev/null
+}
+
 mkdir -p "$toolchain"
 # Two runs at once would share the staging folder.
 exec 9>"$toolchain/.lock"
@@ -220,7 +257,11 @@ has_nvrtc || install_part cuda/lib "NVRTC (compiles for NVIDIA GPUs)" fetch_nvrt
 has_hiprtc || install_part rocm "hipRTC (compiles for gfx942, as clang 22 also does)" fetch_hiprtc
 link_cxx_runtime
 if needs_hip_headers; then install_part hip "ROCm's HIP headers" fetch_hip_headers; fi
+if needs_cuda_headers; then
+  install_part cuda-headers "the headers of CUDA, cuBLAS and NCCL" fetch_cuda_headers
+fi
 has_disassemblers || install_part cuda/bin "nvdisasm and cuobjdump (show SASS)" fetch_disassemblers
 if lacks_python python; then install_part python "Python with pytest and PyTorch" fetch_python; fi
+if $for_tests && lacks_pytorch; then go_on_without "PyTorch and Transformers"; fi
 if lacks_python lint; then install_part lint "ruff and mypy" fetch_python_linters; fi
 say "set-up is done"

@@ -47,7 +47,8 @@ foreach(root $ENV{ROCM_PATH} /opt/rocm "${JITCCL_TOOLCHAIN_DIR}/hip")
   endif()
 endforeach()
 
-foreach(root $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda)
+# Each test takes the last of these that has its header, as a toolkit may lack cuBLAS or NCCL.
+foreach(root "${JITCCL_TOOLCHAIN_DIR}/cuda-headers" /usr/local/cuda $ENV{CUDA_PATH} $ENV{CUDA_HOME})
   file_matches("${root}/include/cuda.h" "CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING *=")
   if(found AND EXISTS "${root}/lib64/stubs/libcuda.so")
     # With the second macro, the header declares each symbol under its own name.
@@ -62,7 +63,6 @@ foreach(root $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda)
       set_source_files_properties(nccl_abi_test.cpp PROPERTIES
         COMPILE_OPTIONS "-isystem;${root}/include" COMPILE_DEFINITIONS HAS_NCCL_HEADER)
     endif()
-    break()
   endif()
 endforeach()
 

@@ -15,7 +15,7 @@ bool have_device() {
       return choice.backend->open({choice.family});
     } catch (const Error& error) {
       if (error.code() != ErrorCode::not_found && error.code() != ErrorCode::unsupported) throw;
-      skip(error.what());
+      (settings.device.starts_with("sim") ? skip : skip_without_gpu)(error.what());
       return nullptr;
     }
   }();

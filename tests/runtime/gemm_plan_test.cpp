@@ -14,11 +14,12 @@ TEST_SUITE_BEGIN("host");
 
 TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable kernel") {
   std::mt19937_64 random(1);
+  const auto gemms = operations().subspan(collectives().size());
   for (int round = 0; round < 3000; ++round) {
-    const Operation& op = *operations()[collectives().size() + random() % 5];
-    Topology topology{jit::kFamilies[random() % 4], 1 + static_cast<int>(random() % 8),
-                      static_cast<Placement>(random() % 2), 1 + static_cast<int>(random() % 304),
-                      random() % 2 == 0};
+    const Operation& op = *gemms[random() % gemms.size()];
+    Topology topology{jit::kFamilies[random() % jit::kFamilies.size()],
+                      1 + static_cast<int>(random() % 8), static_cast<Placement>(random() % 2),
+                      1 + static_cast<int>(random() % 304), random() % 2 == 0};
     if (topology.family == jit::Family::sm80) topology.shared_bytes = 99 * kKiB;
     const Request request{.bytes = random() % (std::size_t{2} << random() % 20),
                           .product = {16 * (1 + random() % 2000), 16,

@@ -25,6 +25,7 @@ Rank join_over_nvshmem(const bootstrap::Membership& job, const std::string& name
 }
 
 bool have_nvshmem() {
+  if (!have_device()) return false;
   try {
     jit::locate_library(search());
   } catch (const Error& error) {
@@ -36,7 +37,7 @@ bool have_nvshmem() {
   ::setenv("NVSHMEM_REMOTE_TRANSPORT", "none", 1);
   ::setenv("NVSHMEM_DISABLE_NCCL", "1", 1);
   // NOLINTEND(concurrency-mt-unsafe)
-  return have_device();
+  return true;
 }
 
 }  // namespace

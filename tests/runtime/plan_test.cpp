@@ -18,9 +18,9 @@ TEST_CASE("every call gets a plan that fits the rank's share, from a reachable a
   std::mt19937_64 random(1);
   for (const Operation* op : collectives()) {
     for (int round = 0; round < 4000; ++round) {
-      const Topology topology{jit::kFamilies[random() % 4], 1 + static_cast<int>(random() % 8),
-                              static_cast<Placement>(random() % 2),
-                              1 + static_cast<int>(random() % 512)};
+      const Topology topology{
+          jit::kFamilies[random() % jit::kFamilies.size()], 1 + static_cast<int>(random() % 8),
+          static_cast<Placement>(random() % 2), 1 + static_cast<int>(random() % 512)};
       const Request request{random() % (std::size_t{2} << random() % 36),
                             static_cast<Reach>(random() % 3)};
       const Plan chosen = plan(*op, topology, request);

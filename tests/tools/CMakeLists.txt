@@ -1,6 +1,6 @@
 jitccl_test_program(test_tools
   SOURCES program.cpp cli_test.cpp cli_compile_test.cpp environment_test.cpp warm_list_test.cpp
-          tune_test.cpp
+          runner_test.cpp tune_test.cpp
   LIBRARIES jitccl_runtime jitccl_json)
 target_compile_definitions(test_tools PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>"
   JITCCL_RING="${PROJECT_SOURCE_DIR}/tools/examples/ring.cuh")
