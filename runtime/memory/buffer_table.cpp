@@ -18,7 +18,9 @@ constexpr std::size_t kMaxBufferBytes = std::size_t{1} << 46;
 constexpr std::size_t kIdsInMessage = 2048;
 constexpr int kLevelBits = 6;
 
-int level_of(std::size_t bytes) { return std::bit_width(std::max<std::size_t>(bytes, 1) - 1); }
+int level_of(std::size_t bytes) {
+  return static_cast<int>(std::bit_width(std::max<std::size_t>(bytes, 1) - 1));
+}
 
 std::uint64_t cell_at(std::uintptr_t address, int level) {
   return address >> level << kLevelBits | level;
@@ -54,6 +56,9 @@ struct BufferTable::Dropped {
 
 /// The copies of a Buffer share this. It may end on any thread, and after the table has.
 struct BufferTable::Lease {
+  Lease(Memory leased, std::shared_ptr<Dropped> list, std::uint64_t number)
+      : memory(std::move(leased)), dropped(std::move(list)), id{number} {}
+  Lease(const Lease&) = delete;
   ~Lease() {
     const std::scoped_lock lock(dropped->mutex);
     dropped->ids.splice(dropped->ids.end(), id);
@@ -93,7 +98,7 @@ Buffer BufferTable::add(const Memory& data, std::size_t bytes) {
 
 Buffer BufferTable::keep(Region region, std::size_t bytes) {
   const std::uint64_t id = ++last_id_;
-  const auto lease = std::shared_ptr<Lease>(new Lease{region.on[group_.rank()], dropped_, {id}});
+  const auto lease = std::make_shared<Lease>(region.on[group_.rank()], dropped_, id);
   Buffer buffer;
   buffer.data_ = std::shared_ptr<void>(lease, lease->memory.get());
   buffer.size_ = bytes;

@@ -14,9 +14,8 @@
 #include "runtime/bootstrap/launcher.hpp"
 #include "runtime/bootstrap/mesh.hpp"
 
+namespace jitccl::bootstrap {
 namespace {
-
-using namespace jitccl::bootstrap;
 
 std::optional<std::string> variable(const char* name) {
   const char* value = std::getenv(name);
@@ -30,7 +29,7 @@ std::string join(Mesh::Timeout timeout, const std::string& name) {
     std::string names;
     for (const Message& message : mesh.exchange("names", name, timeout)) names += message.bytes;
     return names;
-  } catch (const jitccl::Error& error) {
+  } catch (const Error& error) {
     return error.what();
   }
 }
@@ -51,8 +50,10 @@ std::string obey(const std::string& order) {
 }
 
 }  // namespace
+}  // namespace jitccl::bootstrap
 
 int main() {
   std::cout << ::getpid() << '\n' << std::flush;
-  for (std::string order; std::cin >> order;) std::cout << obey(order) << '\n' << std::flush;
+  for (std::string order; std::cin >> order;)
+    std::cout << jitccl::bootstrap::obey(order) << '\n' << std::flush;
 }
