@@ -223,6 +223,11 @@ fetch_python() {
   local packages=(numpy pytest 'nanobind>=2.9,<4')
   if conda_create "$stage/part" python=3.12 pip pytorch-cpu 'libblas=*=*openblas'; then
     packages+=('transformers==5.*')
+    # Inductor seeks PyTorch's headers under the prefix that conda wrote down, which is about to move.
+    local record
+    for record in "$stage"/part/lib/python3.12/_sysconfigdata*.py; do
+      printf '%s\n' "" "import sys" "build_time_vars['prefix'] = sys.base_prefix" >>"$record" || return
+    done
   else
     rm -rf "$stage/part"
     create_venv "$stage/part" || return

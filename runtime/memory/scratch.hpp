@@ -15,6 +15,8 @@ class Scratch {
  public:
   [[nodiscard]] std::size_t size() const { return current_.size(); }
   [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(current_.data()); }
+  /// A copy keeps the present memory alive, even past the communicator's end.
+  [[nodiscard]] const Buffer& buffer() const { return current_; }
 
   /// Collective, if it has to grow.
   void reserve(BufferTable& buffers, std::size_t bytes) {

@@ -4,7 +4,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")  # The project's warnings are not nanobind's.
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(jitccl_python NB_SUPPRESS_WARNINGS NOMINSIZE module.cpp operations.cpp tensor.cpp)
+nanobind_add_module(jitccl_python NB_SUPPRESS_WARNINGS NOMINSIZE
+                    module.cpp operations.cpp ordinary.cpp tensor.cpp)
 target_compile_options(jitccl_python PRIVATE ${JITCCL_WARNINGS})
 target_compile_definitions(jitccl_python PRIVATE JITCCL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(jitccl_python PRIVATE jitccl_runtime jitccl_fmt)

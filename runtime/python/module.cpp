@@ -14,6 +14,7 @@
 #include "runtime/engine.hpp"
 #include "runtime/ops/names.hpp"
 #include "runtime/python/operations.hpp"
+#include "runtime/python/ordinary.hpp"
 #include "runtime/python/tensor.hpp"
 
 namespace jitccl::python {
@@ -78,12 +79,39 @@ Core from_all_gather(int rank, int world, const nb::callable& all_gather, const 
 
 /// The result holds the buffer.
 Bytes held_bytes(const Core& core, const std::function<Buffer(Communicator&)>& make) {
-  auto* const held = new Buffer();
-  const nb::capsule owner(held, [](void* it) noexcept { delete static_cast<Buffer*>(it); });
   return core.use([&](Communicator& comm) {
-    *held = make(comm);
+    const Buffer buffer = make(comm);
     const nb::gil_scoped_acquire again;
-    return bytes_at(comm, held->data(), held->size(), owner);
+    return bytes_at(comm, buffer, buffer.data(), buffer.size());
+  });
+}
+
+/// Takes a step on the host as a rank that has failed in it. So the peers' calls raise too, and all
+/// ranks stay in step.
+void refuse_step(const Core& core, Text step, const std::string& problem) {
+  ++counted_calls;
+  core.use([&](Communicator& comm) {
+    Engine& engine = EngineAccess::of(comm);
+    const auto call = engine.begin();
+    // The peers start these two by reclaiming.
+    if (step == "allocate" || step == "register_buffer") engine.buffers.reclaim();
+    engine.group.together(step, [&] { throw Error(ErrorCode::invalid_argument, problem); });
+  });
+}
+
+void prepare(const Core& core, Text op, Text dtype, Text reduce,
+             optional<std::tuple<std::size_t, std::size_t, std::size_t>> shape) {
+  core.use([&](Communicator& comm) {
+    const Op id = parse_operation(op).id;
+    const DType type = parse_dtype(dtype);
+    const ReduceOptions options{.reduce = parse_reduce(reduce)};
+    Engine& engine = EngineAccess::of(comm);
+    const auto call = engine.begin();
+    ++counted_calls;
+    // Which steps follow depends on the arguments, so a rank that has refused them joins this one.
+    engine.group.together("prepare", [] {});
+    shape ? comm.prepare(id, std::make_from_tuple<GemmShape>(*shape), type)
+          : comm.prepare(id, type, options);
   });
 }
 
@@ -109,6 +137,7 @@ void define_core(nb::class_<Core>& core) {
     return std::tuple(compiles, hits, damaged, failed);
   });
   core.def("allocate", [](const Core& self, std::size_t bytes) {
+    ++counted_calls;
     return held_bytes(self, [&](Communicator& comm) { return comm.allocate(bytes); });
   });
   core.def("register", [](const Core& self, const Input& array) {
@@ -117,26 +146,22 @@ void define_core(nb::class_<Core>& core) {
       Engine& engine = EngineAccess::of(comm);
       const auto call = engine.begin();
       const Memory lent(std::make_shared<Input>(array), tensor.data<std::byte>());
+      ++counted_calls;
       return engine.buffers.add(lent, tensor.count() * size_of(tensor.dtype()));
     });
   });
-  core.def("reclaim", [](const Core& self) { self.use(std::mem_fn(&Communicator::reclaim)); });
-  core.def(
-      "prepare",
-      [](const Core& self, Text op, Text dtype, Text reduce,
-         optional<std::tuple<std::size_t, std::size_t, std::size_t>> shape) {
-        self.use([&](Communicator& comm) {
-          const Op id = parse_operation(op).id;
-          shape ? comm.prepare(id, std::make_from_tuple<GemmShape>(*shape), parse_dtype(dtype))
-                : comm.prepare(id, parse_dtype(dtype), {.reduce = parse_reduce(reduce)});
-        });
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  core.def("reclaim", [](const Core& self) {
+    ++counted_calls;
+    self.use(std::mem_fn(&Communicator::reclaim));
+  });
+  core.def("prepare", prepare, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  core.def("refuse_step", refuse_step);
   core.def("synchronize", [](const Core& self, std::uintptr_t stream) {
     self.use([&](Communicator& comm) { comm.synchronize(reinterpret_cast<Stream>(stream)); });
   });
   core.def("check", [](const Core& self) { self.use(std::mem_fn(&Communicator::check)); });
   core.def("write_trace", [](const Core& self, const std::filesystem::path& path) {
+    ++counted_calls;
     return self.use([&](Communicator& comm) { return comm.write_trace(path); }).text;
   });
 }
@@ -146,6 +171,8 @@ void define_module(nb::module_& module) {
   nb::register_exception_translator(translate);
   module.attr("version") = JITCCL_VERSION;
   module.def("unique_group", Communicator::unique_group);
+  module.def("counted_calls", [] { return counted_calls; });
+  module.def("are_ordinary", are_ordinary, nb::arg().none(), nb::arg(), nb::arg());
   module.def("reduction", [](const Word& word) { return name(parse_reduce(word.text)); });
   module.def("activation", [](const Word& word) { return name(parse_activation(word.text)); });
   module.def("add_library_folders", add_library_folders);

@@ -29,11 +29,6 @@ struct Ends {
   int source = kNoRank;
 };
 
-[[noreturn]] void refuse_call(Communicator& comm, Op op, Ends ends, const std::string& problem) {
-  count_refused_call(comm, op, ends.to, ends.source);
-  refuse(operation(op), problem);
-}
-
 /// Runs `check(comm)`, which returns what then enqueues the call on a stream.
 template <class Check>
 void call(const Core& core, Op op, Handle handle, Check check, Ends ends = {}) {
@@ -42,9 +37,13 @@ void call(const Core& core, Op op, Handle handle, Check check, Ends ends = {}) {
       try {
         return check(comm);
       } catch (const Error& error) {
-        refuse_call(comm, op, ends, error.what());
+        refuse(operation(op), error.what());
       }
     }();
+    // The library counts neither link of a call if one of them leads to no rank.
+    if (op == Op::send_recv)
+      check_peers(operation(op), ends.to, ends.source, comm.rank(), comm.world_size());
+    ++counted_calls;
     auto* const stream = reinterpret_cast<Stream>(handle);
     enqueue(stream);
     // Whoever has a CPU tensor reads it at once.
@@ -54,7 +53,7 @@ void call(const Core& core, Op op, Handle handle, Check check, Ends ends = {}) {
 
 /// An input, and an output whose dimension `dim` is `times` / `over` as long.
 struct Pair {
-  Pair(const Communicator& comm, const Input& from, const Input& to, int dim = 0, int times = 1,
+  Pair(const Communicator& comm, const Input& from, const Output& to, int dim = 0, int times = 1,
        int over = 1)
       : input(comm, "input", from), out(comm, "out", to), dtype(input.dtype()) {
     static_cast<void>(out.expect(dtype).dtype());
@@ -78,7 +77,7 @@ struct Pair {
   DType dtype;
 };
 
-void all_reduce(const Core& core, Handle handle, const Input& input, const Input& out,
+void all_reduce(const Core& core, Handle handle, const Input& input, const Output& out,
                 const Word& op) {
   call(core, Op::all_reduce, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out),
@@ -89,7 +88,7 @@ void all_reduce(const Core& core, Handle handle, const Input& input, const Input
   });
 }
 
-void all_gather(const Core& core, Handle handle, const Input& input, const Input& out, int dim) {
+void all_gather(const Core& core, Handle handle, const Input& input, const Output& out, int dim) {
   call(core, Op::all_gather, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out, dim, comm.world_size())](Stream stream) {
       comm.all_gather(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
@@ -98,7 +97,7 @@ void all_gather(const Core& core, Handle handle, const Input& input, const Input
   });
 }
 
-void reduce_scatter(const Core& core, Handle handle, const Input& input, const Input& out,
+void reduce_scatter(const Core& core, Handle handle, const Input& input, const Output& out,
                     const Word& op, int dim) {
   call(core, Op::reduce_scatter, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out, dim, 1, comm.world_size()),
@@ -109,7 +108,7 @@ void reduce_scatter(const Core& core, Handle handle, const Input& input, const I
   });
 }
 
-void all_to_all(const Core& core, Handle handle, const Input& input, const Input& out, int dim) {
+void all_to_all(const Core& core, Handle handle, const Input& input, const Output& out, int dim) {
   call(core, Op::all_to_all, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out)](Stream stream) {
       comm.all_to_all(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
@@ -118,7 +117,7 @@ void all_to_all(const Core& core, Handle handle, const Input& input, const Input
   });
 }
 
-void broadcast(const Core& core, Handle handle, const Input& input, const Input& out, int root) {
+void broadcast(const Core& core, Handle handle, const Input& input, const Output& out, int root) {
   call(core, Op::broadcast, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out)](Stream stream) {
       comm.broadcast(it.input.data(), it.out.data(), it.input.count(), it.dtype, root, stream);
@@ -127,7 +126,7 @@ void broadcast(const Core& core, Handle handle, const Input& input, const Input&
 }
 
 /// A side that the rank does not have is None.
-void send_recv(const Core& core, Handle handle, const Input& input, int to, const Input& out,
+void send_recv(const Core& core, Handle handle, const Input& input, int to, const Output& out,
                int source) {
   const auto check = [&](Communicator& comm) {
     const Tensor sent(comm, "input", input);
@@ -151,20 +150,34 @@ void barrier(const Core& core, Handle handle) {
        [](Communicator& comm) { return [&](Stream stream) { comm.barrier(stream); }; });
 }
 
-void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, const Input& out,
-                        const Input& weight, const Input& residual, const Input& residual_out,
-                        float eps, bool one_plus_weight, const Input& fp8_out,
-                        const Input& static_scale, const Input& token_scales) {
+/// Refuses `factors` unless it has one for each row of `times` matrices, joined along dimension 0.
+/// The count is not enough, as a scale for each block or each column may have the same.
+void expect_one_per_row(const Tensor& factors, const Tensor& matrix, std::size_t times = 1) {
+  const std::array<std::size_t, 2> flat{matrix.rows() * times, 1};
+  const std::size_t dims = matrix.extents().size();
+  std::array<std::size_t, Shape::kMaxDims> nested{};
+  std::ranges::copy(matrix.extents(), nested.begin());
+  nested.at(dims - 1) = 1;
+  nested[0] *= times;
+  factors.expect_any(std::array<Tensor::Extents, 4>{
+      std::span(flat).first(1), flat, std::span(nested).first(std::max<std::size_t>(dims - 1, 1)),
+      std::span(nested).first(dims)});
+}
+
+void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, const Output& out,
+                        const Input& weight, const Input& residual, const Output& residual_out,
+                        float eps, bool one_plus_weight, const Output& fp8_out,
+                        const Input& static_scale, const Output& token_scales) {
   call(core, Op::all_reduce_rmsnorm, handle, [&](Communicator& comm) {
     const Tensor sum(comm, "input", input);
-    const auto like_input = [&](Text role, const Input& array, DType dtype) {
-      return Tensor(comm, role, array).expect(dtype).expect_native().expect(sum.extents()).data();
-    };
-    const auto scales = [&](Text role, const Input& array, std::size_t count) {
+    const auto like_input = [&](Text role, const auto& array, DType dtype) {
       const Tensor tensor(comm, role, array);
-      if (tensor && tensor.count() != count) tensor.expect(std::array{count});
-      return tensor.expect(DType::f32).data<float>();
+      return tensor.expect(dtype).expect_native().expect(sum.extents()).optional_data();
     };
+    const Tensor of_all(comm, "static_scale", static_scale);
+    const Tensor of_rows(comm, "token_scales", token_scales);
+    if (of_all.count() != 1) of_all.expect(std::array<std::size_t, 1>{1});
+    if (of_rows.count() != 1 || sum.rows() != 1) expect_one_per_row(of_rows, sum);
     const RmsNorm norm{
         Tensor(comm, "weight", weight).expect(sum.dtype()).expect(1, sum.columns()).data(),
         like_input("residual", residual, sum.dtype()),
@@ -172,8 +185,8 @@ void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, con
         eps,
         one_plus_weight,
         like_input("fp8_out", fp8_out, DType::f8_e4m3),
-        scales("static_scale", static_scale, 1),
-        scales("token_scales", token_scales, sum.rows())};
+        of_all.expect(DType::f32).optional_data<float>(),
+        of_rows.expect(DType::f32).optional_data<float>()};
     return [&, sum, norm, result = like_input("out", out, sum.dtype())](Stream stream) {
       comm.all_reduce_rmsnorm(sum.data(), result, sum.rows(), sum.columns(), sum.dtype(), stream,
                               norm);
@@ -181,16 +194,18 @@ void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, con
   });
 }
 
-Scale scale_of(const Tensor& factors, std::size_t count) {
-  if (factors && factors.count() != 1 && factors.count() != count)
-    factors.expect(std::array{count});
-  return {factors.expect(DType::f32).data<float>(), factors && factors.count() != 1};
+/// One factor for all, in any shape, or several whose shape `expect_shape` checks.
+template <class Expect>
+Scale scale_of(const Tensor& factors, Expect expect_shape) {
+  const bool has_several = factors && factors.count() != 1;
+  if (has_several) expect_shape(factors);
+  return {factors.expect(DType::f32).optional_data<float>(), has_several};
 }
 
 template <Op Which>
-void multiply(const Core& core, Handle handle, const Input& input, const Input& out,
+void multiply(const Core& core, Handle handle, const Input& input, const Output& out,
               const Input& weight, const Input& bias, const Word& activation, const Word& layout,
-              const Input& input_scale, const Input& weight_scale, const Input& gathered) {
+              const Input& input_scale, const Input& weight_scale, const Output& gathered) {
   call(core, Which, handle, [&](Communicator& comm) {
     const std::size_t world = comm.world_size();
     const Tensor x(comm, "input", input);
@@ -199,8 +214,8 @@ void multiply(const Core& core, Handle handle, const Input& input, const Input& 
     GemmOptions options{.layout = parse_layout(layout.text),
                         .activation = parse_activation(activation.text)};
     const bool is_nk = options.layout == WeightLayout::nk;
-    const GemmShape shape{x.rows() * (Which == Op::all_gather_gemm ? world : 1),
-                          is_nk ? w.rows() : w.columns(), x.columns()};
+    const std::size_t inputs = Which == Op::all_gather_gemm ? world : 1;
+    const GemmShape shape{x.rows() * inputs, is_nk ? w.rows() : w.columns(), x.columns()};
     w.expect(x.expect_native().dtype())
         .expect_native()
         .expect(is_nk ? std::array{shape.n, shape.k} : std::array{shape.k, shape.n});
@@ -209,14 +224,21 @@ void multiply(const Core& core, Handle handle, const Input& input, const Input& 
     if (Which != Op::gemm_reduce_scatter || shape.m % world == 0) {
       y.expect(shape.m / (Which == Op::gemm_reduce_scatter ? world : 1), shape.n);
     }
-    options.bias = Tensor(comm, "bias", bias).expect(y.dtype()).expect(1, shape.n).data();
-    options.input_scale = scale_of(Tensor(comm, "input_scale", input_scale), shape.m);
-    options.weight_scale = scale_of(Tensor(comm, "weight_scale", weight_scale), shape.n);
+    options.bias = Tensor(comm, "bias", bias).expect(y.dtype()).expect(1, shape.n).optional_data();
+    options.input_scale = scale_of(Tensor(comm, "input_scale", input_scale),
+                                   [&](const Tensor& it) { expect_one_per_row(it, x, inputs); });
+    options.weight_scale =
+        scale_of(Tensor(comm, "weight_scale", weight_scale), [&](const Tensor& it) {
+          // A column lies along the weight's rows, and a row along the product's columns.
+          const std::array<std::size_t, 2> column{shape.n, 1};
+          const std::array<std::size_t, 2> row{1, shape.n};
+          it.expect_any(std::array<Tensor::Extents, 3>{std::span(column).first(1), column, row});
+        });
     options.gathered = Tensor(comm, "gathered", gathered)
                            .expect(x.dtype())
                            .expect_native()
                            .expect(shape.m, shape.k)
-                           .data();
+                           .optional_data();
     return [&, x, w, y, shape, options](Stream stream) {
       (comm.*gemm::method_of(Which))(x.data(), w.data(), y.data(), shape, x.dtype(), stream,
                                      options);
@@ -234,16 +256,15 @@ ChunkWork calling(Communicator& comm, const nb::callable& callback, std::size_t 
     const nb::gil_scoped_acquire held;
     nb::object product = nb::none();
     if (chunk.output != nullptr) {
-      product =
-          nb::cast(bytes_at(comm, chunk.output, chunk.rows * chunk.columns * element_bytes, {}),
-                   nb::rv_policy::reference);
+      product = nb::cast(bytes_at(comm, EngineAccess::of(comm).scratch.buffer(), chunk.output,
+                                  chunk.rows * chunk.columns * element_bytes));
     }
     callback(chunk.multiprocessors, chunk.first_row, chunk.rows, chunk.first_column, chunk.columns,
              product);
   };
 }
 
-void overlap_all_gather(const Core& core, Handle handle, const Input& input, const Input& out,
+void overlap_all_gather(const Core& core, Handle handle, const Input& input, const Output& out,
                         const nb::callable& work, int multiprocessors) {
   call(core, Op::all_gather, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out, 0, comm.world_size())](Stream stream) {
@@ -253,7 +274,7 @@ void overlap_all_gather(const Core& core, Handle handle, const Input& input, con
   });
 }
 
-void overlap_reduce_scatter(const Core& core, Handle handle, const Input& input, const Input& out,
+void overlap_reduce_scatter(const Core& core, Handle handle, const Input& input, const Output& out,
                             const nb::callable& work, int multiprocessors) {
   call(core, Op::reduce_scatter, handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out, 0, 1, comm.world_size())](Stream stream) {
@@ -265,7 +286,7 @@ void overlap_reduce_scatter(const Core& core, Handle handle, const Input& input,
 }
 
 void overlap_all_gather_gemm(const Core& core, Handle handle, const Input& input,
-                             const Input& gathered, const nb::callable& gemm) {
+                             const Output& gathered, const nb::callable& gemm) {
   call(core, Op::all_gather_gemm, handle, [&](Communicator& comm) {
     const Tensor x(comm, "input", input);
     const Tensor all(comm, "gathered", gathered);
@@ -278,7 +299,7 @@ void overlap_all_gather_gemm(const Core& core, Handle handle, const Input& input
   });
 }
 
-void overlap_gemm_reduce_scatter(const Core& core, Handle handle, const Input& out,
+void overlap_gemm_reduce_scatter(const Core& core, Handle handle, const Output& out,
                                  const nb::callable& gemm, Text schedule, int chunks,
                                  int multiprocessors) {
   call(core, Op::gemm_reduce_scatter, handle, [&](Communicator& comm) {
@@ -313,10 +334,10 @@ void Core::refuse_closed() {
 }
 
 void define_operations(nb::class_<Core>& core) {
-  core.def("refuse", [](const Core& self, Text op, const std::string& problem, int to, int source) {
-    self.use([&](Communicator& comm) {
-      refuse_call(comm, parse_operation(op).id, {to, source}, problem);
-    });
+  core.def("count_refused_call", [](const Core& self, Text op, int to, int source) {
+    ++counted_calls;
+    self.use(
+        [&](Communicator& comm) { count_refused_call(comm, parse_operation(op).id, to, source); });
   });
   define(core, "all_reduce", all_reduce);
   define(core, "all_gather", all_gather);

@@ -94,11 +94,19 @@ const Exchange* exchange_of(nb::handle type) {
 void Input::take(nb::handle object) {
   if (object.is_none()) return;
   if (const Exchange* exchange = exchange_of(object.type())) {
-    if (exchange->borrow(object.ptr(), &view.emplace()) != 0) throw nb::python_error();
+    if (exchange->borrow(object.ptr(), &view.emplace()) != 0) {
+      const nb::python_error error;
+      const std::string reason = nb::str(error.value()).c_str();
+      problem = fmt::format("cannot be read: {}", reason.substr(0, reason.find('\n')));
+    }
     return;
   }
-  if (!nb::try_cast(object, owner)) {
-    stranger = nb::inst_name(object).c_str();
+  if (nb::ndarray<> writable; nb::try_cast(object, writable, false)) {
+    owner = nb::ndarray<nb::ro>(writable);
+  } else if (nb::try_cast(object, owner, false)) {
+    is_read_only = true;
+  } else {
+    problem = fmt::format("must be a tensor, not {}", nb::inst_name(object).c_str());
     return;
   }
   view = View{const_cast<void*>(owner.data()),
@@ -116,7 +124,9 @@ int device_type(const Communicator& comm) {
                                                    : nb::device::cuda::value;
 }
 
-Bytes bytes_at(const Communicator& comm, void* data, std::size_t bytes, nb::handle owner) {
+Bytes bytes_at(const Communicator& comm, const Buffer& buffer, void* data, std::size_t bytes) {
+  const nb::capsule owner(new Buffer(buffer),
+                          [](void* it) noexcept { delete static_cast<Buffer*>(it); });
   const int type = device_type(comm);
   const int index =
       type == nb::device::cpu::value ? 0 : EngineAccess::of(comm).device->info().index;
@@ -124,7 +134,7 @@ Bytes bytes_at(const Communicator& comm, void* data, std::size_t bytes, nb::hand
 }
 
 Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& array) : role_(role) {
-  if (!array.stranger.empty()) refuse(fmt::format("must be a tensor, not {}", array.stranger));
+  if (!array.problem.empty()) refuse(array.problem);
   if (!array.view) return;
   const View& view = *array.view;
   const DeviceInfo& device = EngineAccess::of(comm).device->info();
@@ -156,9 +166,18 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& arr
                        listed(std::span<const std::int64_t>(view.strides, dims_)),
                        listed(extents())));
   }
-  data_ = static_cast<std::byte*>(view.data) + view.byte_offset;
+  if (view.data != nullptr) {
+    data_ = static_cast<std::byte*>(view.data) + view.byte_offset;
+  } else if (count() != 0) {
+    refuse("has a shape but no memory");
+  }
   dtype_ = known->dtype;
   is_foreign_fp8_ = known->code == (device.target.family == jit::Family::gfx942 ? e4m3 : e4m3_fnuz);
+}
+
+Tensor::Tensor(const Communicator& comm, std::string_view role, const Output& array)
+    : Tensor(comm, role, static_cast<const Input&>(array)) {
+  if (array.is_read_only) refuse("is read-only");
 }
 
 DType Tensor::dtype() const {
@@ -185,9 +204,18 @@ const Tensor& Tensor::expect(DType dtype) const {
   refuse(fmt::format("has dtype {}, and needs {}", name(*dtype_), name(dtype)));
 }
 
-const Tensor& Tensor::expect(Extents extents) const {
-  if (!dtype_ || std::ranges::equal(this->extents(), extents)) return *this;
-  refuse(fmt::format("has shape {}, and needs {}", listed(this->extents()), listed(extents)));
+const Tensor& Tensor::expect(Extents extents) const { return expect_any({&extents, 1}); }
+
+const Tensor& Tensor::expect_any(std::span<const Extents> shapes) const {
+  const auto is_own = [&](Extents shape) { return std::ranges::equal(extents(), shape); };
+  if (!dtype_ || std::ranges::any_of(shapes, is_own)) return *this;
+  std::string choices;
+  for (const Extents shape : shapes) {
+    const std::string choice = listed(shape);
+    if (choices.find(choice) == std::string::npos)
+      choices += fmt::format("{}{}", choices.empty() ? "" : " or ", choice);
+  }
+  refuse(fmt::format("has shape {}, and needs {}", listed(extents()), choices));
 }
 
 const Tensor& Tensor::expect(std::size_t rows, std::size_t columns) const {

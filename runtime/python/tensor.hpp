@@ -18,8 +18,12 @@ struct Input {
 
   std::optional<nanobind::dlpack::dltensor> view;
   nanobind::ndarray<nanobind::ro> owner;  ///< Unless the view is borrowed.
-  std::string stranger;                   ///< The type of what is neither None nor a tensor.
+  std::string problem;                    ///< Why what is not None has no view.
+  bool is_read_only = false;
 };
+
+/// The same for a tensor that the call writes into.
+struct Output : Input {};
 
 /// What Python passes for a name such as "sum". Other objects become their text, for a parser to
 /// refuse.
@@ -33,21 +37,31 @@ struct Word {
 int device_type(const Communicator& comm);
 
 using Bytes = nanobind::ndarray<nanobind::array_api, std::uint8_t>;
-/// Memory of the communicator's device, for Python to take through DLPack. This needs the GIL.
-Bytes bytes_at(const Communicator& comm, void* data, std::size_t bytes, nanobind::handle owner);
+/// A part of `buffer`, for Python to take through DLPack. The result keeps the whole buffer alive.
+/// This needs the GIL.
+Bytes bytes_at(const Communicator& comm, const Buffer& buffer, void* data, std::size_t bytes);
 
 class Tensor {
  public:
   using Extents = std::span<const std::size_t>;
 
-  /// Throws unless the tensor is dense, on the communicator's device, and of a dtype that it knows.
+  /// Throws unless the tensor is dense, has memory on the communicator's device, and is of a dtype
+  /// that it knows.
   Tensor(const Communicator& comm, std::string_view role, const Input& array);
+  /// This one must also be writable.
+  Tensor(const Communicator& comm, std::string_view role, const Output& array);
 
   explicit operator bool() const { return dtype_.has_value(); }
-  /// Null for None.
+  /// Null for None, and perhaps for a tensor with no elements.
   template <class T = void>
   [[nodiscard]] T* data() const {
     return static_cast<T*>(data_);
+  }
+  /// For an argument whose null pointer means "not given". This is null for None alone.
+  template <class T = void>
+  [[nodiscard]] T* optional_data() const {
+    alignas(std::max_align_t) static std::byte no_elements;
+    return static_cast<T*>(dtype_ && data_ == nullptr ? &no_elements : data_);
   }
   /// Throws for None.
   [[nodiscard]] DType dtype() const;
@@ -59,12 +73,14 @@ class Tensor {
   [[nodiscard]] std::size_t columns() const;
   [[nodiscard]] std::size_t rows() const;
 
-  // None passes these four.
+  // None passes all of these.
   const Tensor& expect(DType dtype) const;      // NOLINT(modernize-use-nodiscard)
   const Tensor& expect(Extents extents) const;  // NOLINT(modernize-use-nodiscard)
   /// Any shape with these rows and columns.
   const Tensor& expect(std::size_t rows,
                        std::size_t columns) const;  // NOLINT(modernize-use-nodiscard)
+  /// One of these shapes.
+  const Tensor& expect_any(std::span<const Extents> shapes) const;  // NOLINT(*-use-nodiscard)
   /// For a tensor whose values are computed with: its fp8 must be the GPU's kind.
   const Tensor& expect_native() const;  // NOLINT(modernize-use-nodiscard)
   [[noreturn]] void refuse(std::string_view problem) const;
@@ -82,7 +98,7 @@ class Tensor {
 
 template <class Taken>
 struct nanobind::detail::type_caster<
-    Taken, std::enable_if_t<std::is_same_v<Taken, jitccl::python::Input> ||
+    Taken, std::enable_if_t<std::is_base_of_v<jitccl::python::Input, Taken> ||
                                 std::is_same_v<Taken, jitccl::python::Word>,
                             int>> {
   NB_TYPE_CASTER(Taken, const_name("object"))  // NOLINT

@@ -1,6 +1,28 @@
+import os
+
 import pytest
 
-from ranks import Processes
+from ranks import DEVICE_REASONS, Processes
+
+
+def fail_if_skipped(report):
+    """In CI a skip would hide a broken set-up, so only the kind of device may cause one."""
+    if report.skipped and os.environ.get("CI"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in DEVICE_REASONS:
+            report.outcome = "failed"
+            report.longrepr = f"skipped in CI: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
 
 
 @pytest.fixture(scope="session")

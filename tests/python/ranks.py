@@ -16,8 +16,13 @@ IS_SIMULATED = os.environ["JITCCL_DEVICE"].startswith("sim")
 WORLD = 2
 OPTIONS = {"workspace_bytes": 4 << 20, "timeout": 30}
 
-needs_gpu = pytest.mark.skipif(IS_SIMULATED, reason="needs a GPU")
-needs_simulator = pytest.mark.skipif(not IS_SIMULATED, reason="NumPy arrays need the simulator")
+NEEDS_GPU = "needs a GPU"
+NEEDS_SIMULATOR = "NumPy arrays need the simulator"  # The run on the simulator has these tests.
+SEES_NO_GPU = "PyTorch sees no GPU"
+DEVICE_REASONS = (NEEDS_GPU, NEEDS_SIMULATOR, SEES_NO_GPU)
+
+needs_gpu = pytest.mark.skipif(IS_SIMULATED, reason=NEEDS_GPU)
+needs_simulator = pytest.mark.skipif(not IS_SIMULATED, reason=NEEDS_SIMULATOR)
 
 
 def on_threads(world, body, **options):

@@ -24,6 +24,16 @@ def read_only(x):
     return np.broadcast_to(x, x.shape)
 
 
+class Foreign:
+    """An array of another library, which only DLPack describes."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
 def test_every_collective_gives_what_numpy_does():
     def body(comm):
         rank, x, every = comm.rank, data(comm.rank), [data(peer) for peer in range(3)]
@@ -37,6 +47,7 @@ def test_every_collective_gives_what_numpy_does():
         equal(comm.send_recv(x, to=(rank + 1) % 3, source=(rank - 1) % 3), every[rank - 1])
         equal(comm.all_gather(np.array(rank, np.int64)), [0, 1, 2])
         assert comm.all_reduce(np.zeros((0, 3), np.float32)).shape == (0, 3)
+        equal(comm.all_reduce(read_only(x), Foreign(np.empty_like(x))).array, sum(every))
         comm.barrier()
         if rank == 0:
             comm.send(x, 2)
@@ -57,6 +68,25 @@ def test_a_registered_array_outlives_its_communicator_and_its_first_reference():
     rows = on_threads(2, body)
     gc.collect()
     assert [row.tolist() for row in rows] == [[3] * 4] * 2
+
+
+@pytest.mark.parametrize("schedule", ["ring", "pipeline"])
+def test_a_chunk_outlives_its_scratch_memory_and_its_communicator(schedule):
+    def body(comm):
+        kept = []
+
+        def multiply(chunk):
+            chunk.tensor[...] = 7
+            kept.append(chunk.tensor)
+
+        # The second call needs more scratch memory than the first has left.
+        for rows in (4, 4096):
+            comm.overlap_gemm_reduce_scatter(data(0, (rows, 32)), multiply, schedule=schedule)
+        return kept
+
+    chunks = [chunk for kept in on_threads(2, body) for chunk in kept]
+    gc.collect()
+    assert {value for chunk in chunks for value in np.unique(chunk)} == {7}
 
 
 def test_lent_memory_is_held_until_it_is_reclaimed():
@@ -85,6 +115,18 @@ def test_lent_memory_is_held_until_it_is_reclaimed():
         (lambda c, x: c.all_reduce(x.astype(np.complex64)), "a dtype that jitccl does not know"),
         (lambda c, x: c.all_reduce(x, op="median"), "Valid values: sum, avg, max, min"),
         (lambda c, x: c.all_reduce(x, read_only(x)), "read-only"),
+        (lambda c, x: c.all_reduce(x, memoryview(x).toreadonly()), "out is read-only"),
+        (lambda c, x: c.all_reduce(x, Foreign(read_only(x))), "out is read-only"),
+        (lambda c, x: c.all_reduce(x, c.register(read_only(x))), "out is read-only"),
+        (lambda c, x: c.recv(read_only(x), 1 - c.rank), "out is read-only"),
+        (lambda c, x: c.all_gather_gemm(x[:3], x, gathered=read_only(x)), "gathered is read-only"),
+        (
+            lambda c, x: c.all_reduce_rmsnorm(x, x[0], residual_out=read_only(x)),
+            "residual_out is read-only",
+        ),
+        (lambda c, x: c.all_reduce(np.ma.masked_less(x, 0)), "input is a masked array"),
+        (lambda c, x: c.gemm(x, x, bias=np.ma.masked_less(x[0], 0)), "bias is a masked array"),
+        (lambda c, x: c.all_reduce(x.astype(x.dtype.newbyteorder())), "input is not in this"),
         (lambda c, x: c.all_gather(x, x), "needs (12, 12)"),
         (lambda c, x: c.all_gather(x, dim=2), "there is no dimension 2"),
         (lambda c, x: c.reduce_scatter(x[:5]), "2 ranks cannot share evenly"),

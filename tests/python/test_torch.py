@@ -3,32 +3,18 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import jitccl
 from ranks import IS_SIMULATED, OPTIONS, WORLD, needs_gpu, on_processes
+from tensors import equal, every, needs_device, own, torch
 
-torch = pytest.importorskip("torch")
 dist = torch.distributed
 F = torch.nn.functional
-pytestmark = pytest.mark.skipif(
-    not IS_SIMULATED and not torch.cuda.is_available(), reason="PyTorch sees no GPU"
-)
-
-
-def every(comm, *shape, dtype=torch.bfloat16):
-    """Each rank's tensor of small whole numbers, so that sums are exact."""
-    return [torch.randint(-2, 3, shape).to(comm.device, dtype) for _ in range(WORLD)]
-
-
-def equal(got, expected):
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
-
-
-def own(comm, whole, dim=0):
-    return whole.chunk(WORLD, dim)[comm.rank]
+pytestmark = needs_device
 
 
 @on_processes
@@ -125,7 +111,7 @@ def check_all_gradients(comm, wrap):
 
 
 def compiled(function):
-    # On a CPU, Inductor spends most of a minute in the C++ compiler.
+    # On a CPU, Inductor takes seconds for each kernel, so test_compile.py has the graphs for it.
     backend = os.environ.get("COMPILE_BACKEND", "aot_eager" if IS_SIMULATED else "inductor")
     return torch.compile(function, fullgraph=True, backend=backend)
 
@@ -138,6 +124,32 @@ def test_gradients_are_those_of_the_unsharded_computation(comm):
 @on_processes
 def test_gradients_hold_under_compile(comm):
     check_all_gradients(comm, compiled)
+
+
+@on_processes
+def test_gradients_hold_under_checkpointing(comm):
+    from torch.utils.checkpoint import checkpoint
+
+    check_all_gradients(comm, lambda function: partial(checkpoint, function, use_reentrant=False))
+    x, w, seed = (every(comm, 8, 8)[comm.rank].requires_grad_() for _ in range(3))
+
+    def layer(x, w):
+        return comm.gemm_reduce_scatter(comm.all_gather_gemm(x, w).relu(), w)
+
+    expected = torch.autograd.grad(layer(x, w), (x, w), seed)
+    for is_reentrant in (False, True):
+        x.grad = w.grad = None
+        checkpoint(layer, x, w, use_reentrant=is_reentrant).backward(seed)
+        equal((x.grad, w.grad), expected)
+
+
+@on_processes
+def test_a_gradient_of_a_gradient_is_that_of_the_unsharded_computation(comm):
+    x = torch.full((4,), comm.rank + 1.0, device=comm.device, requires_grad=True)
+    # The ranks' losses add up to 2 (a + b)^2.
+    (slope,) = torch.autograd.grad(comm.all_reduce(x).square().sum(), x, create_graph=True)
+    equal(slope, torch.full_like(x, 12))
+    equal(torch.autograd.grad(slope.sum(), x)[0], torch.full_like(x, 8))
 
 
 @on_processes

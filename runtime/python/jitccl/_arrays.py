@@ -23,10 +23,6 @@ def _shape_of(role: str, value: Any) -> list[int]:
     return list(value.shape)
 
 
-def is_read_only(value: Any) -> bool:
-    return hasattr(value, "flags") and not value.flags.writeable
-
-
 def exported(value: Any) -> Any:
     """What the core takes for an argument."""
     return sys.modules["torch"].utils.dlpack.to_dlpack(value) if is_torch(value) else value

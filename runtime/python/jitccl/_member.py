@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from . import _arrays, _core, _refusal
+from . import _arrays, _calls, _core
 from .errors import ArgumentError
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack  # `typing` lacks them in Python 3.10.
 
-    from ._operators import Rank
+    from ._rank import Rank
 
 
 class Options(TypedDict, total=False):
@@ -128,6 +128,7 @@ class Member:
         """Where tensors have to be: "cuda:0", or "cpu" on the simulator."""
         return "cpu" if self._device_index < 0 else f"cuda:{self._device_index}"
 
+    @_calls.host_step("allocate")
     def empty(self, *shape: int | Sequence[int], dtype: Any = None) -> Any:
         """Collective: a registered tensor, which peers reach with no copy.
 
@@ -143,19 +144,26 @@ class Member:
             raise ArgumentError("empty: a NumPy array cannot be on a GPU; give a PyTorch dtype")
         return _arrays.view(self._core.allocate(size), extents, dtype)
 
+    @_calls.host_step("register_buffer")
     def register(self, tensor: Any) -> Any:
         """Collective: the same memory as a registered tensor, for as long as the result is kept.
 
         The tensor's memory is held until all ranks have dropped the result and reclaimed it.
         Memory that peers cannot map stays plain, and works all the same.
         """
-        memory = self._core.register(_arrays.exported(tensor))
-        return _arrays.view(memory, tensor.shape, tensor.dtype)
+        # The method is unbound for Dynamo's sake, as in _operators.py.
+        memory = _core.Core.register(self._core, _arrays.exported(tensor))
+        view = _arrays.view(memory, tensor.shape, tensor.dtype)
+        if hasattr(tensor, "flags"):
+            view.flags.writeable = tensor.flags.writeable
+        return view
 
+    @_calls.host_step("reclaim")
     def reclaim(self) -> None:
         """Collective: gives back what all ranks have dropped. `empty` does so too."""
         self._core.reclaim()
 
+    @_calls.host_step("prepare")
     def prepare(
         self,
         operation: str,
@@ -180,13 +188,14 @@ class Member:
         names = ("compiles", "cache_hits", "damaged_entries", "failed_stores")
         return dict(zip(names, self._core.counters(), strict=True))
 
+    @_calls.host_step("write_trace")
     def write_trace(self, path: str | PathLike[str]) -> str:
         """Collective, with `trace=True`: writes a Perfetto trace, and returns a summary."""
         return self._core.write_trace(path)
 
     def _for_torch(self) -> Rank:
         if self._torch_rank is None:
-            from ._operators import Rank
+            from ._rank import Rank
 
             self._torch_rank = Rank(self._core, self.world_size, self._device_index)
         return self._torch_rank
@@ -198,6 +207,4 @@ class Member:
         if "torch" in sys.modules:
             (self._torch_rank or self._for_torch()).run(name, arguments, outputs)
         else:
-            for output in outputs:
-                _refusal.check_is_writable(self._core, name, arguments, output)
             getattr(self._core, name)(0, *arguments)

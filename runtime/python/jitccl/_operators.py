@@ -1,9 +1,9 @@
 """The operations as torch.library operators, for torch.compile and autograd.
 
-Every operation has `jitccl::NAME_out`, which writes into its arguments. It also takes its
-communicator's token as if to write it, so a compiler neither drops nor reorders these calls.
-Where a gradient is needed, `jitccl::NAME` returns new tensors. That one takes the world size, on
-which its shapes depend, so that PyTorch's caches of compiled graphs tell world sizes apart.
+Every operation has `jitccl::NAME_out`, which writes into its arguments. Where a gradient is needed,
+`jitccl::NAME` returns new tensors, and so does `jitccl::NAME_in_backward` within a gradient. Those
+two take the world size, on which their shapes depend, so that PyTorch's caches of compiled graphs
+tell world sizes apart. _order.py says what the token is for.
 """
 
 import itertools
@@ -13,27 +13,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import sym_node
 
-from . import _arrays, _core, _refusal
+from . import _arrays, _calls, _core, _gradients, _order
 from .errors import ArgumentError
 
 # Older releases of PyTorch make a capsule for each tensor, which is slower.
 _CORE_READS_TENSORS = hasattr(Tensor, "__dlpack_c_exchange_api__")
+# They also have no way to say that a number is not a constant, and compile again for each.
+_DynamicInt = getattr(sym_node, "DynamicInt", int)
 
 
-class Rank:
-    """What an operator needs of a communicator."""
+class Target:
+    """A communicator that the operators can find by its number."""
 
     def __init__(self, core: _core.Core, world_size: int, device_index: int) -> None:
         self.core = core
         self.world_size = world_size
         self.device_index = device_index
-        self.number = next(_numbers)
-        with torch.inference_mode(False):
-            self.token = torch.empty(1, device="cpu" if device_index < 0 else device_index)
-        # Or else mode="reduce-overhead" would not capture a graph that writes it.
-        torch._dynamo.mark_static_address(self.token)
-        _ranks[self.number] = self
+        self._constant = next(_numbers)
+        _targets[self._constant] = self
+        # A compiled graph takes this as an input, so one graph serves any communicator.
+        # mode="reduce-overhead" records a CUDA graph for each value, and no value is used twice.
+        self._variable = _DynamicInt(self._constant)
+
+    def number(self) -> int:
+        """An exported graph has no inputs but the user's, so there the number is a constant."""
+        # In PyTorch 2.11, Dynamo takes is_exporting() for true even when it only compiles.
+        is_exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+        return self._constant if is_exporting else self._variable
 
     def stream(self) -> int:
         index = self.device_index
@@ -43,103 +51,26 @@ class Rank:
     def enqueue(self, name: str, *arguments: Any) -> None:
         if not _CORE_READS_TENSORS:
             arguments = tuple(map(_arrays.exported, arguments))
-        getattr(self.core, name)(self.stream(), *arguments)
-
-    @staticmethod
-    def needs_gradient(arguments: tuple[Any, ...]) -> bool:
-        if torch.is_grad_enabled():
-            for it in arguments:
-                if isinstance(it, Tensor) and it.requires_grad:
-                    return True
-        return False
-
-    def returning(self, name: str, *arguments: Any) -> Any:
-        return getattr(torch.ops.jitccl, name)(self.number, self.world_size, *arguments)
-
-    def reducing(self, name: str, input: Tensor, op: str, *arguments: Any) -> Any:
-        reduction = _usual_spelling("reduction", op)
-        if reduction in ("max", "min"):
-            _refusal.refuse(self.core, name, (), f"a reduction by {reduction} has no gradient")
-        return self.returning(name, input, reduction, *arguments)
-
-    def product(
-        self, name: str, input: Tensor, weight: Any, bias: Any, activation: str, layout: str
-    ) -> Any:
-        """With the activation apart, where autograd can follow it."""
-        activation = _usual_spelling("activation", activation)
-        if activation not in _ACTIVATIONS:
-            _refusal.refuse(self.core, name, (), f"unknown activation {activation!r}. {_VALID}")
-        result = self.returning(name, input, weight, bias, layout)
-        return _ACTIVATIONS[activation](result[0] if name == "all_gather_gemm" else result)
-
-    def all_reduce(self, input: Any, op: str) -> Any:
-        """Into a new tensor. A model's most frequent call, so it skips what `run` would repeat."""
-        if input.requires_grad and torch.is_grad_enabled():
-            return self.reducing("all_reduce", input, op)
-        out = torch.empty_like(input)
-        if _is_traced():
-            self.run("all_reduce", (input, out, op), (out,))
-        else:
-            self.enqueue("all_reduce", input, out, op)
-        return out
-
-    def run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-        if self.needs_gradient(arguments):
-            problem = (
-                "a tensor requires a gradient, but this call has none. "
-                "docs/python.md lists those that have; otherwise use torch.no_grad()"
-            )
-            _refusal.refuse(self.core, name, arguments, problem)
-        if _is_traced() and name in _PARAMETERS:
-            getattr(torch.ops.jitccl, f"{name}_out")(self.number, self.token, *arguments)
-            return
-        for output in outputs:
-            if isinstance(output, Tensor):
-                # So autograd notices if it has saved the old values.
-                torch._C._increment_version((output,))
-            elif output is not None:
-                _refusal.check_is_writable(self.core, name, arguments, output)
-        self.enqueue(name, *arguments)
+        # Where its graph breaks, Dynamo would lose the object of a bound method of the core's.
+        getattr(_core.Core, name)(self.core, self.stream(), *arguments)
 
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x,
-    "gelu": torch.nn.functional.gelu,
-    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
-    "silu": torch.nn.functional.silu,
-}
-_VALID = "Valid values: " + ", ".join(_ACTIVATIONS)
+_numbers = itertools.count(2)  # PyTorch would make a constant of 0 or 1.
+_targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
 
 
-@torch.compiler.assume_constant_result  # type: ignore[misc]
-def _usual_spelling(kind: str, word: object) -> str:
-    """An unknown word stays as it is, to be refused where that counts as a call."""
-    try:
-        return str(getattr(_core, kind)(word))
-    except ArgumentError:
-        return str(word)
-
-
-_numbers = itertools.count()
-_ranks: weakref.WeakValueDictionary[int, Rank] = weakref.WeakValueDictionary()
-
-
-def _rank(number: int) -> Rank:
-    if number not in _ranks:
+def _target(number: int) -> Target:
+    # While a graph is traced, the number is a symbol.
+    if not isinstance(number, int) or number not in _targets:
         raise ArgumentError("the communicator of this graph no longer exists")
-    return _ranks[number]
-
-
-def _is_traced() -> bool:
-    """Whether a compiler or a dispatch mode has to see the call, which is slower."""
-    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack())
+    return _targets[number]
 
 
 _GEMM = (
     "Tensor input, Tensor(a!) out, Tensor weight, Tensor? bias, str activation, str layout, "
     "Tensor? input_scale, Tensor? weight_scale, Tensor(b!)? gathered"
 )
-_PARAMETERS = {
+PARAMETERS = {
     "all_reduce": "Tensor input, Tensor(a!) out, str op",
     "all_gather": "Tensor input, Tensor(a!) out, int dim",
     "reduce_scatter": "Tensor input, Tensor(a!) out, str op, int dim",
@@ -159,24 +90,42 @@ _PARAMETERS = {
     "gemm_all_reduce": _GEMM,
 }
 
-_library = torch.library.Library("jitccl", "DEF")
+_library = torch.library.Library("jitccl", "FRAGMENT")
 
 
-def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _guarded(function: Callable[..., Any], name: str, parameters: str) -> Callable[..., Any]:
+    """`function` takes a communicator's number, and then `parameters`."""
+
+    def count(comm: int, arguments: dict[str, Any], _: BaseException) -> None:
+        target = _target(comm)
+        _calls.count_operation(target.core, target.world_size, name, arguments)
+
+    roles = tuple(parameter.rpartition(" ")[2] for parameter in parameters.split(", "))
+    return _calls.guarded(function, count, name, roles)
+
+
+def _define(
+    name: str,
+    suffix: str,
+    parameters: str,
+    result: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+) -> Any:
     # Without the tag, Inductor may hand over a tensor in a layout of its own choice.
-    _library.define(
-        name + schema, tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
-    )
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"jitccl::{name}", fake, lib=_library)
+    tags = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
+    _library.define(f"{name}{suffix}(SymInt comm, {parameters}) -> {result}", tags=tags)
+    _library.impl(name + suffix, _guarded(run, name, parameters), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"jitccl::{name}{suffix}", fake, lib=_library)
+    return getattr(torch.ops.jitccl, name + suffix).default
 
 
 def _define_writing(name: str, parameters: str) -> None:
     def run(comm: int, _token: Tensor, *arguments: Any) -> None:
-        _rank(comm).enqueue(name, *arguments)
+        _target(comm).enqueue(name, *arguments)
 
-    schema = ", ".join(filter(None, ["int comm, Tensor(z!) token", parameters]))
-    _define(f"{name}_out", f"({schema}) -> ()", run, lambda *_: None)
+    parameters = ", ".join(filter(None, ["Tensor(z!) token", parameters]))
+    _define(name, "_out", parameters, "()", run, lambda *_: None)
 
 
 def _define_returning(
@@ -184,21 +133,18 @@ def _define_returning(
     parameters: str,
     outputs: Callable[..., Any],
     arguments: Callable[..., tuple[Any, ...]],
-    gradients: Callable[..., tuple[Any, ...]],
 ) -> None:
     """`outputs(world, *inputs)` allocates the result, and `arguments(result, *inputs)` lists the
-    core's. `gradients(ctx, *grads)` finds what is no tensor in `ctx.options`."""
+    core's."""
+    arity = len(parameters.split(", "))  # A token may follow these inputs.
 
     def fake(_comm: int, world: int, *inputs: Any) -> Any:
-        return outputs(world, *inputs)
+        return outputs(world, *inputs[:arity])
 
     def run(comm: int, world: int, *inputs: Any) -> Any:
-        result = outputs(world, *inputs)
-        _rank(comm).enqueue(name, *arguments(result, *inputs))
+        result = outputs(world, *inputs[:arity])
+        _target(comm).enqueue(name, *arguments(result, *inputs[:arity]))
         return result
-
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        return None, None, *gradients(ctx, *grads)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.comm = inputs[:2]
@@ -208,62 +154,31 @@ def _define_returning(
         if "gemm" in name:
             ctx.save_for_backward(output[1] if name == "all_gather_gemm" else inputs[2], inputs[3])
 
+    gradients = getattr(_gradients, name)
+    counted_gradients = _guarded(lambda _comm, given: gradients(*given), name, "given")
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        # Checkpointing lets them be read only once, and may repeat earlier calls to get them.
+        given = (ctx, ctx.saved_tensors, *grads)
+        # Only the weight's gradient of an all_gather_gemm needs no peer.
+        is_call = name != "all_gather_gemm" or ctx.needs_input_grad[2]
+        found = counted_gradients(ctx.comm[0], given) if is_call else gradients(*given)
+        return None, None, *found, *[None] * len(ctx.needs_input_grad[2 + arity :])
+
     result = "(Tensor, Tensor)" if name == "all_gather_gemm" else "Tensor"
-    _define(name, f"(int comm, int world_size, {parameters}) -> {result}", run, fake)
-    torch.library.register_autograd(f"jitccl::{name}", backward, setup_context=save, lib=_library)
-
-
-def _all_reduce_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return torch.ops.jitccl.all_reduce(*ctx.comm, grad.contiguous(), *ctx.options), None
-
-
-def _all_gather_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return torch.ops.jitccl.reduce_scatter(*ctx.comm, grad.contiguous(), "sum", *ctx.options), None
-
-
-def _reduce_scatter_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    op, dim = ctx.options
-    share = grad if op == "sum" else grad / ctx.comm[1]
-    return torch.ops.jitccl.all_gather(*ctx.comm, share.contiguous(), dim), None, None
-
-
-def _backward_arguments(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    """Of the GEMM operation that gives the gradient of the input."""
-    if torch.is_grad_enabled():
-        raise ArgumentError("the GEMM operations have no gradients of second order")
-    layout = "nk" if _arrays.is_transposed(*ctx.options) else "kn"
-    return *ctx.comm, grad.contiguous(), ctx.saved_tensors[1], None, layout
-
-
-def _weight_gradients(ctx: Any, whole_grad: Tensor, own_grad: Tensor) -> tuple[Any, ...]:
-    """Of the weight, the bias and the layout."""
-    rows = ctx.saved_tensors[0].flatten(0, -2)
-    grads = whole_grad.flatten(0, -2)
-    first, second = (rows, grads) if _arrays.is_transposed(*ctx.options) else (grads, rows)
-    needs_weight, needs_bias = ctx.needs_input_grad[3:5]
-    return (
-        first.t() @ second if needs_weight else None,
-        own_grad.flatten(0, -2).sum(0) if needs_bias else None,
-        None,
-    )
-
-
-def _all_gather_gemm_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
-    arguments = _backward_arguments(ctx, grad)
-    of_input = torch.ops.jitccl.gemm_reduce_scatter(*arguments) if ctx.needs_input_grad[2] else None
-    return of_input, *_weight_gradients(ctx, grad, grad)
-
-
-def _gemm_reduce_scatter_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    of_input, whole = torch.ops.jitccl.all_gather_gemm(*_backward_arguments(ctx, grad))
-    return of_input, *_weight_gradients(ctx, whole, grad)
+    parameters = f"int world_size, {parameters}"
+    in_forward = _define(name, "", f"{parameters}, Tensor token", result, run, fake)
+    in_backward = _define(name, "_in_backward", parameters, result, run, fake)
+    _order.give_ordered_effect(in_backward)
+    for operator in (in_forward, in_backward):
+        torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
 
 
 def _gathering_outputs(world: int, x: Tensor, weight: Tensor, _: Any, layout: str) -> Any:
     return _arrays.empty_product(x, weight, layout, world), _arrays.empty_like(x, times=world)
 
 
-for _name, _parameters in _PARAMETERS.items():
+for _name, _parameters in PARAMETERS.items():
     _define_writing(_name, _parameters)
 
 _define_returning(
@@ -271,33 +186,28 @@ _define_returning(
     "Tensor input, str op",
     lambda world, x, op: _arrays.empty_like(x),
     lambda out, x, op: (x, out, op),
-    _all_reduce_gradients,
 )
 _define_returning(
     "all_gather",
     "Tensor input, int dim",
     lambda world, x, dim: _arrays.empty_like(x, dim, times=world),
     lambda out, x, dim: (x, out, dim),
-    _all_gather_gradients,
 )
 _define_returning(
     "reduce_scatter",
     "Tensor input, str op, int dim",
     lambda world, x, op, dim: _arrays.empty_like(x, dim, over=world),
     lambda out, x, op, dim: (x, out, op, dim),
-    _reduce_scatter_gradients,
 )
 _define_returning(
     "all_gather_gemm",
     "Tensor input, Tensor weight, Tensor? bias, str layout",
     _gathering_outputs,
     lambda outs, x, w, bias, layout: (x, outs[0], w, bias, "none", layout, None, None, outs[1]),
-    _all_gather_gemm_gradients,
 )
 _define_returning(
     "gemm_reduce_scatter",
     "Tensor input, Tensor weight, Tensor? bias, str layout",
     lambda world, x, w, bias, layout: _arrays.empty_product(x, w, layout, over=world),
     lambda out, x, w, bias, layout: (x, out, w, bias, "none", layout, None, None, None),
-    _gemm_reduce_scatter_gradients,
 )

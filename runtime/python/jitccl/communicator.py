@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
-from . import _arrays, _refusal
+from . import _arrays
+from ._calls import operation
 from ._member import Member
+from .errors import ArgumentError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # `typing` lacks it in Python 3.10.
@@ -45,6 +47,7 @@ class Communicator(Member):
     a new tensor. Only the latter has a gradient.
     """
 
+    @operation
     def all_reduce(self, input: T, out: T | None = None, *, op: str = "sum") -> T:
         """The `sum`, `avg`, `max` or `min` of all ranks' inputs. `out` may be `input`."""
         if out is None:
@@ -54,6 +57,7 @@ class Communicator(Member):
         self._run("all_reduce", (input, out, op), (out,))
         return out
 
+    @operation
     def all_gather(self, input: T, out: T | None = None, *, dim: int = 0) -> T:
         """All inputs, joined along `dim` in rank order."""
         if out is None:
@@ -63,6 +67,7 @@ class Communicator(Member):
         self._run("all_gather", (input, out, dim), (out,))
         return out
 
+    @operation
     def reduce_scatter(self, input: T, out: T | None = None, *, op: str = "sum", dim: int = 0) -> T:
         """This rank's part of the reduction, split evenly along `dim`."""
         if out is None:
@@ -72,35 +77,42 @@ class Communicator(Member):
         self._run("reduce_scatter", (input, out, op, dim), (out,))
         return out
 
+    @operation
     def all_to_all(self, input: T, out: T | None = None, *, dim: int = 0) -> T:
         """Part p along `dim` is this rank's part of rank p's input."""
         out = _arrays.empty_like(input) if out is None else out
         self._run("all_to_all", (input, out, dim), (out,))
         return out
 
+    @operation
     def broadcast(self, input: T, out: T | None = None, *, root: int = 0) -> T:
         """The root's input. `out` may be `input`."""
         out = _arrays.empty_like(input) if out is None else out
         self._run("broadcast", (input, out, root), (out,))
         return out
 
+    @operation
     def send(self, input: Any, to: int) -> None:
         """Holds the stream until the receive has started; in a circle, use `send_recv`."""
         self._run("send_recv", (input, to, None, -1), ())
 
+    @operation
     def recv(self, out: T, source: int) -> T:
         self._run("send_recv", (None, -1, out, source), (out,))
         return out
 
+    @operation
     def send_recv(self, input: T, out: T | None = None, *, to: int, source: int) -> T:
         out = _arrays.empty_like(input) if out is None else out
         self._run("send_recv", (input, to, out, source), (out,))
         return out
 
+    @operation
     def barrier(self) -> None:
         """Holds the stream, not the host, until every rank's stream has come to its barrier."""
         self._run("barrier", (), ())
 
+    @operation
     def all_reduce_rmsnorm(
         self,
         input: T,
@@ -122,34 +134,40 @@ class Communicator(Member):
         self._run("all_reduce_rmsnorm", arguments, (out, residual_out, fp8_out, token_scales))
         return out
 
+    @operation
     def gemm(self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]) -> T:
         """input x weight. No other rank takes part."""
         return self._multiply("gemm", input, weight, out, **options)
 
+    @operation
     def all_gather_gemm(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
         """The product of all ranks' inputs, joined along dimension 0."""
         return self._multiply("all_gather_gemm", input, weight, out, **options)
 
+    @operation
     def gemm_reduce_scatter(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
         """This rank's part, along dimension 0, of the sum of all products."""
         return self._multiply("gemm_reduce_scatter", input, weight, out, **options)
 
+    @operation
     def gemm_all_to_all(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
         """This rank's rows of each rank's product, in rank order."""
         return self._multiply("gemm_all_to_all", input, weight, out, **options)
 
+    @operation
     def gemm_all_reduce(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
         """The sum of all products."""
         return self._multiply("gemm_all_reduce", input, weight, out, **options)
 
+    @operation
     def overlap_all_gather(
         self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
     ) -> T:
@@ -157,6 +175,7 @@ class Communicator(Member):
         self._run("overlap_all_gather", (input, out, lambda *_: work(), multiprocessors), (out,))
         return out
 
+    @operation
     def overlap_reduce_scatter(
         self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
     ) -> T:
@@ -166,6 +185,7 @@ class Communicator(Member):
         )
         return out
 
+    @operation
     def overlap_all_gather_gemm(self, input: T, gathered: T, gemm: Callable[[Chunk], object]) -> T:
         """Has `gemm` multiply each rank's rows while the next arrive."""
         source: Any = input
@@ -183,6 +203,7 @@ class Communicator(Member):
         self._run("overlap_all_gather_gemm", (input, gathered, multiply), (gathered,))
         return gathered
 
+    @operation
     def overlap_gemm_reduce_scatter(
         self,
         out: T,
@@ -222,7 +243,7 @@ class Communicator(Member):
             over = self.world_size if name == "gemm_reduce_scatter" else 1
             if (first := _arrays.first_extent(input)) % over != 0:
                 problem = f"{over} ranks cannot share the {first} of dimension 0 evenly"
-                _refusal.refuse(self._core, name, (), problem)
+                raise ArgumentError(f"{name}: {problem}")
             is_plain = input_scale is None and weight_scale is None and gathered is None
             has_gradient = name in ("all_gather_gemm", "gemm_reduce_scatter")
             if is_plain and has_gradient and self._needs_gradient(input, weight, bias):

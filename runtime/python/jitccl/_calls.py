@@ -1,0 +1,110 @@
+"""What surrounds every call: its tensors are admitted first, and it counts even if it raises.
+
+Ranks pair their calls by counting them. Were a failed call left out, this rank's next one would
+pass for the call that its peers did make.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from . import _admission, _core
+from .errors import Error
+
+F = TypeVar("F", bound=Callable[..., Any])
+_NO_RANK = -1
+_disabled: dict[Callable[..., Any], Any] = {}  # Dynamo would warn of functools.cache.
+
+
+def _uncompiled(function: Callable[..., Any], torch: Any) -> Any:
+    """Where Dynamo gives up on a call, it still tries to compile each function run for it."""
+    if torch is None:
+        return function
+    if function not in _disabled:
+        _disabled[function] = torch.compiler.disable(function)
+    return _disabled[function]
+
+
+def guarded(
+    function: F,
+    count: Callable[[Any, dict[str, Any], BaseException], None],
+    name: str,
+    roles: tuple[str, ...],
+) -> F:
+    """If `function` raises before the core has counted it, `count` does so.
+
+    That gets the first argument, the others by their `roles`, and the exception.
+    """
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        torch = sys.modules.get("torch")
+        # Dynamo can follow neither the core nor a tensor's storage. Its operators are guarded too.
+        is_dynamo = torch is not None and torch.compiler.is_dynamo_compiling()
+        before = None if is_dynamo else _core.counted_calls()
+        try:
+            if not is_dynamo and not _core.are_ordinary(torch, args, kwargs):
+                args = _uncompiled(_admission.admit, torch)(name, roles, args, kwargs)
+            return function(self, *args, **kwargs)
+        except BaseException as error:
+            if torch is not None and is_dynamo:
+                # This gives the cause under fullgraph=True. Otherwise the call is made eagerly.
+                torch._dynamo.graph_break(msg=f"{name} raises {error.args}")
+            if before is None or before == _core.counted_calls():
+                # A communicator that has failed or is closed pairs no more calls.
+                with suppress(Error):
+                    given = dict(zip(roles, args, strict=False)) | kwargs
+                    _uncompiled(count, torch)(self, given, error)
+            raise
+
+    # Dynamo limits the graphs of each code object, so the calls must not share one.
+    call.__code__ = call.__code__.replace(co_name=name)
+    return cast(F, functools.wraps(function)(call))
+
+
+def _guarded_method(method: F, count: Callable[[Any, dict[str, Any], BaseException], None]) -> F:
+    code = method.__code__
+    return guarded(method, count, method.__name__, code.co_varnames[1 : code.co_argcount])
+
+
+def _peers(peer: Any, world_size: int) -> list[int]:
+    """If a call does not say which rank it means, any of them may be waiting for it."""
+    try:
+        return [rank for rank in range(world_size) if rank == operator.index(peer)]
+    except TypeError:
+        return list(range(world_size))
+
+
+def count_operation(
+    core: _core.Core, world_size: int, name: str, arguments: dict[str, Any]
+) -> None:
+    """A send and a receive count on their links, and the other operations with all ranks."""
+    if name not in ("send", "recv", "send_recv"):
+        core.count_refused_call(name.removeprefix("overlap_"), _NO_RANK, _NO_RANK)
+        return
+    if name != "recv":
+        for to in _peers(arguments.get("to"), world_size):
+            core.count_refused_call("send_recv", to, _NO_RANK)
+    if name != "send":
+        for source in _peers(arguments.get("source"), world_size):
+            core.count_refused_call("send_recv", _NO_RANK, source)
+
+
+def operation(method: F) -> F:
+    """For a method that enqueues the operation of its name."""
+
+    def count(comm: Any, arguments: dict[str, Any], _: BaseException) -> None:
+        count_operation(comm._core, comm.world_size, method.__name__, arguments)
+
+    return _guarded_method(method, count)
+
+
+def host_step(step: str) -> Callable[[F], F]:
+    """For a method in which the ranks' hosts meet, in the core's step of this name."""
+
+    def count(comm: Any, _: dict[str, Any], error: BaseException) -> None:
+        comm._core.refuse_step(step, ascii(error))
+
+    return lambda method: _guarded_method(method, count)

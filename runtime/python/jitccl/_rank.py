@@ -1,0 +1,111 @@
+"""A communicator as PyTorch needs it: each call goes straight to the core, or to an operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from . import _core, _operators, _order
+from .errors import ArgumentError
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+}
+_VALID = "Valid values: " + ", ".join(_ACTIVATIONS)
+
+
+class Rank(_operators.Target):
+    def __init__(self, core: _core.Core, world_size: int, device_index: int) -> None:
+        super().__init__(core, world_size, device_index)
+        self.token = _order.token_of(device_index)
+
+    @staticmethod
+    def needs_gradient(arguments: tuple[Any, ...]) -> bool:
+        if torch.is_grad_enabled():
+            for it in arguments:
+                if getattr(it, "requires_grad", False):  # This is faster than isinstance.
+                    return True
+        return False
+
+    def returning(self, name: str, *arguments: Any) -> Any:
+        """A call that has a gradient."""
+        token = _order.usable(self.token, name)
+        results = getattr(torch.ops.jitccl, name)(self.number(), self.world_size, *arguments, token)
+        result = results[0] if name == "all_gather_gemm" else results
+        if _is_traced():
+            torch.ops.jitccl.follow(token, result.detach())
+            torch.ops.jitccl.seal(token)
+        return result
+
+    def reducing(self, name: str, input: Tensor, op: str, *arguments: Any) -> Any:
+        reduction = _usual_spelling("reduction", op)
+        if reduction in ("max", "min"):
+            raise ArgumentError(f"{name}: a reduction by {reduction} has no gradient")
+        return self.returning(name, input, reduction, *arguments)
+
+    def product(
+        self, name: str, input: Tensor, weight: Any, bias: Any, activation: str, layout: str
+    ) -> Any:
+        """With the activation apart, where autograd can follow it."""
+        activation = _usual_spelling("activation", activation)
+        if activation not in _ACTIVATIONS:
+            raise ArgumentError(f"{name}: unknown activation {activation!r}. {_VALID}")
+        return _ACTIVATIONS[activation](self.returning(name, input, weight, bias, layout))
+
+    def all_reduce(self, input: Any, op: str) -> Any:
+        """Into a new tensor. A model's most frequent call, so it skips what `run` would repeat."""
+        if input.requires_grad and torch.is_grad_enabled():
+            return self.reducing("all_reduce", input, op)
+        out = torch.empty_like(input)
+        if _is_traced():
+            self.run("all_reduce", (input, out, op), (out,))
+        else:
+            self.enqueue("all_reduce", input, out, op)
+        return out
+
+    def run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        if self.needs_gradient(arguments):
+            raise ArgumentError(
+                f"{name}: a tensor requires a gradient, but this call has none. "
+                "docs/python.md lists those that have; otherwise use torch.no_grad()"
+            )
+        if _is_traced():
+            if name in _operators.PARAMETERS:
+                token = _order.usable(self.token, name)
+                getattr(torch.ops.jitccl, f"{name}_out")(self.number(), token, *arguments)
+                torch.ops.jitccl.seal(token)
+                return
+            # Dynamo leaves the call out of its graph and makes it eagerly, but no other tracer can.
+            if not torch.compiler.is_dynamo_compiling() and get_proxy_mode() is not None:
+                raise ArgumentError(f"{name}: a call with a callback cannot be traced")
+        for output in outputs:
+            if isinstance(output, Tensor):
+                # So autograd notices if it has saved the old values.
+                torch._C._increment_version((output,))
+        self.enqueue(name, *arguments)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[misc]
+def _usual_spelling(kind: str, word: object) -> str:
+    """An unknown word stays as it is, to be refused with the call's name."""
+    try:
+        return str(getattr(_core, kind)(word))
+    except ArgumentError:
+        return str(word)
+
+
+def _is_traced() -> bool:
+    """Whether a compiler or a dispatch mode has to see the call, which is slower."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    # A trace before dispatch, as export makes, has its modes on another stack. The first test is
+    # much the faster of the two.
+    return bool(
+        torch._C._is_torch_function_mode_enabled()
+        and torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
