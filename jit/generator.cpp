@@ -42,18 +42,26 @@ std::string instantiate(const KernelSpec& spec) {
     text += fmt::format("#include \"arch/{}.cuh\"\n", spec.more_primitives);
   }
   text += fmt::format("#include \"{}\"\n", spec.header);
+  if (spec.companion) text += fmt::format("#include \"{}\"\n", spec.companion->header);
   if (const auto& user = spec.user) {
     // The blank line is for a text that ends in a backslash.
     text += fmt::format("{}#line 1 \"{}\"\n{}\n\n", user->before, kUsersFile, user->text);
     text += fmt::format("#line {} \"{}.cu\"\n{}", std::ranges::count(text, '\n') + 2, spec.name,
                         user->after);
   }
-  return fmt::format(
-      "{}\n"
-      "JITCCL_KERNEL({}, {}) {}(JITCCL_ARGS({}) args) {{\n"
-      "  {}{}(args);\n"
-      "}}\n",
-      text, spec.max_threads, spec.min_blocks, spec.name, spec.args_type, spec.function, arguments);
+  const auto add_entry = [&](std::string_view name, std::string_view args_type,
+                             std::string_view function) {
+    text += fmt::format(
+        "\n"
+        "JITCCL_KERNEL({}, {}) {}(JITCCL_ARGS({}) args) {{\n"
+        "  {}(args);\n"
+        "}}\n",
+        spec.max_threads, spec.min_blocks, name, args_type, function);
+  };
+  add_entry(spec.name, spec.args_type, spec.function + arguments);
+  if (const auto& second = spec.companion)
+    add_entry(second->name, second->args_type, second->function);
+  return text;
 }
 
 /// What follows "#WORD" on the line, if the line is that directive.

@@ -18,6 +18,14 @@ struct UsersText {
   Origin origin;  ///< For errors alone.
 };
 
+/// A second instantiation in the same module.
+struct Companion {
+  std::string name;
+  std::string header;
+  std::string function;  ///< With its template arguments.
+  std::string args_type;
+};
+
 /// One instantiation of a template: all that is needed to write its source.
 struct KernelSpec {
   Target target;
@@ -34,6 +42,7 @@ struct KernelSpec {
   std::string more_primitives;         ///< A second file under arch/, without ".cuh", if any.
   std::size_t shared_bytes = 0;        ///< Of a block. On NVIDIA the launch has to give them.
   std::optional<std::uint32_t> trace;  ///< What it calls itself on a timeline, if it keeps one.
+  std::optional<Companion> companion;
 };
 
 /// The same kernel, but with a timeline.

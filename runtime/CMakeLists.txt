@@ -1,5 +1,19 @@
 add_subdirectory(bootstrap)
 
+# Ranks compare this digest, so that different builds never form one communicator.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.hpp)
+list(FILTER sources EXCLUDE REGEX "/python/[^/]*$")
+set(source_list "${CMAKE_CURRENT_BINARY_DIR}/sources.list")
+set(source_digest "${CMAKE_CURRENT_BINARY_DIR}/source_digest.cpp")
+file(GENERATE OUTPUT "${source_list}" CONTENT "${sources}")
+add_custom_command(
+  OUTPUT "${source_digest}"
+  COMMAND "${CMAKE_COMMAND}" "-DLIST=${source_list}" "-DOUTPUT=${source_digest}"
+          -P "${CMAKE_CURRENT_SOURCE_DIR}/source_digest.cmake"
+  DEPENDS source_digest.cmake "${source_list}" ${sources}
+  COMMENT "Hashing runtime/"
+  VERBATIM)
+
 # The whole library with its inner parts, for the project's own programs.
 add_library(jitccl_runtime STATIC
   bootstrap/group.cpp
@@ -9,7 +23,9 @@ add_library(jitccl_runtime STATIC
   cluster/nccl.cpp
   cluster/operations.cpp
   cluster/sentry.cpp
+  closing.cpp
   communicator.cpp
+  connect.cpp
   custom/binding.cpp
   custom/code.cpp
   custom/declaration.cpp
@@ -45,6 +61,7 @@ add_library(jitccl_runtime STATIC
   ops/arguments.cpp
   ops/barrier.cpp
   ops/broadcast.cpp
+  ops/compare.cpp
   ops/exchange.cpp
   ops/names.cpp
   ops/operation.cpp
@@ -60,11 +77,14 @@ add_library(jitccl_runtime STATIC
   timeline/summary.cpp
   timeline/timeline.cpp
   timeline/trace.cpp
+  topology.cpp
   tuning/agreement.cpp
   tuning/document.cpp
   tuning/file.cpp
   tuning/merge.cpp
-  tuning/profile.cpp)
+  tuning/profile.cpp
+  watchdog.cpp
+  "${source_digest}")
 add_subdirectory(sim)
 jitccl_expose(jitccl_runtime templates)
 target_include_directories(jitccl_runtime PUBLIC include)

@@ -3,6 +3,7 @@
 
 #include <jitccl/jitccl.hpp>
 
+#include "runtime/connect.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/gemm/enqueue.hpp"
 #include "runtime/ops/names.hpp"
@@ -21,7 +22,7 @@ using jitccl::ErrorCode;
 using jitccl::ReduceOp;
 
 // Both sides list their values in one order.
-static_assert(JITCCL_PEER_FAILED == static_cast<int>(ErrorCode::peer_failed));
+static_assert(JITCCL_ABORTED == static_cast<int>(ErrorCode::aborted));
 static_assert(JITCCL_F64 == static_cast<int>(DType::f64));
 static_assert(JITCCL_MIN == static_cast<int>(ReduceOp::min));
 static_assert(JITCCL_GEMM_ALL_REDUCE == static_cast<int>(jitccl::Op::gemm_all_reduce));
@@ -84,15 +85,22 @@ Options read(const Options* options, Communicator& comm, jitccl::Op op) {
 template <class Make>
 jitccl_status create(const jitccl_options* given_options, jitccl_comm** comm, Make make) {
   return guarded([&] {
-    given(comm, "place for the communicator") = nullptr;
-    const jitccl_options theirs = read(given_options);
-    jitccl::Options options;
-    if (theirs.device != nullptr) options.device = theirs.device;
-    if (theirs.device_index != nullptr) options.device_index = *theirs.device_index;
-    if (theirs.transport != nullptr) options.transport = jitccl::parse_transport(theirs.transport);
-    if (theirs.workspace_bytes != 0) options.workspace_bytes = theirs.workspace_bytes;
-    if (theirs.timeout_ms != 0) options.timeout = std::chrono::milliseconds(theirs.timeout_ms);
-    *comm = new jitccl_comm{make(options)};
+    jitccl::Wishes wishes;
+    jitccl::Options& options = wishes.options;
+    try {
+      given(comm, "place for the communicator") = nullptr;
+      const jitccl_options theirs = read(given_options);
+      if (theirs.device != nullptr) options.device = theirs.device;
+      if (theirs.device_index != nullptr) options.device_index = *theirs.device_index;
+      if (theirs.transport != nullptr)
+        options.transport = jitccl::parse_transport(theirs.transport);
+      if (theirs.workspace_bytes != 0) options.workspace_bytes = theirs.workspace_bytes;
+      if (theirs.timeout_ms != 0) options.timeout = std::chrono::milliseconds(theirs.timeout_ms);
+    } catch (const Error& error) {
+      wishes.refusal = error;
+    }
+    Communicator made = make(wishes);
+    given(comm, "place for the communicator") = new jitccl_comm{std::move(made)};
   });
 }
 
@@ -116,7 +124,7 @@ const char* jitccl_last_error() { return last_error.c_str(); }
 int jitccl_last_error_rank() { return last_rank; }
 
 jitccl_status jitccl_from_env(const jitccl_options* options, jitccl_comm** comm) {
-  return create(options, comm, Communicator::from_env);
+  return create(options, comm, jitccl::connect_from_env);
 }
 
 jitccl_status jitccl_from_all_gather(int rank, int world_size,
@@ -127,15 +135,15 @@ jitccl_status jitccl_from_all_gather(int rank, int world_size,
     if (status == 0) return;
     throw Error(ErrorCode::system, fmt::format("the all-gather callback returned {}", status));
   };
-  return create(options, comm, [&](const jitccl::Options& own) {
-    return Communicator::from_all_gather(rank, world_size, gather, own);
+  return create(options, comm, [&](const jitccl::Wishes& own) {
+    return jitccl::connect_from_all_gather(rank, world_size, gather, own);
   });
 }
 
 jitccl_status jitccl_join(const char* group, int rank, int world_size,
                           const jitccl_options* options, jitccl_comm** comm) {
-  return create(options, comm, [&](const jitccl::Options& own) {
-    return Communicator::join(&given(group, "group"), rank, world_size, own);
+  return create(options, comm, [&](const jitccl::Wishes& own) {
+    return jitccl::connect_to_group(&given(group, "group"), rank, world_size, own);
   });
 }
 
@@ -250,6 +258,10 @@ jitccl_status jitccl_copy(jitccl_comm* comm, void* to, const void* from, size_t 
 
 jitccl_status jitccl_synchronize(jitccl_comm* comm, jitccl_stream stream) {
   return with(comm, [&](Communicator& own) { own.synchronize(stream); });
+}
+
+jitccl_status jitccl_abort(jitccl_comm* comm) {
+  return with(comm, std::mem_fn(&Communicator::abort));
 }
 
 jitccl_status jitccl_check(jitccl_comm* comm) {

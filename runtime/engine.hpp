@@ -6,6 +6,8 @@
 #include "runtime/memory/scratch.hpp"
 #include "runtime/route.hpp"
 #include "runtime/sequencer.hpp"
+#include "runtime/topology.hpp"
+#include "runtime/watchdog.hpp"
 
 namespace jitccl {
 
@@ -23,22 +25,38 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
+  /// Waits for the device, and frees all. Returns the failure, if nobody has collected it and
+  /// `collects` is set; otherwise it is logged. No other thread may be using the engine.
+  std::optional<Error> close(bool collects) noexcept;
+  // Any thread may call these three at any time.
+  void abort();
+  /// Unlike `check`, it does not collect the failure.
+  [[nodiscard]] bool has_failed() const { return sequencer.has_failed(); }
+  /// Throws if the communicator has failed.
+  void check() {
+    if (!birthplace.is_here()) refuse_call_from_child();
+    sequencer.check();
+  }
+
   using Lock = std::unique_lock<std::recursive_mutex>;
   /// Starts a call that an overlap's callback may make: keeps other threads out, and throws if the
   /// communicator has failed.
   [[nodiscard]] Lock begin_local() {
+    check();  // Before the lock, which in a forked child may be held for good.
     Lock lock(mutex_);
-    route->check();
     return lock;
   }
   /// Starts any other call.
   [[nodiscard]] Lock begin() {
     Lock lock = begin_local();
     if (is_in_callback) refuse_call_from_callback();
+    workspace.all.facts = 0;
     return lock;
   }
-  [[nodiscard]] Lock begin_collective() {
+  /// The ranks' calls fail unless their `facts` are the same.
+  [[nodiscard]] Lock begin_collective(u64 facts = 0) {
     Lock lock = begin();
+    workspace.all.facts = facts;
     // Even a call that will be refused counts. Otherwise this rank's next call could pass for the
     // one that its peers did make.
     ++workspace.all.position;
@@ -58,10 +76,14 @@ class Engine {
     return side_queue().stream();
   }
 
-  [[nodiscard]] Counters counters();
+  /// Keeps other threads out, even after a failure.
+  [[nodiscard]] Lock lock() { return Lock(mutex_); }
 
+  Birthplace birthplace;
   bootstrap::Group group;
+  Watchdog watchdog;
   std::shared_ptr<Device> device;
+  Tenancy tenancy;
   Topology topology;
   std::unique_ptr<SymmetricHeap> heap;  ///< For Transport::nvshmem.
   Workspace workspace;
@@ -77,9 +99,11 @@ class Engine {
 
  private:
   [[noreturn]] static void refuse_call_from_callback();
-  /// For when the others do not come to free the shared memory together.
-  void abandon_exports();
+  [[noreturn]] static void refuse_call_from_child();
+  void free_all();
 
+  std::atomic<bool> is_closed_ = false;
+  std::atomic<bool> is_abandoned_ = false;  ///< `abort` has ended the wait in `close`.
   std::unique_ptr<Queue> side_queue_;
   std::recursive_mutex mutex_;
 };

@@ -24,8 +24,8 @@ struct Settings {
   /// JITCCL_CACHE_*, JITCCL_NO_COMPILE, JITCCL_NVRTC, JITCCL_HIPRTC, JITCCL_CLANG, JITCCL_CXX
   jit::Config jit;
   std::optional<std::filesystem::path> record;                   ///< JITCCL_RECORD
-  std::chrono::milliseconds timeout = std::chrono::seconds(60);  ///< JITCCL_TIMEOUT
-  std::optional<LogLevel> log_level;                             ///< JITCCL_LOG
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);  ///< JITCCL_TIMEOUT
+  LogLevel log_level = LogLevel::warning;                        ///< JITCCL_LOG
   std::size_t workspace_bytes = std::size_t{64} << 20;           ///< JITCCL_WORKSPACE_SIZE
   Transport transport = Transport::automatic;                    ///< JITCCL_TRANSPORT
   std::string device = "auto";                                   ///< JITCCL_DEVICE

@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <atomic>
+#include <bit>
+
 #include "jit/text.hpp"
 #include "templates/roll_call_abi.cuh"
 
@@ -22,11 +25,11 @@ Error describe_in_job(const Failure& failure, const bootstrap::Group& group) {
                 who, text::format_duration(group.timeout())),
             culprit};
   }
-  if (kind == Failure::mismatch) {
+  if (kind == Failure::mismatch || kind == Failure::contents) {
     return {ErrorCode::mismatch,
             fmt::format(
                 "{} and {} disagree on a call across nodes. Check that every rank makes "
-                "the same calls in the same order, with the same count, dtype and options.",
+                "the same calls in the same order, with the same shape, dtype, options and bias.",
                 fmt::format("rank {}", reporter < 0 ? group.name_of(group.rank()) : reporter), who),
             culprit};
   }
@@ -59,10 +62,33 @@ Error describe(const Failure& failure, const bootstrap::Group& group) {
   if (failure.kind == Failure::mismatch) {
     return {ErrorCode::mismatch,
             fmt::format("rank {} and rank {} disagree on call {}. Check that every rank makes the "
-                        "same calls in the same order, with the same count, dtype and options, and "
+                        "same calls in the same order, with the same shape, dtype and options, and "
                         "the same registered buffers at the same offsets.",
                         reporter, culprit, call),
             culprit};
+  }
+  if (failure.kind == Failure::contents) {
+    return {ErrorCode::mismatch,
+            fmt::format("rank {} and rank {} pass different values in a bias or in an epilogue's "
+                        "tensor (call {}). In an all-reduce one rank may apply them for all, so "
+                        "they must be the same on every rank.",
+                        reporter, culprit, call),
+            peer == group.rank() ? reporter : culprit};
+  }
+  if (failure.kind == Failure::lost) {
+    // It may have gone because of a failure, which then says more.
+    return group.news_of(peer).value_or(
+        Error(ErrorCode::peer_failed,
+              fmt::format("rank {} lost rank {}, which has gone (call {}). Look at that rank's "
+                          "output for the cause.",
+                          reporter, culprit, call),
+              culprit));
+  }
+  if (failure.kind == Failure::interrupted || failure.kind == Failure::on_host) {
+    Error own = bootstrap::Group::interrupted(reporter);
+    if (failure.reporter == group.rank()) return own;
+    return group.news_of(failure.reporter)
+        .value_or(Error(ErrorCode::peer_failed, own.what(), reporter));
   }
   if (culprit == reporter) {
     return {ErrorCode::timeout,
@@ -72,18 +98,33 @@ Error describe(const Failure& failure, const bootstrap::Group& group) {
             culprit};
   }
   // A rank that has joined a call leaves it unfinished only by dying.
-  for (int other = 0; other < group.world() && peer < 0; ++other) {
-    if (group.has_gone(other)) peer = other;
-  }
+  const bootstrap::RankMask ended = group.board().peers_with(bootstrap::StatusBoard::ended);
+  if (peer < 0 && ended != 0) peer = std::countr_zero(ended);
   culprit = group.name_of(peer);
   std::string whom = "its peers' data";
   if (culprit >= 0) whom = fmt::format("rank {}", culprit);
-  const bool gone = peer >= 0 && group.has_gone(peer);
+  const bool gone = peer >= 0 && (ended & bootstrap::mask_of(peer)) != 0;
   return {ErrorCode::timeout,
           fmt::format("rank {} waited {} for {} (call {}){}. Check that every rank makes the same "
                       "calls in the same order; JITCCL_TIMEOUT sets the deadline.",
                       reporter, waited, whom, call, gone ? ", which has gone" : ""),
           culprit};
+}
+
+void trade_failures(HostStatus& status, bootstrap::Group& group) {
+  const std::atomic_ref word(status.failure);
+  const Error* const known = group.failure();
+  u64 reported = word.load(std::memory_order_relaxed);
+  if (known == nullptr && reported != 0) {
+    group.record(describe(std::bit_cast<Failure>(reported), group));
+  }
+  if (known == nullptr || reported != 0) return;
+  const auto self = static_cast<u8>(group.rank());
+  Failure failure{.kind = Failure::on_host, .reporter = self, .culprit = self};
+  for (int peer = 0; peer < group.world(); ++peer) {
+    if (group.name_of(peer) == known->rank()) failure.culprit = static_cast<u8>(peer);
+  }
+  word.compare_exchange_strong(reported, std::bit_cast<u64>(failure));
 }
 
 }  // namespace jitccl

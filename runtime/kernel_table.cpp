@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/deadline.hpp"
+#include "runtime/bootstrap/deadline.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/warm_list.hpp"
 
@@ -55,18 +55,29 @@ jit::KernelSpec KernelTable::spec_of(const Specialization& specialization,
 Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& specialization,
                          const custom::CodeRef& code) {
   std::vector<std::string> entry_points{spec.name, "jitccl_gate"};
-  if (specialization.op == Op::barrier) entry_points.emplace_back("jitccl_roll_call");
+  std::vector members{&Kernel::entry, &Kernel::gate};
+  const auto add = [&](const std::string& name, Function Kernel::* member) {
+    entry_points.push_back(name);
+    members.push_back(member);
+  };
+  if (spec.companion) add(spec.companion->name, &Kernel::compare);
+  if (specialization.op == Op::barrier) {
+    add("jitccl_roll_call", &Kernel::roll_call);
+    add("jitccl_poison", &Kernel::poison);
+    add("jitccl_extremum", &Kernel::extremum);
+  }
   const auto started = Timeline::Clock::now();
   const jit::Binary binary = fetch(spec, specialization, code);
   const auto fetched = Timeline::Clock::now();
-  auto functions = device_.load(binary.image, entry_points);
-  if (spec.shared_bytes != 0) device_.allow_shared_memory(functions[0].get(), spec.shared_bytes);
+  Kernel kernel{.specialization = specialization,
+                .id = cache::digest({spec.name}).low,
+                .code = code,
+                .shared_bytes = spec.shared_bytes};
+  const auto functions = device_.load(binary.image, entry_points);
+  for (std::size_t k = 0; k < members.size(); ++k) kernel.*members[k] = functions[k];
+  if (spec.shared_bytes != 0) device_.allow_shared_memory(kernel.entry.get(), spec.shared_bytes);
   if (timeline_ != nullptr) timeline_->note_kernel(spec, binary.compiled, started, fetched);
-  functions.resize(3);
-  return {specialization,   cache::digest({spec.name}).low,
-          functions[0],     functions[1],
-          functions[2],     code,
-          spec.shared_bytes};
+  return kernel;
 }
 
 void KernelTable::load_link_kernels() {
@@ -136,7 +147,10 @@ jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization
                                const custom::CodeRef& code) {
   if (record_) append_to_warm_list(*record_, {spec.target, specialization, code});
   try {
-    jit::Binary binary = jit_.get(spec);
+    // On a thread of its own, as neither a compiler nor a file system can be interrupted.
+    auto fetching = start_abandonable([jit = jit_, spec] { return jit->get(spec); });
+    group_.await(fetching);
+    jit::Binary binary = fetching.get();
     log(LogLevel::info, fmt::format("{} {} for {}", binary.compiled ? "compiled" : "found",
                                     spec.name, spec.target.name()));
     return binary;
@@ -151,8 +165,8 @@ jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization
 }
 
 Counters KernelTable::counters() {
-  const cache::Counters store = jit_.store().counters();
-  return {jit_.compiles(), store.hits, store.damaged, store.failed_stores};
+  const cache::Counters store = jit_->store().counters();
+  return {jit_->compiles(), store.hits, store.damaged, store.failed_stores};
 }
 
 }  // namespace jitccl

@@ -18,7 +18,11 @@ struct Kernel {
   std::uint64_t id = 0;  ///< The same on every rank.
   Function entry;
   Function gate;
-  Function roll_call;    ///< The barrier's module has this third kernel.
+  Function compare;  ///< Only where the ranks' tensors must be the same.
+  // Only the barrier's module has these three.
+  Function roll_call;
+  Function poison;
+  Function extremum;
   custom::CodeRef code;  ///< A user's, if it holds any.
   std::size_t shared_bytes = 0;
 };
@@ -29,7 +33,7 @@ class KernelTable {
   KernelTable(bootstrap::Group& group, Device& device, const Settings& settings, Timeline* timeline)
       : group_(group),
         device_(device),
-        jit_(settings.jit),
+        jit_(std::make_shared<jit::Jit>(settings.jit)),
         record_(settings.record),
         timeline_(timeline) {}
 
@@ -64,7 +68,7 @@ class KernelTable {
 
   bootstrap::Group& group_;
   Device& device_;
-  jit::Jit jit_;
+  std::shared_ptr<jit::Jit> jit_;  ///< A compile that was abandoned keeps it alive.
   std::optional<std::filesystem::path> record_;
   Timeline* timeline_;  ///< Null unless kernels are traced.
   std::deque<Kernel> kernels_;

@@ -14,7 +14,7 @@ namespace {
 struct Route {
   std::shared_ptr<const LogHandler> handler;
   LogLevel handler_level = LogLevel::off;
-  LogLevel stderr_level = LogLevel::off;
+  LogLevel stderr_level = LogLevel::warning;
 };
 
 struct State {

@@ -8,7 +8,6 @@ namespace jitccl {
 
 int Route::rank() const { return engine_.group.rank(); }
 int Route::world() const { return engine_.group.world(); }
-void Route::check() { engine_.sequencer.check(); }
 Counters Route::counters() { return engine_.kernels.counters(); }
 
 void Route::prepare(Op op, DType dtype, const ReduceOptions& options) {

@@ -20,8 +20,9 @@ class Route {
   [[nodiscard]] virtual int rank() const;
   [[nodiscard]] virtual int world() const;
   [[nodiscard]] bool spans_nodes() const { return world() != Route::world(); }
-  /// Throws if the communicator has failed.
-  virtual void check();
+  /// For a collective that is refused because the communicator has failed. Ranks that cannot read
+  /// this node's status board may be waiting in that call.
+  virtual void pass_on_failure(Stream /*stream*/) {}
   [[nodiscard]] virtual Counters counters();
 
   virtual void prepare(Op op, DType dtype, const ReduceOptions& options);

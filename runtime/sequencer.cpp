@@ -3,10 +3,12 @@
 #include <atomic>
 #include <bit>
 
-#include "runtime/failure_text.hpp"
-
 namespace jitccl {
 namespace {
+
+/// Half as much again as the longest deadline, a year, then fits in 32 bits.
+constexpr std::chrono::milliseconds kShortestPeriod{16};
+constexpr int kPoisonThreads = 256;
 
 std::atomic<int> ranks_alive = 0;  ///< In this process, of all communicators.
 
@@ -21,16 +23,26 @@ bool can_let_ahead(const Topology& topology, const Plan& plan) {
 }  // namespace
 
 Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
-                     Memory host_failure, const Topology& topology, TimelineMemory* timeline)
+                     Memory host_memory, const Topology& topology, TimelineMemory* timeline)
     : group_(group),
       device_(device),
-      host_failure_(std::move(host_failure)),
+      host_memory_(std::move(host_memory)),
       topology_(topology),
       team_(workspace.all.team) {
-  team_.host_failure = new (host_failure_.get()) u64{0};
-  team_.finished = &workspace.signals(group.rank())->finished;
+  auto& [status, runs] = *new (host_memory_.get()) HostMemory{};
+  for (std::size_t value = 0; value < runs.size(); ++value)
+    runs.at(value).fill(static_cast<u8>(value));
+  for (int rank = 0; rank < group.world(); ++rank) {
+    status.failure_words[rank] = reinterpret_cast<u64>(&workspace.signals(rank)->failure);
+  }
+  team_.host = &status;
+  team_.home = workspace.signals(group.rank());
+  team_.finished = &team_.home->finished;
   team_.timeline = timeline;
-  team_.timeout = group.timeout().count() * device.info().clock_ticks_per_ms;
+  const u64 ticks_per_ms = device.info().clock_ticks_per_ms;
+  team_.period_shift = static_cast<u8>(std::bit_width(kShortestPeriod.count() * ticks_per_ms - 1));
+  team_.timeout =
+      static_cast<u32>((group.timeout().count() * ticks_per_ms >> team_.period_shift) + 1);
   ++ranks_alive;
 }
 
@@ -63,12 +75,14 @@ void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, c
                        u64 call, Stream stream) {
   follow(kernel, stream);
   team = channel.team;
-  team.host_failure = team_.host_failure;
+  team.home = team_.home;
+  team.host = team_.host;
   team.finished = capturing_ ? nullptr : team_.finished;
-  team.fingerprint = fingerprint({kernel.id, ++channel.position, call,
+  team.fingerprint = fingerprint({kernel.id, ++channel.position, channel.facts, call,
                                   static_cast<u64>(plan.blocks), static_cast<u64>(plan.threads)});
   team.timeline = team_.timeline;
   team.timeout = team_.timeout;
+  team.period_shift = team_.period_shift;
   team.blocks = static_cast<u16>(plan.blocks);
   team.lets_ahead = can_let_ahead(topology_, plan);
 }
@@ -79,10 +93,32 @@ void Sequencer::enlist_alone(TeamArgs& team, const Kernel& kernel, Stream stream
   if (!ordered || capturing_) team.finished = nullptr;
 }
 
-void Sequencer::check() {
-  group_.check();
-  const u64 word = std::atomic_ref(*team_.host_failure).load(std::memory_order_relaxed);
-  if (word != 0) group_.fail(describe(std::bit_cast<Failure>(word), group_));
+void Sequencer::poison_if_failed(const Kernel& barrier, const Poison& output, Stream stream,
+                                 bool ordered) {
+  PoisonArgs args{.poison = {output}};
+  enlist_alone(args.team, barrier, stream, ordered);
+  const std::array extents{Extent{output.data, output.bytes}};
+  launch({.function = barrier.poison.get(),
+          .threads = kPoisonThreads,
+          .args = std::as_bytes(std::span(&args, 1)),
+          .stream = stream,
+          .buffers = extents,
+          .may_start_early = false},
+         ordered);
+}
+
+void Sequencer::poison(const Poison& output, Stream stream) {
+  constexpr std::size_t kWord = sizeof(u32);
+  auto* const first = static_cast<std::byte*>(output.data);
+  const std::size_t head =
+      std::min<std::size_t>(-reinterpret_cast<std::uintptr_t>(first) % kWord, output.bytes);
+  const std::size_t words = (output.bytes - head) / kWord;
+  const std::size_t tail = (output.bytes - head) % kWord;
+  const u8* const run =
+      reinterpret_cast<HostMemory*>(host_memory_.get())->runs.at(output.value).data();
+  if (head != 0) device_.copy(first, run, head, stream);
+  if (words != 0) device_.fill(first + head, output.value * 0x01010101U, words, stream);
+  if (tail != 0) device_.copy(first + head + words * kWord, run, tail, stream);
 }
 
 }  // namespace jitccl

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <initializer_list>
 
+#include "runtime/failure_text.hpp"
 #include "runtime/kernel_table.hpp"
 #include "runtime/memory/workspace.hpp"
 #include "runtime/ops/plan.hpp"
@@ -15,11 +17,25 @@ inline u64 fingerprint(std::initializer_list<u64> facts) {
   return mixed != 0 ? mixed : 1;
 }
 
+/// An output of a call, with the byte that makes it implausible on this family.
+inline Poison poison_of(jit::Family family, const void* data, std::size_t bytes, DType dtype) {
+  // All ones is a NaN of every floating-point type but FNUZ, which has only one.
+  const bool is_fnuz =
+      family == jit::Family::gfx942 && (dtype == DType::f8_e4m3 || dtype == DType::f8_e5m2);
+  return {const_cast<void*>(data), data != nullptr ? bytes : 0, is_fnuz ? u8{0x80} : u8{0xFF}};
+}
+
 /// Launches a communicator's kernels in order, and hears of their failures.
 class Sequencer {
  public:
-  Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
-            Memory host_failure, const Topology& topology, TimelineMemory* timeline);
+  /// What `host_memory` holds.
+  struct HostMemory {
+    HostStatus status;
+    std::array<std::array<u8, sizeof(u32)>, 256> runs;  ///< A word of each byte, to copy from.
+  };
+
+  Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace, Memory host_memory,
+            const Topology& topology, TimelineMemory* timeline);
 
   Sequencer(const Sequencer&) = delete;
   Sequencer& operator=(const Sequencer&) = delete;
@@ -55,16 +71,44 @@ class Sequencer {
     if (counted && !capturing_) counted_blocks_ += what.blocks;
   }
 
-  /// Throws if a kernel or a step on the host has failed.
-  void check();
-  void release() { host_failure_.reset(); }
+  /// Enqueues a kernel that poisons `output` if the communicator has failed by then. Only one that
+  /// is `ordered` follows other streams.
+  void poison_if_failed(const Kernel& barrier, const Poison& output, Stream stream, bool ordered);
+  /// Poisons an output with no kernel of jitccl's, since after a failure none can be loaded.
+  void poison(const Poison& output, Stream stream);
+
+  /// What every launch has in common.
+  [[nodiscard]] const TeamArgs& team() const { return team_; }
+  /// Makes this one's kernels fail with those of `other`.
+  void share_failures(const Sequencer& other) {
+    team_.home = other.team_.home;
+    team_.host = other.team_.host;
+  }
+
+  /// Throws if a kernel or a step on the host has failed. Any thread may call it.
+  void check() {
+    if (std::atomic_ref(team_.host->failure).load(std::memory_order_relaxed) != 0) {
+      trade_failures(*team_.host, group_);
+    }
+    group_.check();
+  }
+  [[nodiscard]] bool has_failed() const {
+    return group_.failure() != nullptr ||
+           std::atomic_ref(team_.host->failure).load(std::memory_order_relaxed) != 0;
+  }
+  /// How many blocks count as finished once all launches have ended. It is unknown if there are
+  /// graphs, which may be replayed at any time.
+  [[nodiscard]] std::optional<u64> launched_blocks() const {
+    return capture_id_ == 0 ? std::optional(counted_blocks_) : std::nullopt;
+  }
+  void release() { host_memory_.reset(); }
 
  private:
   bootstrap::Group& group_;
   Device& device_;
-  Memory host_failure_;
+  Memory host_memory_;
   const Topology& topology_;
-  TeamArgs team_;  ///< Of all ranks, with what every launch has in common.
+  TeamArgs team_;  ///< Of all ranks.
   bool capturing_ = false;
   u64 counted_blocks_ = 0;
   Stream eager_stream_ = nullptr;

@@ -29,7 +29,18 @@ inline constexpr u32 kRowGroup = 32;
 
 /// Why a communicator stopped, in one word so that a plain store reports it. Zero means it did not.
 struct Failure {
-  enum Kind : u8 { none, timeout, mismatch, overlap, misuse, network };
+  enum Kind : u8 {
+    none,
+    timeout,
+    mismatch,
+    overlap,
+    misuse,
+    network,
+    contents,     ///< Tensors that must be the same on every rank are not.
+    lost,         ///< The culprit has died or closed its communicator.
+    interrupted,  ///< The user pressed Ctrl-C.
+    on_host,      ///< The reporter's host found it, and has the details.
+  };
   static constexpr u8 kSomePeer = 0xFF;  ///< A wait for several ranks at once timed out.
 
   Kind kind;
@@ -50,7 +61,11 @@ struct Signals {
   /// Low half: calls so far. High half: calls that used the row statistics. Each block has a copy,
   /// so that none advances a count that another has to read.
   u64 calls[kMaxBlocks];
+  /// This and the next word are used only in TeamArgs::home.
   alignas(128) u64 failure;
+  u64 failure_is_old;  ///< No thread that has not heard of it is still running.
+  u64 poison_tickets;
+  u64 contents;  ///< A hash of tensors, on its way from sync/compare.cuh to the roll call.
   alignas(128) u64 running;           ///< Calls under way; more than one is an error.
   alignas(128) u64 finished;          ///< Blocks that have ended, of launches outside graphs.
   alignas(128) u64 tickets;           ///< Those drawn in this call; see sync/tickets.cuh.
@@ -89,19 +104,38 @@ struct TimelineMemory {
   Interval intervals[kMaxIntervals];
 };
 
+/// Host memory, through which a rank's waiting kernels and its watchdog talk. Times are in periods
+/// of the device's clock; see TeamArgs::period_shift.
+struct HostStatus {
+  u64 failure;                   ///< Either side may set it.
+  u64 clock;                     ///< It stands still while the process is suspended.
+  u64 gone;                      ///< Bit r says that rank r will never store to this one again.
+  u64 interrupted;               ///< Long waits are to end.
+  u64 failure_words[kMaxRanks];  ///< The address of each rank's Signals::failure, or zero.
+};
+
+/// An output of a call, and the byte that fills it after a failure: a NaN, or all ones.
+struct Poison {
+  void* data;
+  u64 bytes;
+  u8 value;
+};
+
 struct TeamArgs {
   Signals* signals[kMaxRanks];
-  u64* host_failure;         ///< Host memory, where a failure is reported.
+  Signals* home;  ///< This rank's in the team of all ranks, so that a failure stops every team.
+  HostStatus* host;
   u64* finished;             ///< Counts this launch's blocks as they end; null in a graph.
   TimelineMemory* timeline;  ///< For traced kernels.
   u64 fingerprint;        ///< Stands for the kernel, the size and the shared buffers. Never zero.
-  u64 timeout;            ///< In ticks of the device's clock.
+  u32 timeout;            ///< In periods.
   u8 members[kMaxRanks];  ///< Their ranks in the communicator.
   u16 first_block;        ///< The team has `blocks` of the grid, from here on.
   u16 blocks;
   u16 max_blocks;
   u8 rank;          ///< In the team.
   bool lets_ahead;  ///< The stream's next kernel may take its seats while this one waits.
+  u8 period_shift;  ///< A period is 2^period_shift ticks, which is 16 to 32 ms.
 };
 
 /// The same buffer on every rank, as mapped on this one.
@@ -124,6 +158,7 @@ struct CollectiveArgs {
   u32 output_row_packs;  ///< If not zero, a reduce-scatter's output is such rows, `pitch` apart.
   Window sources;        ///< Where the ranks' inputs meet: the inputs themselves, or workspace.
   Window sinks;          ///< Where results go: the outputs themselves, or workspace.
+  Poison poison[1];      ///< The whole call's output, in its last launch.
 };
 inline constexpr u32 kMaxLaunchBytes = 1U << 30;
 
@@ -158,6 +193,7 @@ struct NormArgs {
   float inverse_hidden;
   float epsilon;
   bool one_plus_weight;
+  Poison poison[4];
 };
 
 /// An argument of a user's code: a tensor and its length, or a number's bits.
@@ -187,6 +223,20 @@ struct KernelArgs {
   u64 scratch_bytes;
   Window peers[kMaxPeerBuffers];
   Slots arguments;
+  Poison poison[kMaxSlots];
+};
+
+/// Tensors that must be the same on every rank. Here a slot's value is its size in bytes.
+struct CompareArgs {
+  CollectiveArgs call;
+  Slot tensors[kMaxSlots + 1];
+  u64* total;  ///< If not null, the tensors' hash is added to it.
+};
+
+/// Ends a step that no kernel of jitccl's has made, such as a copy.
+struct PoisonArgs {
+  TeamArgs team;
+  Poison poison[1];
 };
 
 /// Holds a stream back until Signals::finished reaches `blocks`.

@@ -42,8 +42,9 @@ struct GemmArgs {
   /// Where this rank finds what peers have put there, if that is not the output itself.
   const Pack* staged_output;
   Pack* gathered;   ///< Takes the gathered input, if not null.
-  Window arrivals;  ///< [sender][block]: the last call in which that block sent its shard's slice.
+  Window arrivals;  ///< [sender][slice]: the last call in which that slice of a shard was sent.
   Slots arguments;  ///< Of the snippet.
+  Poison poison[2];
 };
 
 }  // namespace jitccl

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the host and the roll call's kernel both read.
+// What the host and the kernels around NCCL's calls both read.
 
 #include "abi.cuh"
 
@@ -41,7 +41,7 @@ struct RollBoard {
 };
 
 struct RollArgs {
-  enum Step : u32 { open, close, neither };
+  enum Step : u32 { open, close };
 
   TeamArgs team;  ///< The node's.
   RollBoard* board;
@@ -49,6 +49,18 @@ struct RollArgs {
   u16 names[kMaxRanks];  ///< The node's ranks in the job.
   u32 node_size;
   Step step;
+};
+
+/// The largest or the smallest of `parts` equal parts, which lie side by side.
+struct ExtremumArgs {
+  enum Type : u32 { of_f32, of_f16, of_bf16 };
+
+  const Pack* input;
+  Pack* output;
+  u32 packs;  ///< Of a part.
+  u32 parts;
+  Type type;
+  bool is_min;
 };
 
 }  // namespace jitccl

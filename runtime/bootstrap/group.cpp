@@ -2,10 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <array>
+#include <bit>
 #include <exception>
-#include <thread>
 
-#include "runtime/deadline.hpp"
+#include "runtime/bootstrap/rendezvous.hpp"
 
 namespace jitccl::bootstrap {
 namespace {
@@ -15,19 +16,52 @@ constexpr char kDone = '+';
 constexpr char kFailed = '-';
 constexpr std::size_t kMaxReasonBytes = 4096;
 
+/// Notices a peer whose process has stood still for a whole deadline while this one ran. A step
+/// that allows more than the deadline does so only for a peer that is at work.
+class StopDetector {
+ public:
+  StopDetector(const StatusBoard& board, Group::Timeout timeout)
+      : board_(board), timeout_(std::max<Group::Timeout>(timeout, std::chrono::seconds(1))) {}
+
+  void check(std::string_view step, int self, RankMask absent) {
+    absent &= board_.peers_with(StatusBoard::watched);
+    for (; absent != 0; absent &= absent - 1) {
+      const int peer = std::countr_zero(absent);
+      auto& [beat, since] = seen_.at(peer);
+      const std::uint64_t latest = board_.heartbeat(peer);
+      if (std::exchange(beat, latest) != latest || !since) since.emplace(timeout_);
+      if (since->passed()) throw late_error(step, self, mask_of(peer), *since);
+    }
+  }
+
+ private:
+  const StatusBoard& board_;
+  Group::Timeout timeout_;
+  std::array<std::pair<std::uint64_t, std::optional<Deadline>>, kMaxWorld> seen_{};
+};
+
+/// Ends an exchange with no word to the peers, who read the failure from the board.
+struct HasFailed : std::exception {};
+
 }  // namespace
+
+template <class Work>
+auto Group::with_names(Work work) const {
+  try {
+    return work();
+  } catch (const Error& error) {
+    throw renamed(error);
+  }
+}
 
 Group::Group(const Membership& membership, Timeout timeout)
     : names_(membership.names),
       job_world_(membership.job_world),
-      mesh_([&] {
-        try {
-          return Mesh(membership.group, membership.rank, membership.world, timeout,
-                      membership.unnamed_job);
-        } catch (const Error& error) {
-          throw renamed(error);
-        }
-      }()),
+      mesh_(with_names([&] {
+        return Mesh(membership.group, membership.rank, membership.world, timeout,
+                    membership.unnamed_job);
+      })),
+      board_(with_names([&] { return StatusBoard(mesh_, timeout); })),
       timeout_(timeout) {}
 
 Error Group::renamed(const Error& error) const {
@@ -55,11 +89,24 @@ std::vector<Message> Group::gather(std::string_view step, const std::function<Me
     mine.bytes = kFailed + std::string(error.what()).substr(0, kMaxReasonBytes);
   }
 
+  StopDetector stops(board_, timeout_);
+  const auto lookout = [&](RankMask absent) {
+    if (failure() != nullptr) throw HasFailed();
+    stops.check(step, rank(), absent);
+    return board_.peers_with(StatusBoard::ended) |
+           (is_closing_ ? 0 : board_.peers_with(StatusBoard::closing));
+  };
   std::vector<Message> all;
   try {
-    all = mesh_.exchange(step, mine.bytes, timeout.value_or(timeout_), mine.fd.get(), ranks);
+    all = mesh_.exchange(step, mine.bytes, timeout.value_or(timeout_), mine.fd.get(), ranks,
+                         std::cref(lookout));
+  } catch (const HasFailed&) {
+    check();
   } catch (const Error& error) {
-    fail(renamed(error));
+    // A peer may have gone because of a failure, which then says more.
+    const bool is_gone = error.code() == ErrorCode::peer_failed && error.rank() >= 0;
+    const auto cause = is_gone ? news_of(error.rank()) : std::nullopt;
+    fail(cause.value_or(renamed(error)));
   }
   if (own_error) std::rethrow_exception(own_error);
   for (int peer = 0; peer < world(); ++peer) {
@@ -89,21 +136,36 @@ void Group::while_idle(std::string_view step, const std::function<void()>& work)
   together(step, work, timeout_ + kCompileAllowance);
 }
 
-bool Group::leave(Timeout patience) {
-  mesh_.leave();
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  for (int peer = 0; peer < world(); ++peer) {
-    while (peer != rank() && !has_gone(peer)) {
-      if (std::chrono::steady_clock::now() > deadline) return false;
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
+Error Group::interrupted(int rank) {
+  return {ErrorCode::aborted, fmt::format("rank {} was interrupted while it waited", rank), rank};
+}
+
+std::optional<Error> Group::news_of(int peer) const {
+  auto theirs = board_.failure_of(peer);
+  if (!theirs) return {};
+  if (theirs->code() == ErrorCode::aborted) {
+    const std::string text = theirs->rank() >= 0
+                                 ? theirs->what()
+                                 : fmt::format("rank {}: {}", name_of(peer), theirs->what());
+    return Error(ErrorCode::peer_failed, text, name_of(peer));
   }
-  return true;
+  // Of two ranks that disagree, each names the other.
+  const bool blames_this =
+      theirs->code() == ErrorCode::mismatch && theirs->rank() == name_of(rank());
+  return blames_this ? Error(theirs->code(), theirs->what(), name_of(peer)) : theirs;
+}
+
+void Group::record(const Error& error) {
+  std::call_once(recording_, [&] {
+    failure_.store(&recorded_.emplace(error), std::memory_order_release);
+    board_.post(error);
+  });
 }
 
 void Group::fail(const Error& error) {
-  if (!failure_) failure_ = error;
-  throw Error(*failure_);
+  collect();
+  record(error);
+  throw Error(*failure());
 }
 
 }  // namespace jitccl::bootstrap

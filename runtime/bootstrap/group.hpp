@@ -1,14 +1,18 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <functional>
 #include <jitccl/error.hpp>
+#include <mutex>
 #include <optional>
 #include <type_traits>
 
+#include "runtime/bootstrap/deadline.hpp"
 #include "runtime/bootstrap/launcher.hpp"
 #include "runtime/bootstrap/mesh.hpp"
+#include "runtime/bootstrap/status_board.hpp"
 
 namespace jitccl::bootstrap {
 
@@ -27,7 +31,12 @@ class Group {
   }
   [[nodiscard]] int job_world() const { return names_.empty() ? world() : job_world_; }
   [[nodiscard]] Timeout timeout() const { return timeout_; }
-  [[nodiscard]] bool has_gone(int peer) const { return mesh_.has_gone(peer); }
+  [[nodiscard]] const StatusBoard& board() const { return board_; }
+  /// The peers that have died, or have closed and finished their work on the device.
+  [[nodiscard]] RankMask gone() const {
+    return board_.peers_with(StatusBoard::ended) |
+           board_.peers_with(StatusBoard::closing | StatusBoard::quiet);
+  }
 
   /// Runs `work` on every rank, and returns what each made. If it throws on one rank, this throws
   /// on all, and they stay in step. If a rank is late or gone, the group fails.
@@ -40,25 +49,56 @@ class Group {
   /// none goes on to launch a kernel that waits for another until all are done.
   void while_idle(std::string_view step, const std::function<void()>& work);
 
-  /// For a group that has failed: leaves it, and says whether all others did within `patience`.
-  bool leave(Timeout patience);
+  /// Waits for a result of `start_abandonable`. The group fails if that is interrupted.
+  template <class Result>
+  void await(const std::future<Result>& result, const std::function<void()>& meanwhile = {}) {
+    for (const Deadline wait(timeout_);
+         result.wait_for(kPollInterval) != std::future_status::ready;) {
+      check();
+      if (wait.is_interrupted()) fail(interrupted(name_of(rank())));
+      if (meanwhile) meanwhile();
+    }
+  }
+  static Error interrupted(int rank);
 
-  [[nodiscard]] bool failed() const { return failure_.has_value(); }
+  /// From now on, a step still waits for peers that are closing too.
+  void start_closing() {
+    is_closing_ = true;
+    board_.raise(StatusBoard::closing);
+  }
+
+  // Any thread may call the rest, and none of them waits.
+  /// The failure that a peer has posted, as this rank reports it.
+  [[nodiscard]] std::optional<Error> news_of(int peer) const;
+  /// Keeps the first failure, and shows it to the peers.
+  void record(const Error& error);
+  /// Null if there has been none.
+  [[nodiscard]] const Error* failure() const { return failure_.load(std::memory_order_acquire); }
+  /// Whether the caller has been given the failure.
+  [[nodiscard]] bool is_collected() const { return is_collected_; }
+  void collect() { is_collected_ = true; }
   /// Throws the failure, if there has been one.
-  void check() const {
-    if (failure_) throw Error(*failure_);
+  void check() {
+    if (failure() != nullptr) fail(*failure());
   }
   [[noreturn]] void fail(const Error& error);
 
  private:
   /// For an error of the mesh, which counts from 0.
   [[nodiscard]] Error renamed(const Error& error) const;
+  template <class Work>
+  auto with_names(Work work) const;
 
   std::vector<int> names_;
   int job_world_;
   Mesh mesh_;
+  StatusBoard board_;
   Timeout timeout_;
-  std::optional<Error> failure_;
+  std::once_flag recording_;
+  std::optional<Error> recorded_;
+  std::atomic<const Error*> failure_ = nullptr;
+  std::atomic<bool> is_collected_ = false;
+  std::atomic<bool> is_closing_ = false;
 };
 
 /// Collective: removes and returns the `entries` whose weak pointer `in_use` has expired on every

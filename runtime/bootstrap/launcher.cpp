@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <charconv>
 #include <climits>
 #include <filesystem>
 #include <jitccl/error.hpp>
@@ -207,6 +208,18 @@ cache::Digest meeting_ground(std::string_view node) {
   return cache::digest({boot_id(), network, std::to_string(::geteuid()), node});
 }
 
+/// Negative if no launcher gives one. A bad value is from_env's to refuse.
+int launchers_local_rank(const Lookup& lookup) {
+  for (const Launcher* launcher : kLaunchers) {
+    const auto value = lookup(launcher->local_rank);
+    if (!value) continue;
+    int place = -1;
+    std::from_chars(value->data(), value->data() + value->size(), place);
+    return place;
+  }
+  return -1;
+}
+
 Error several_hosts(std::string_view evidence) {
   return {ErrorCode::unsupported,
           fmt::format("this job spans several hosts ({}), and a launcher's variables lead only to "
@@ -269,7 +282,8 @@ std::string boot_id() {
   return id.data();
 }
 
-Roster from_all_gather(int rank, int world, const AllGather& all_gather, std::string_view node) {
+Roster from_all_gather(int rank, int world, const AllGather& all_gather, std::string_view node,
+                       const Lookup& lookup) {
   check_place(rank, world, kMaxJobWorld);
   if (!all_gather) throw Error(ErrorCode::invalid_argument, "the all-gather callback is empty");
 
@@ -279,8 +293,14 @@ Roster from_all_gather(int rank, int world, const AllGather& all_gather, std::st
     cache::Digest ground;
     int rank = -1;
     int world = 0;
+    int launched_at = -1;  ///< Its place on its host, as its launcher has it.
   };
-  const Card mine{random_digest(), cache::digest({boot_id()}), meeting_ground(node), rank, world};
+  const Card mine{random_digest(),
+                  cache::digest({boot_id()}),
+                  meeting_ground(node),
+                  rank,
+                  world,
+                  lookup ? launchers_local_rank(lookup) : -1};
   // Room for the largest world, in case the callback's is larger than this rank was told.
   std::vector<Card> cards(kMaxJobWorld);
   all_gather(&mine, cards.data(), sizeof mine);
@@ -301,6 +321,17 @@ Roster from_all_gather(int rank, int world, const AllGather& all_gather, std::st
     roster.hosts.push_back(static_cast<int>(first - cards.begin()));
     if (peer < rank && card.host == mine.host) ++roster.local_rank;
   }
+  // Threads, and processes that a task has started itself, all inherit the same place.
+  const auto is_unclear = [&](const Card& card) {
+    return card.host == mine.host &&
+           (card.launched_at < 0 || std::ranges::count_if(
+                                        cards,
+                                        [&](const Card& other) {
+                                          return other.host == card.host &&
+                                                 other.launched_at == card.launched_at;
+                                        }) > 1);
+  };
+  if (std::ranges::none_of(cards, is_unclear)) roster.local_rank = mine.launched_at;
   return roster;
 }
 

@@ -52,9 +52,10 @@ Membership from_launcher(const Lookup& lookup, const Ancestry& ancestry = own_an
 /// Gathers `bytes` from every rank into `all`, in rank order.
 using AllGather = std::function<void(const void* mine, void* all, std::size_t bytes)>;
 /// Agrees on a fresh group through the caller's own all-gather. Ranks of one host that give
-/// different names as their `node` count as being on different ones.
-Roster from_all_gather(int rank, int world, const AllGather& all_gather,
-                       std::string_view node = {});
+/// different names as their `node` count as being on different ones. With `lookup`, a rank's
+/// place on its host is the one that its launcher gave it, so that two groups take different GPUs.
+Roster from_all_gather(int rank, int world, const AllGather& all_gather, std::string_view node = {},
+                       const Lookup& lookup = {});
 
 /// Differs between hosts, and unlike the host name is the same in all containers of one host.
 std::string boot_id();

@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/socket.h>
 
+#include <bit>
 #include <optional>
 
 #include "runtime/bootstrap/rendezvous.hpp"
@@ -58,13 +58,14 @@ struct Mesh::State {
     return Message{std::move(theirs.bytes), std::move(fd)};
   }
 
-  [[nodiscard]] std::vector<Message> exchange(const Frame& mine, int fd,
-                                              const Deadline& deadline) const {
+  [[nodiscard]] std::vector<Message> exchange(const Frame& mine, int fd, const Deadline& deadline,
+                                              const Lookout& lookout) const {
     for (const int peer : peers(mine.ranks)) send_frame(links[peer], mine, deadline, fd);
 
     std::vector<Message> messages(world);
     messages[rank].bytes = mine.bytes;
     RankMask absent = mine.ranks & ~mask_of(rank);
+    RankMask gone = 0;
     while (true) {
       std::vector<int> silent;
       for (const int peer : peers(absent)) {
@@ -76,8 +77,10 @@ struct Mesh::State {
         }
       }
       if (absent == 0) return messages;
+      // What they sent before they went has been read since the lookout saw them gone.
+      if ((absent & gone) != 0) throw gone_error(mine.step, rank, std::countr_zero(absent & gone));
       if (deadline.passed()) throw late_error(mine.step, rank, absent, deadline);
-      await_any(silent, deadline);
+      if (!await_any(silent, deadline) && lookout) gone = lookout(absent);
     }
   }
 };
@@ -96,7 +99,7 @@ int Mesh::rank() const { return state_->rank; }
 int Mesh::world() const { return state_->world; }
 
 std::vector<Message> Mesh::exchange(std::string_view step, std::string_view bytes, Timeout timeout,
-                                    int fd, RankMask participants) {
+                                    int fd, RankMask participants, const Lookout& lookout) {
   if (state_->failure) throw Error(*state_->failure);
 
   // A bad argument is refused before anything is sent, so the mesh stays usable.
@@ -118,22 +121,13 @@ std::vector<Message> Mesh::exchange(std::string_view step, std::string_view byte
                    .step = std::string(step),
                    .bytes = std::string(bytes)};
   try {
-    return state_->exchange(mine, fd, Deadline(timeout));
+    return state_->exchange(mine, fd, Deadline(timeout), lookout);
   } catch (const Error& error) {
     state_->failure = error;
     // Otherwise the others would see only this rank leave, and blame it.
     announce(state_->links, to_failure(error, rank()));
     throw;
   }
-}
-
-void Mesh::leave() {
-  for (const int peer : state_->peers(kEveryRank)) ::shutdown(state_->links[peer].get(), SHUT_WR);
-}
-
-bool Mesh::has_gone(int peer) const {
-  check_place(peer, world());
-  return peer != rank() && is_hung_up(state_->links[peer]);
 }
 
 }  // namespace jitccl::bootstrap

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -33,6 +34,9 @@ struct Message {
 class Mesh {
  public:
   using Timeout = std::chrono::milliseconds;
+  /// An exchange calls this with the `absent` ranks every kPollInterval while it waits. It returns
+  /// those that will never send anything more, or throws to end the wait.
+  using Lookout = std::function<RankMask(RankMask absent)>;
   static constexpr std::size_t kMaxMessageBytes = 32 << 10;
   static constexpr std::size_t kMaxStepBytes = 1 << 10;
 
@@ -55,12 +59,8 @@ class Mesh {
   /// With `participants`, which must include the caller, only those ranks take part, and the
   /// messages of the rest are left empty.
   std::vector<Message> exchange(std::string_view step, std::string_view bytes, Timeout timeout,
-                                int fd = -1, RankMask participants = kEveryRank);
-
-  /// Closes this rank's end, but goes on hearing whether the others have.
-  void leave();
-  /// Whether that rank has closed its end, as it does when it dies. Does not wait.
-  [[nodiscard]] bool has_gone(int peer) const;
+                                int fd = -1, RankMask participants = kEveryRank,
+                                const Lookout& lookout = {});
 
  private:
   struct State;

@@ -22,8 +22,6 @@ constexpr std::size_t kMaxSilentCallers = 32;
 constexpr int kRetryMilliseconds = 1;
 /// A rival may never come, and then the user should not have to wait out a long deadline.
 constexpr std::chrono::seconds kRivalPatience{60};
-/// No socket tells that a rival has ended, or has joined another job.
-constexpr std::chrono::milliseconds kRivalInterval{100};
 
 struct Place {
   int rank;
@@ -70,7 +68,7 @@ class Host {
 
   Links run() {
     try {
-      while (present_ != self_.everyone()) serve(self_.deadline);
+      while (present_ != self_.everyone()) serve();
       if (!self_.unnamed_job.empty()) outwait_rivals();
       listener_.reset();
       return hand_out_links();
@@ -91,7 +89,7 @@ class Host {
     while (const auto rival = find_rival(self_.unnamed_job, processes_)) {
       if (patience.passed() || self_.deadline.passed()) throw rival_error(*rival);
       if (std::exchange(reported, *rival) != *rival) send_roster(rival_error(*rival).what());
-      serve(Deadline(std::min(kRivalInterval, self_.deadline.left())));
+      serve();
     }
   }
 
@@ -104,11 +102,11 @@ class Host {
     }
   }
 
-  void serve(const Deadline& until) {
+  void serve() {
     std::vector<int> sockets{listener_.get()};
     for (const UniqueFd& guest : guests_) sockets.push_back(guest.get());
     for (const UniqueFd& caller : callers_) sockets.push_back(caller.get());
-    await_any(sockets, until);
+    await_any(sockets, self_.deadline);
 
     if (UniqueFd caller = try_accept(listener_); caller && is_same_user(caller)) {
       // A rank that is dropped before its hello was read simply calls again.
@@ -287,6 +285,7 @@ Links rendezvous(std::string_view group, int rank, int world, const Deadline& de
       if (auto links = Guest(self, std::move(socket)).run()) return std::move(*links);
     }
     ::poll(nullptr, 0, kRetryMilliseconds);
+    deadline.check_interrupt();
   } while (!deadline.passed());
   throw Error(
       ErrorCode::timeout,

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <cstddef>
 #include <cstring>
 #include <system_error>
@@ -16,13 +15,8 @@
 namespace jitccl::bootstrap {
 namespace {
 
-using std::chrono::milliseconds;
-using std::chrono::steady_clock;
-
 // Non-blocking sockets never sleep, so only poll can be interrupted by a signal.
 constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
-// Keeps "for ever" from overflowing the clock.
-constexpr milliseconds kLongestWait = std::chrono::years(100);
 
 [[noreturn]] void refused(std::string_view action, int error = errno) {
   throw Error(ErrorCode::system, fmt::format("cannot {} to reach the other ranks: {}", action,
@@ -44,12 +38,11 @@ UniqueFd open_at(std::string_view name, int (*attach)(int, const sockaddr*, sock
 }
 
 void await(std::span<pollfd> sockets, const Deadline& deadline) {
-  const auto left = [&] {
-    return static_cast<int>(std::min(deadline.left(), milliseconds(INT_MAX)).count());
-  };
-  while (::poll(sockets.data(), sockets.size(), left()) < 0) {
-    if (errno != EINTR) refused("wait on a socket");
+  const auto patience = static_cast<int>(std::min(deadline.left(), kPollInterval).count());
+  if (::poll(sockets.data(), sockets.size(), patience) < 0 && errno != EINTR) {
+    refused("wait on a socket");
   }
+  deadline.check_interrupt();
 }
 
 /// One packet, with room for one descriptor.
@@ -83,14 +76,6 @@ int try_send(const UniqueFd& socket, std::string& packet, int fd) {
 
 }  // namespace
 
-Deadline::Deadline(milliseconds timeout)
-    : timeout_(std::clamp(timeout, milliseconds(0), kLongestWait)),
-      end_(steady_clock::now() + timeout_) {}
-
-milliseconds Deadline::left() const {
-  return std::max(std::chrono::ceil<milliseconds>(end_ - steady_clock::now()), milliseconds(0));
-}
-
 UniqueFd try_listen(std::string_view name) {
   UniqueFd socket = open_at(name, ::bind, {EADDRINUSE});
   if (socket && ::listen(socket.get(), SOMAXCONN) < 0) refused("listen on a socket");
@@ -120,16 +105,11 @@ bool is_same_user(const UniqueFd& socket) {
          peer.uid == ::geteuid();
 }
 
-bool is_hung_up(const UniqueFd& socket) {
-  pollfd state{.fd = socket.get(), .events = POLLRDHUP};
-  await({&state, 1}, Deadline(milliseconds(0)));
-  return (state.revents & (POLLHUP | POLLRDHUP)) != 0;
-}
-
-void await_any(std::span<const int> sockets, const Deadline& deadline) {
+bool await_any(std::span<const int> sockets, const Deadline& deadline) {
   std::vector<pollfd> states;
   for (const int socket : sockets) states.push_back({.fd = socket, .events = POLLIN});
   await(states, deadline);
+  return std::ranges::any_of(states, &pollfd::revents);
 }
 
 void send_frame(const UniqueFd& socket, const Frame& frame, const Deadline& deadline, int fd) {

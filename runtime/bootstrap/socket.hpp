@@ -10,22 +10,10 @@
 #include <utility>
 
 #include "cache/unique_fd.hpp"
+#include "runtime/bootstrap/deadline.hpp"
 #include "runtime/bootstrap/wire.hpp"
 
 namespace jitccl::bootstrap {
-
-class Deadline {
- public:
-  explicit Deadline(std::chrono::milliseconds timeout);
-
-  [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
-  [[nodiscard]] std::chrono::milliseconds left() const;
-  [[nodiscard]] bool passed() const { return left().count() == 0; }
-
- private:
-  std::chrono::milliseconds timeout_;
-  std::chrono::steady_clock::time_point end_;
-};
 
 /// Empty if the name is taken.
 UniqueFd try_listen(std::string_view name);
@@ -37,9 +25,9 @@ std::pair<UniqueFd, UniqueFd> socket_pair();
 
 /// Whether the kernel vouches that the other end belongs to this user.
 bool is_same_user(const UniqueFd& socket);
-bool is_hung_up(const UniqueFd& socket);
-/// Waits until one of the sockets has something to read, or has been closed by its other end.
-void await_any(std::span<const int> sockets, const Deadline& deadline);
+/// Waits until one of the sockets has something to read, or has been closed by its other end,
+/// but for at most kPollInterval. Returns whether one has.
+bool await_any(std::span<const int> sockets, const Deadline& deadline);
 
 /// A frame for an end that has closed is dropped: it is reading that finds out.
 void send_frame(const UniqueFd& socket, const Frame& frame, const Deadline& deadline, int fd = -1);

@@ -17,7 +17,7 @@
 
 namespace jitccl::bootstrap {
 
-inline constexpr std::uint32_t kWireVersion = 1;
+inline constexpr std::uint32_t kWireVersion = 2;
 inline constexpr std::size_t kHeaderBytes = 32;
 inline constexpr std::size_t kMaxFrameBytes =
     kHeaderBytes + Mesh::kMaxStepBytes + Mesh::kMaxMessageBytes;

@@ -6,10 +6,11 @@
 #include <cstring>
 
 #include "cache/key.hpp"
+#include "runtime/bootstrap/deadline.hpp"
 #include "runtime/cluster/cluster.hpp"
 #include "runtime/cluster/job.hpp"
-#include "runtime/deadline.hpp"
 #include "runtime/log.hpp"
+#include "runtime/topology.hpp"
 
 namespace jitccl::cluster {
 namespace {
@@ -22,6 +23,7 @@ constexpr std::size_t kLoneWorkspaceBytes = 16 * kMiB;
 
 struct Introduction {
   std::size_t workspace_bytes;
+  cache::Digest build;
   cache::Digest gpu;  ///< As NCCL tells them apart.
   NetworkMaker::Id rail;
   NetworkMaker::Id everyone;
@@ -53,6 +55,7 @@ std::unique_ptr<Engine> make_lone(const Engine& engine, Settings settings) {
 
 void check_alike(const std::vector<Introduction>& all) {
   for (int rank = 1; rank < std::ssize(all); ++rank) {
+    check_same_build(all[0].build, all[rank].build, 0, rank);
     if (all[rank].workspace_bytes == all[0].workspace_bytes) continue;
     throw Error(
         ErrorCode::mismatch,
@@ -73,7 +76,7 @@ std::shared_ptr<Engine> make_cluster(const Job& job, const Roster& roster, const
     maker = sources.open_network(engine->device, settings);
     const auto& uuid = engine->device->info().uuid;
     return Introduction{
-        settings.workspace_bytes,
+        settings.workspace_bytes, build_of(settings),
         cache::digest({settings.nccl_host.empty() ? bootstrap::boot_id() : settings.nccl_host,
                        std::string_view(uuid.data(), uuid.size())}),
         node == 0 ? maker->make_id() : NetworkMaker::Id{},
@@ -136,8 +139,9 @@ std::shared_ptr<Engine> assemble(const Roster& roster, const bootstrap::AllGathe
 
 std::shared_ptr<Engine> assemble(int rank, int world, const bootstrap::AllGather& all_gather,
                                  const Settings& settings, const Sources& sources) {
-  return assemble(bootstrap::from_all_gather(rank, world, all_gather, settings.node), all_gather,
-                  settings, sources, kMaxRanks, {});
+  return assemble(
+      bootstrap::from_all_gather(rank, world, all_gather, settings.node, environment_variable),
+      all_gather, settings, sources, kMaxRanks, {});
 }
 
 std::shared_ptr<Engine> assemble(const bootstrap::Membership& membership, const Settings& settings,

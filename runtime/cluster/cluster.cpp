@@ -4,6 +4,7 @@
 
 #include "runtime/log.hpp"
 #include "runtime/ops/collectives.hpp"
+#include "runtime/ops/compare.hpp"
 
 namespace jitccl::cluster {
 namespace {
@@ -30,6 +31,7 @@ Cluster::Cluster(Engine& engine, Parts parts)
       sentry_(engine, layout_, networks_of(parts_)),
       sent_(layout_.world()),
       received_(layout_.world()) {
+  parts_.lone->sequencer.share_failures(engine.sequencer);
   for (int node = 0; node < layout_.nodes(); ++node) {
     if (node == node_) continue;
     marks_out_.push_back({node, sentry_.said(), sizeof(Mark)});
@@ -38,28 +40,24 @@ Cluster::Cluster(Engine& engine, Parts parts)
 }
 
 Cluster::~Cluster() {
-  try {
-    engine_.device->synchronize_all();  // While the sentry still watches.
-  } catch (const Error& error) {
-    log(LogLevel::info, error.what());
-  }
+  attempt([&] { engine_.device->synchronize_all(); });  // While the sentry still watches.
 }
 
 void Cluster::greet() {
   Stream stream = engine_.side_queue().stream();
   along_rail(1, stream, {}, /*is_patient=*/true);
   engine_.device->synchronize(stream);
-  check();
+  engine_.sequencer.check();
 }
 
-void Cluster::check() {
-  sentry_.check();
-  Route::check();
+void Cluster::pass_on_failure(Stream stream) {
+  // The roll call's kernel puts the failure in place of the mark.
+  if (!std::exchange(has_passed_on_, true)) along_rail(1, stream, {});
 }
 
 Counters Cluster::counters() {
   const Counters own = Route::counters();
-  const Counters lone = parts_.lone->counters();
+  const Counters lone = parts_.lone->route->counters();
   return {own.compiles + lone.compiles, own.cache_hits + lone.cache_hits,
           own.damaged_entries + lone.damaged_entries, own.failed_stores + lone.failed_stores};
 }
@@ -68,7 +66,7 @@ void Cluster::prepare(Op op, DType dtype, const ReduceOptions& options) {
   Stream stream = engine_.stream_after_all();
   begin(operation(op), dtype, options, stream);
   engine_.device->synchronize(stream);
-  check();
+  engine_.sequencer.check();
 }
 
 void Cluster::load_once(std::uint64_t key, Stream stream, const std::function<void()>& load) {
@@ -115,8 +113,9 @@ void Cluster::begin(const Operation& op, DType dtype, const ReduceOptions& optio
 }
 
 u64 Cluster::mark_of(const Operation& op, DType dtype, Rows part, u64 detail) const {
-  return fingerprint({engine_.collective_calls, static_cast<u64>(op.id), static_cast<u64>(dtype),
-                      part.count, part.bytes, detail});
+  return fingerprint({engine_.collective_calls, engine_.workspace.all.facts,
+                      static_cast<u64>(op.id), static_cast<u64>(dtype), part.count, part.bytes,
+                      detail});
 }
 
 void Cluster::along_rail(u64 mark, Stream stream, const std::function<void()>& work,
@@ -161,13 +160,18 @@ void Cluster::finish(const Operation& op, Rows part, void* result, DType dtype,
     mark = fingerprint({mark, code->digest.low});
     if (op.id == Op::all_reduce) mark = fingerprint({mark, binding.shape, binding.scalars});
     enqueue_barrier(engine_, stream, mark);
+    if (op.id == Op::all_reduce) {
+      enqueue_comparison(engine_, barrier_kernel(engine_),
+                         std::span(binding.extents).first(kMaxSlots), stream,
+                         /*for_roll_call=*/true);
+    }
   }
   sum(total, mark);
   if (code) {
     parts_.lone->route->all_reduce(total, result, output.bytes / size_of(dtype), dtype,
                                    {.epilogue = epilogue}, stream);
   }
-  sentry_.seal(stream);
+  sentry_.seal(stream, poison(result, output.bytes, dtype));
 }
 
 void Cluster::in_pieces(Rows part,

@@ -29,7 +29,7 @@ class Cluster final : public Route {
 
   [[nodiscard]] int rank() const override { return parts_.rank; }
   [[nodiscard]] int world() const override { return layout_.world(); }
-  void check() override;
+  void pass_on_failure(Stream stream) override;
   [[nodiscard]] Counters counters() override;
   void prepare(Op op, DType dtype, const ReduceOptions& options) override;
   void load_once(std::uint64_t key, Stream stream, const std::function<void()>& load) override;
@@ -60,6 +60,18 @@ class Cluster final : public Route {
   void trade_with(const void* input, int to, void* output, int from, std::size_t bytes, DType dtype,
                   Stream stream);
 
+  /// Whether NCCL would reduce otherwise than a node does.
+  static bool needs_own_reduction(DType dtype, ReduceOp reduce);
+  /// As the rail's reduce_scatter of `count` elements a node, for such a reduction. It uses
+  /// `inbox`, which has the size of `input`, and `output` may lie in either.
+  void reduce_scatter_exactly(const std::byte* input, std::byte* inbox, std::byte* output,
+                              std::size_t count, DType dtype, ReduceOp reduce, Stream stream);
+  /// `bytes` go to each node.
+  void all_to_all_on_rail(const std::byte* input, std::byte* output, std::size_t bytes,
+                          Stream stream);
+  [[nodiscard]] Poison poison(void* output, std::size_t bytes, DType dtype) const {
+    return poison_of(engine_.topology.family, output, bytes, dtype);
+  }
   void sum_to_all(const void* input, void* output, std::size_t bytes, DType dtype, ReduceOp reduce,
                   u64 mark, Stream stream);
   /// For a sum that a kernel of the lone communicator will read.
@@ -90,6 +102,7 @@ class Cluster final : public Route {
   std::vector<u64> loaded_;
   std::vector<u64> sent_;  ///< Calls so far, by peer, as is the next.
   std::vector<u64> received_;
+  bool has_passed_on_ = false;
 };
 
 }  // namespace jitccl::cluster

@@ -6,16 +6,15 @@
 
 #include "jit/shared_library.hpp"
 #include "jit/text.hpp"
+#include "runtime/bootstrap/deadline.hpp"
 #include "runtime/cluster/nccl_api.hpp"
 #include "runtime/cluster/network.hpp"
-#include "runtime/deadline.hpp"
 #include "runtime/log.hpp"
 
 namespace jitccl::nccl {
 namespace {
 
 using cluster::Network;
-using Clock = std::chrono::steady_clock;
 
 /// NCCL's last step waits until every graph that captured its calls has been destroyed.
 constexpr std::chrono::seconds kFarewell{5};
@@ -147,10 +146,11 @@ class NcclNetwork final : public Network {
     int status = kInProgress;
     is_sound_ = false;
     if (!is_aborted_) context_.device->while_current([&] { status = start(); });
-    for (const auto started = Clock::now(); status == kInProgress; status = state()) {
-      const auto waited = Clock::now() - started;
+    for (const Deadline deadline(context_.patience); status == kInProgress; status = state()) {
+      const auto waited = deadline.timeout() - deadline.left();
+      deadline.check_interrupt();
       if (is_aborted_) throw Error(ErrorCode::device, api_.name + " has been aborted");
-      if (waited > context_.patience) {
+      if (deadline.passed()) {
         throw Error(ErrorCode::timeout, fmt::format("{} did not connect within {}", api_.name,
                                                     text::format_duration(context_.patience)));
       }

@@ -17,19 +17,65 @@ std::byte* piece_of(const void* buffer, Rows part, const Piece& piece) {
 
 }  // namespace
 
+bool Cluster::needs_own_reduction(DType dtype, ReduceOp reduce) {
+  return dtype != DType::i32 && (reduce == ReduceOp::max || reduce == ReduceOp::min);
+}
+
+void Cluster::reduce_scatter_exactly(const std::byte* input, std::byte* inbox, std::byte* output,
+                                     std::size_t count, DType dtype, ReduceOp reduce,
+                                     Stream stream) {
+  const std::size_t bytes = count * size_of(dtype);
+  if (bytes == 0) return;
+  all_to_all_on_rail(input, inbox, bytes, stream);
+  // By DType.
+  constexpr std::array kTypes{ExtremumArgs::of_f32, ExtremumArgs::of_f16, ExtremumArgs::of_bf16};
+  const ExtremumArgs args{reinterpret_cast<Pack*>(inbox),       reinterpret_cast<Pack*>(output),
+                          static_cast<u32>(bytes / kPackBytes), static_cast<u32>(layout_.nodes()),
+                          kTypes.at(static_cast<int>(dtype)),   reduce == ReduceOp::min};
+  engine_.device->launch({.function = barrier_kernel(engine_).extremum.get(),
+                          .blocks = std::min(static_cast<int>(args.packs / kMaxThreads) + 1,
+                                             engine_.topology.max_blocks),
+                          .threads = kMaxThreads,
+                          .args = std::as_bytes(std::span(&args, 1)),
+                          .stream = stream,
+                          .may_start_early = false});
+}
+
+void Cluster::all_to_all_on_rail(const std::byte* input, std::byte* output, std::size_t bytes,
+                                 Stream stream) {
+  sends_.clear();
+  receives_.clear();
+  for (int node = 0; node < layout_.nodes() && bytes != 0; ++node) {
+    sends_.push_back({node, const_cast<std::byte*>(input) + node * bytes, bytes});
+    receives_.push_back({node, output + node * bytes, bytes});
+  }
+  parts_.rail->trade(sends_, receives_, stream);
+}
+
 void Cluster::sum_to_all(const void* input, void* output, std::size_t bytes, DType dtype,
                          ReduceOp reduce, u64 mark, Stream stream) {
   const std::size_t size = layout_.node_size();
-  const std::size_t unit = size * kPackBytes;
+  const bool is_exact = needs_own_reduction(dtype, reduce);
+  // Then the nodes share a slice out among themselves, in whole packs.
+  const std::size_t shares = is_exact ? layout_.nodes() : 1;
+  const std::size_t unit = size * shares * kPackBytes;
   const Rows whole{1, bytes};
-  for_each_piece(whole, staging_[0].size() / unit * size, false, [&](const Piece& piece) {
+  for_each_piece(whole, staging_[0].size() / unit * size * shares, false, [&](const Piece& piece) {
     // Each element is summed on one rail and handed to the others, so all ranks get the same bits.
-    const std::size_t slice = (piece.bytes + unit - 1) / unit * kPackBytes;
+    const std::size_t slice = (piece.bytes + unit - 1) / unit * shares * kPackBytes;
     const std::size_t count = slice / size_of(dtype);
     const bool is_ragged = slice * size != piece.bytes;
     std::byte* const from = piece_of(input, whole, piece);
     std::byte* const to = piece_of(output, whole, piece);
-    const auto sum = [&] { parts_.rail->all_reduce(stage(1), count, dtype, reduce, stream); };
+    const auto sum = [&] {
+      if (!is_exact) {
+        parts_.rail->all_reduce(stage(1), count, dtype, reduce, stream);
+        return;
+      }
+      std::byte* const own = stage(1) + node_ * slice / shares;
+      reduce_scatter_exactly(stage(1), stage(0), own, count / shares, dtype, reduce, stream);
+      parts_.rail->all_gather(own, stage(1), slice / shares, stream);
+    };
     if (is_ragged) copy(stage(0), from, piece.bytes, stream);
     Route::reduce_scatter(is_ragged ? stage(0) : from, stage(1), count * size, dtype,
                           {.reduce = reduce}, stream);
@@ -75,7 +121,10 @@ void Cluster::reduce_scatter(const void* input, void* output, const Shape& shape
       const std::size_t count = step / size_of(dtype);
       const Shape by_node{static_cast<std::size_t>(layout_.nodes()), layout_.node_size() * count};
       const auto cross = [&] {
-        parts_.rail->reduce_scatter(stage(1), stage(0), count, dtype, options.reduce, stream);
+        needs_own_reduction(dtype, options.reduce)
+            ? reduce_scatter_exactly(stage(1), stage(0), stage(0), count, dtype, options.reduce,
+                                     stream)
+            : parts_.rail->reduce_scatter(stage(1), stage(0), count, dtype, options.reduce, stream);
       };
       rearrange(stage(0), input, part, piece, step, false, stream);
       Route::reduce_scatter(stage(0), stage(1), by_node, dtype,
@@ -110,13 +159,7 @@ void Cluster::exchange(const Operation& op, const void* input, void* output, con
   // rail.
   const auto transpose = [&](const Piece& piece, std::size_t step) {
     const std::size_t bytes = layout_.node_size() * step;
-    sends_.clear();
-    receives_.clear();
-    for (int node = 0; node < layout_.nodes() && bytes != 0; ++node) {
-      sends_.push_back({node, stage(1) + node * bytes, bytes});
-      receives_.push_back({node, stage(0) + node * bytes, bytes});
-    }
-    const auto cross = [&] { parts_.rail->trade(sends_, receives_, stream); };
+    const auto cross = [&] { all_to_all_on_rail(stage(1), stage(0), bytes, stream); };
     rearrange(stage(0), input, part, piece, step, false, stream);
     Route::exchange(op, stage(0), stage(1), {nodes, bytes}, DType::u8, {.dim = 1}, stream);
     along_rail(mark, stream, std::cref(cross));
@@ -126,7 +169,7 @@ void Cluster::exchange(const Operation& op, const void* input, void* output, con
     rearrange(stage(0), output, part, piece, step, true, stream);
   };
   in_pieces(part, std::cref(move));
-  sentry_.seal(stream);
+  sentry_.seal(stream, poison(output, part.total() * world(), dtype));
 }
 
 void Cluster::broadcast(const void* input, void* output, std::size_t count, DType dtype, int root,
@@ -169,17 +212,23 @@ void Cluster::send_recv(const void* input, int to, void* output, int from, std::
 
   if (is_far(to)) ++sent_[to];  // As for a collective, a refused call counts.
   if (is_far(from)) ++received_[from];
-  const std::size_t bytes = byte_count(kSendRecv, count, dtype);
-  check_link_buffers(input, to, output, from, bytes, dtype);
-  for (const int peer : {to, from}) {
-    if (!is_far(peer) || parts_.everyone || layout_.place_of(peer) == place_) continue;
-    throw Error(
-        ErrorCode::unsupported,
-        fmt::format("send_recv: rank {} cannot reach rank {}, since NCCL refuses to join ranks "
-                    "that share a GPU. Give each an NCCL_HOSTID of its own",
-                    rank(), peer));
+  std::size_t bytes = 0;
+  try {
+    bytes = byte_count(kSendRecv, count, dtype);
+    check_link_buffers(input, to, output, from, bytes, dtype);
+    for (const int peer : {to, from}) {
+      if (!is_far(peer) || parts_.everyone || layout_.place_of(peer) == place_) continue;
+      throw Error(
+          ErrorCode::unsupported,
+          fmt::format("send_recv: rank {} cannot reach rank {}, since NCCL refuses to join ranks "
+                      "that share a GPU. Give each an NCCL_HOSTID of its own",
+                      rank(), peer));
+    }
+    sentry_.follow(stream);
+  } catch (const Error&) {
+    count_on_links(engine_, near(to), near(from));
+    throw;
   }
-  sentry_.follow(stream);
   // The two sides must run at once, or a circle of ranks would wait on itself.
   std::optional<Fork> fork;
   if (near(to) != kNoRank || near(from) != kNoRank)
@@ -187,7 +236,7 @@ void Cluster::send_recv(const void* input, int to, void* output, int from, std::
   trade_with(input, is_far(to) ? to : kNoRank, output, is_far(from) ? from : kNoRank, bytes, dtype,
              stream);
   if (fork) fork->join();
-  sentry_.seal(stream);
+  sentry_.seal(stream, poison(output, from != kNoRank ? bytes : 0, dtype));
 }
 
 void Cluster::trade_with(const void* input, int to, void* output, int from, std::size_t bytes,

@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "runtime/deadline.hpp"
+#include "runtime/bootstrap/deadline.hpp"
 #include "runtime/failure_text.hpp"
 #include "runtime/ops/collectives.hpp"
 
@@ -12,6 +12,8 @@ namespace jitccl::cluster {
 namespace {
 
 constexpr std::chrono::milliseconds kLook{20};
+/// A call that is known to fail goes on for this long, so that the other nodes hear why.
+constexpr std::chrono::milliseconds kTimeToTell{500};
 
 u64 read(u64& word) { return std::atomic_ref(word).load(); }
 
@@ -31,7 +33,6 @@ Sentry::Sentry(Engine& engine, const Layout& layout, std::vector<Network*> netwo
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 void Sentry::launch(RollArgs::Step step, const Roll& roll, Stream stream) {
-  const bool is_counted = step == RollArgs::neither;
   RollArgs args{.board = board_,
                 .roll = roll,
                 .node_size = static_cast<u32>(layout_.node_size()),
@@ -39,12 +40,12 @@ void Sentry::launch(RollArgs::Step step, const Roll& roll, Stream stream) {
   for (int peer = 0; peer < layout_.node_size(); ++peer) {
     args.names[peer] = static_cast<u16>(engine_.group.name_of(peer));
   }
-  engine_.sequencer.enlist_alone(args.team, kernel_, stream, is_counted);
+  engine_.sequencer.enlist_alone(args.team, kernel_, stream, false);
   engine_.sequencer.launch({.function = kernel_.roll_call.get(),
                             .args = std::as_bytes(std::span(&args, 1)),
                             .stream = stream,
                             .may_start_early = false},
-                           is_counted);
+                           false);
 }
 
 void Sentry::follow(Stream stream) {
@@ -66,12 +67,7 @@ void Sentry::guard(const Roll& roll, Stream stream, const std::function<void()>&
     give_up(error.what());
   }
   launch(RollArgs::close, roll, stream);
-  check();
-}
-
-void Sentry::check() {
-  if (!has_given_up_.load(std::memory_order_acquire)) return;
-  engine_.group.fail(*error_);
+  if (has_given_up_) engine_.group.check();
 }
 
 bool Sentry::is_busy() const {
@@ -102,6 +98,15 @@ Failure Sentry::judge() const {
   return absent.value_or(blaming(Failure::timeout, roll.partner));
 }
 
+bool Sentry::is_doomed() const {
+  if (engine_.group.failure() != nullptr) return true;
+  const Roll roll = current_roll();
+  return std::ranges::any_of(std::span(board_->heard, roll.nodes), [&](Mark& mark) {
+    const u64 fingerprint = read(mark.fingerprint);
+    return fingerprint != 0 && fingerprint != roll.expected;
+  });
+}
+
 void Sentry::give_up(const std::optional<std::string>& trouble) {
   const std::scoped_lock lock(mutex_);
   if (has_given_up_) return;
@@ -110,36 +115,43 @@ void Sentry::give_up(const std::optional<std::string>& trouble) {
   if (trouble && failure.kind == Failure::timeout) failure.kind = Failure::network;
   std::atomic_ref(board_->verdict).store(std::bit_cast<u64>(failure));
   const Error error = describe(failure, engine_.group);
-  error_.emplace(error.code(),
-                 trouble ? fmt::format("{} {}", error.what(), *trouble) : error.what(),
-                 error.rank());
+  engine_.group.record({error.code(),
+                        trouble ? fmt::format("{} {}", error.what(), *trouble) : error.what(),
+                        error.rank()});
   has_given_up_.store(true, std::memory_order_release);
   for (Network* network : networks_) network->abort();
 }
 
 void Sentry::watch(const std::stop_token& stop) {
-  using Clock = std::chrono::steady_clock;
   // A peer that waits within its own node knows better who is late, and gets the time to say so.
   const auto patience = engine_.group.timeout() * 3 / 2;
   std::mutex sleep;
   std::condition_variable_any never;
   std::unique_lock lock(sleep);
   u64 closed = 0;
-  Clock::time_point since = Clock::now();
+  Deadline deadline(patience + kSlowStart + kLook);
+  Deadline telling(kTimeToTell);
   while (
       !never.wait_for(lock, stop, kLook, [&] { return stop.stop_requested() || has_given_up_; })) {
+    // A call that is still connecting has put no kernel on the board.
+    const Error* const failure = engine_.group.failure();
+    if (failure != nullptr && failure->code() == ErrorCode::aborted && !is_busy()) give_up({});
     const u64 closed_before = std::exchange(closed, read(board_->closed));
     if (!is_busy() || closed != closed_before) {
-      since = Clock::now();
+      deadline = Deadline(deadline.timeout());
+      telling = Deadline(kTimeToTell);
       continue;
     }
     for (Network* network : networks_) {
       if (const auto trouble = network->trouble()) give_up(trouble);
     }
-    const auto waited = Clock::now() - since - kLook;
-    if (waited > patience + kSlowStart || (waited > patience && current_roll().is_patient == 0)) {
-      give_up({});
+    if (deadline.is_interrupted()) {
+      engine_.group.record(
+          bootstrap::Group::interrupted(engine_.group.name_of(engine_.group.rank())));
     }
+    if (!is_doomed()) telling = Deadline(kTimeToTell);
+    const auto allowance = current_roll().is_patient != 0 ? std::chrono::minutes(0) : kSlowStart;
+    if (telling.passed() || deadline.left() <= allowance) give_up({});
   }
 }
 

@@ -31,10 +31,10 @@ class Sentry {
   // The guard's kernels keep no order among streams, and neither do copies. These two go around
   // all.
   void follow(Stream stream);
-  void seal(Stream stream) { launch(RollArgs::neither, {}, stream); }
-
-  /// Throws if the networks have been aborted.
-  void check();
+  /// It also poisons the call's `output` after a failure.
+  void seal(Stream stream, const Poison& output = {}) {
+    engine_.sequencer.poison_if_failed(kernel_, output, stream, true);
+  }
 
  private:
   void launch(RollArgs::Step step, const Roll& roll, Stream stream);
@@ -42,6 +42,8 @@ class Sentry {
   [[nodiscard]] bool is_busy() const;
   [[nodiscard]] Roll current_roll() const;
   [[nodiscard]] Failure judge() const;
+  /// Whether the call under way is known to fail, here or on another node.
+  [[nodiscard]] bool is_doomed() const;
   /// With no `trouble`, the deadline has passed.
   void give_up(const std::optional<std::string>& trouble);
 
@@ -53,7 +55,6 @@ class Sentry {
   RollBoard* board_;
 
   std::mutex mutex_;
-  std::optional<Error> error_;
   std::atomic<bool> has_given_up_ = false;
   std::jthread thread_;
 };

@@ -69,7 +69,25 @@ u64 find_peers(const Engine& engine, const Code& code, const Binding& binding, K
   return places;
 }
 
+std::array<Poison, kMaxSlots> written_by(jit::Family family, const Code& code,
+                                         const Binding& binding, DType dtype) {
+  std::array<Poison, kMaxSlots> outputs{};
+  for (std::size_t index = 0; index < code.parameters.size(); ++index) {
+    const auto kind = code.parameters[index].kind;
+    if (kind != Parameter::output && kind != Parameter::peers) continue;
+    const auto [data, bytes] = binding.extents.at(index);
+    outputs.at(index) = poison_of(family, data, bytes, dtype);
+  }
+  return outputs;
+}
+
 }  // namespace
+
+std::array<Poison, kMaxSlots> outputs_of(jit::Family family, const CustomKernel& kernel,
+                                         DType dtype) {
+  const CodeRef code = code_of(kernel);
+  return written_by(family, *code, Binding(*code, Access::arguments(kernel), dtype), dtype);
+}
 
 void prepare_kernel(Engine& engine, const CustomKernel& kernel, DType dtype) {
   load(engine, code_of(kernel), dtype);
@@ -92,6 +110,7 @@ void enqueue_kernel(Engine& engine, const CustomKernel& kernel, DType dtype,
                   .scratch = channel.sources,
                   .scratch_bytes = options.scratch_bytes,
                   .arguments = binding.slots};
+  std::ranges::copy(written_by(engine.topology.family, *code, binding, dtype), args.poison);
   const u64 places = find_peers(engine, *code, binding, args);
   const Kernel& loaded = load(engine, code, dtype);
   engine.sequencer.enlist(args.team, channel, loaded, plan,

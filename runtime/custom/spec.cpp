@@ -125,6 +125,17 @@ jit::KernelSpec users_kernel(const jit::Target& target, const Code& code, DType 
   return spec;
 }
 
+/// Whether one rank may apply its own bias, or its epilogue's tensors, to what all ranks get.
+bool applies_tensors_for_peers(const Specialization& kernel, const custom::CodeRef& code) {
+  // Across nodes, the barrier's module does the comparing for every operation.
+  if (kernel.op == Op::barrier) return true;
+  if (kernel.world == 1) return false;
+  if (kernel.op == Op::gemm_all_reduce) return kernel.algorithm == Algorithm::fused;
+  return kernel.op == Op::all_reduce && code &&
+         std::ranges::count(code->parameters, custom::Parameter::tensor,
+                            &custom::Parameter::kind) != 0;
+}
+
 /// As one word of a shell's command line.
 std::string shell_word(std::string_view text) {
   std::string word = "'";
@@ -174,6 +185,11 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
     return users_kernel(target, *code, specialization.dtype, specialization.world);
   }
   jit::KernelSpec spec = kernel_spec(target, specialization);
+  if (applies_tensors_for_peers(specialization, code)) {
+    spec.companion = {"jitccl_compare", "sync/compare.cuh",
+                      fmt::format("jitccl::compare_tensors</*World=*/{}>", specialization.world),
+                      "jitccl::CompareArgs"};
+  }
   return code ? with_epilogue(std::move(spec), *code, specialization) : spec;
 }
 

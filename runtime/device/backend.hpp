@@ -15,6 +15,10 @@ struct DeviceRequest {
   /// Without one: the calling thread's current device, or else the one that `local_rank` falls on.
   std::optional<int> index;
   int local_rank = 0;
+  /// The current device, where a framework knows it and the driver may not.
+  std::optional<int> current{};
+  /// Then a GPU runtime that is loaded says nothing: `import torch` loads it and chooses no device.
+  bool is_from_python = false;
 };
 
 /// A kind of device. Whatever its methods throw says what is missing and how to get it.

@@ -1,5 +1,7 @@
 #include <fmt/core.h>
+#include <sys/mman.h>
 
+#include "jit/files.hpp"
 #include "runtime/device/cuda_api.hpp"
 #include "runtime/device/first_launches.hpp"
 #include "runtime/device/gpu_device.hpp"
@@ -29,6 +31,21 @@ class CudaDevice final : public gpu::GpuDevice {
  public:
   CudaDevice(const std::shared_ptr<const Api>& api, DeviceInfo info, Context context)
       : GpuDevice(api, std::move(info)), cuda_(*api), context_(std::move(context)) {}
+
+  /// The pages are not the driver's, which cudaDeviceReset would free under the watchdog.
+  Memory allocate_host(std::size_t bytes) override {
+    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+    bytes = (bytes + page - 1) / page * page;
+    // Shared pages are not copied on a write after fork, which would part them from the GPU's.
+    void* const data =
+        ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) jit::throw_system_error("allocate host memory", errno);
+    const std::shared_ptr<void> pages(data, [bytes](void* first) { ::munmap(first, bytes); });
+    const Current current(*this);
+    cuda_.register_host(data, bytes, kRegisterPortable | kRegisterMapped);
+    return own(static_cast<std::byte*>(data),
+               [this, pages](void* first) { cuda_.unregister_host(first); });
+  }
 
   void enable_access_to(Device& peer) override {
     if (peer.info().index == info().index) return;
@@ -171,7 +188,9 @@ class CudaBackend final : public gpu::GpuBackend {
   [[nodiscard]] Context retain_primary(int index) const {
     Handle context = nullptr;
     api_->primary_retain(&context, index);
-    return {context, [api = api_, index](Handle) { api->primary_release.attempt(index); }};
+    return {context, [api = api_, index, born = Birthplace()](Handle) {
+              if (born.is_here()) api->primary_release.attempt(index);
+            }};
   }
 
   [[nodiscard]] std::shared_ptr<Device> wrap(DeviceInfo info, Context context) const {

@@ -14,6 +14,8 @@ inline constexpr int kAttributeMultiprocessors = 16;
 inline constexpr int kAttributeCapabilityMajor = 75;
 inline constexpr int kAttributeCapabilityMinor = 76;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
+inline constexpr unsigned kRegisterPortable = 1;
+inline constexpr unsigned kRegisterMapped = 2;
 inline constexpr int kMemoryUnified = 4;
 inline constexpr int kTensorOfBytes = 0;
 inline constexpr int kTensorNotInterleaved = 0;
@@ -79,8 +81,11 @@ struct alignas(8) Resource {
   X(describe_tensor, cuTensorMapEncodeTiled, TensorMap*, int, std::uint32_t, void*, const std::uint64_t*, const std::uint64_t*, const std::uint32_t*, const std::uint32_t*, int, int, int, int) \
   X(launch_with_attributes, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)
 
-// Green contexts came with CUDA 12.4; on an older driver these stay unbound.
+// A driver that lacks these still serves the commands that launch nothing. Green contexts came with
+// CUDA 12.4, and only the benchmarks need them.
 #define JITCCL_CUDA_OPTIONAL_FUNCTIONS(X) \
+  X(register_host, cuMemHostRegister_v2, void*, std::size_t, unsigned) \
+  X(unregister_host, cuMemHostUnregister, void*) \
   X(context_resource, cuCtxGetDevResource, Handle, Resource*, int) \
   X(device_resource, cuDeviceGetDevResource, int, Resource*, int) \
   X(split_resource, cuDevSmResourceSplitByCount, Resource*, unsigned*, const Resource*, Resource*, unsigned, unsigned) \

@@ -28,6 +28,8 @@ struct DeviceInfo {
   int usable_multiprocessors = 0;  ///< Fewer if the context is a partition of the device.
   std::uint64_t clock_ticks_per_ms = 0;
   bool prefers_vmm = false;
+  /// It was taken for being the current device, but it is device 0 of several, as after no choice.
+  bool may_be_unchosen = false;
 };
 
 /// Owns an allocation, or a mapping of a peer's.
@@ -158,6 +160,9 @@ class Device {
   virtual std::unique_ptr<Queue> make_queue() = 0;
   /// A queue whose kernels get free multiprocessors before those of other streams.
   virtual std::unique_ptr<Queue> make_urgent_queue() { return make_queue(); }
+
+  /// Lets this thread wait for the device and free memory while another captures a graph.
+  virtual void ignore_captures() {}
 
   /// Runs `work` with the device current, for a library that goes by the current device.
   virtual void while_current(const std::function<void()>& work) { work(); }

@@ -12,7 +12,8 @@ Api::Api(const jit::LibrarySearch& search, Names names) : library(search) {
     const char* symbol = names == Names::cuda ? cuda : hip;
     // Either transport is enough, and set-up finds out by trying which one a ROCm release has.
     const bool optional =
-        names == Names::hip && (member.starts_with("ipc_") || member.starts_with("vmm_"));
+        member == "capture_mode" ||
+        (names == Names::hip && (member.starts_with("ipc_") || member.starts_with("vmm_")));
     call.bind(*this, optional ? library.find(symbol) : library.require(symbol), symbol);
   };
 #define JITCCL_BIND(member, cuda, hip, ...) bind(member, #member, #cuda, #hip);

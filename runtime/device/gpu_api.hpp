@@ -20,6 +20,7 @@ inline constexpr int kErrorNotSupported = 801;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr int kCaptureModeThreadLocal = 1;
+inline constexpr int kCaptureModeRelaxed = 2;
 inline constexpr int kCaptureStatusNone = 0;
 inline constexpr unsigned kHostAllocPortable = 1;
 inline constexpr unsigned kHostAllocMapped = 2;
@@ -98,6 +99,7 @@ struct AccessDescription {
   X(capture_begin, cuStreamBeginCapture_v2, hipStreamBeginCapture, Handle, int) \
   X(capture_end, cuStreamEndCapture, hipStreamEndCapture, Handle, Handle*) \
   X(capture_info, cuStreamGetCaptureInfo, hipStreamGetCaptureInfo, Handle, int*, std::uint64_t*) \
+  X(capture_mode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, int*) \
   X(graph_destroy, cuGraphDestroy, hipGraphDestroy, Handle) \
   X(graph_instantiate, cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags, Handle*, Handle, std::uint64_t) \
   X(graph_launch, cuGraphLaunch, hipGraphLaunch, Handle, Handle) \

@@ -47,6 +47,8 @@ std::string GpuBackend::device_name(int index) const {
 
 DeviceInfo GpuBackend::select(const DeviceRequest& request, std::optional<int> current) const {
   DeviceInfo info;
+  if (request.current) current = request.current;
+  info.may_be_unchosen = !request.index && current == 0 && device_count_ > 1;
   info.index = request.index.value_or(current.value_or(request.local_rank % device_count_));
   if (info.index < 0 || info.index >= device_count_) {
     throw Error(

@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "runtime/bootstrap/this_process.hpp"
 #include "runtime/device/backend.hpp"
 #include "runtime/device/gpu_api.hpp"
 
@@ -58,12 +59,14 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   void synchronize_all() override;
   std::unique_ptr<Queue> make_queue() override;
   std::unique_ptr<Queue> make_urgent_queue() override;
+  void ignore_captures() override;
   void while_current(const std::function<void()>& work) override;
 
   /// Takes ownership of a resource: `release(resource)` runs with the device current.
   template <class T, class Release>
   std::shared_ptr<T> own(T* resource, const Release& release) {
     return {resource, [self = shared_from_this(), release](T* owned) {
+              if (!self->birthplace_.is_here()) return;  // It is the parent's.
               try {
                 const Current current(*self);
                 release(owned);
@@ -103,6 +106,7 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
  private:
   std::shared_ptr<const Api> api_;
   DeviceInfo info_;
+  Birthplace birthplace_;
 };
 
 /// All that the CUDA and HIP back ends do alike.

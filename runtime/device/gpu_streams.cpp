@@ -75,6 +75,11 @@ std::unique_ptr<Queue> GpuDevice::make_urgent_queue() {
   return std::make_unique<GpuQueue>(*this, -100);
 }
 
+void GpuDevice::ignore_captures() {
+  int mode = kCaptureModeRelaxed;
+  api_->capture_mode(&mode);
+}
+
 void GpuDevice::while_current(const std::function<void()>& work) {
   const Current current(*this);
   work();

@@ -162,7 +162,7 @@ class HipBackend final : public gpu::GpuBackend {
       : GpuBackend(runtime.api), api_(runtime.api), used_by_program_(runtime.used_by_program) {}
 
   std::shared_ptr<Device> open(const DeviceRequest& request) override {
-    DeviceInfo info = select(request, callers_device());
+    DeviceInfo info = select(request, callers_device(request));
     info.backend = "hip";
     info.uuid = identity(info);
     const int kilohertz = attribute(info.index, kAttributeWallClockKilohertz);
@@ -186,10 +186,11 @@ class HipBackend final : public gpu::GpuBackend {
 
  private:
   /// Every thread starts on device 0. That is a choice only in a program that uses HIP itself.
-  [[nodiscard]] std::optional<int> callers_device() const {
+  [[nodiscard]] std::optional<int> callers_device(const DeviceRequest& request) const {
     int current = 0;
     api_->get_device(&current);
-    return current != 0 || used_by_program_ ? std::optional(current) : std::nullopt;
+    return current != 0 || (used_by_program_ && !request.is_from_python) ? std::optional(current)
+                                                                         : std::nullopt;
   }
 
   /// Devices without a serial number all have one UUID, and so may the partitions of a GPU. Their

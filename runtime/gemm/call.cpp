@@ -7,6 +7,7 @@
 #include "runtime/gemm/plan.hpp"
 #include "runtime/ops/arguments.hpp"
 #include "runtime/ops/names.hpp"
+#include "runtime/sequencer.hpp"
 
 namespace jitccl::gemm {
 namespace {
@@ -166,6 +167,11 @@ Tensors::Tensors(const Call& call, int rank, const void* input_data, const void*
              fmt::format("the {} and the {} overlap", kNames.at(written), kNames.at(role)));
     }
   }
+}
+
+std::array<Poison, 2> Tensors::outputs(jit::Family family, const Call& call) const {
+  return {poison_of(family, of[output].data, of[output].bytes, call.output_dtype),
+          poison_of(family, of[gathered].data, of[gathered].bytes, call.dtype)};
 }
 
 }  // namespace jitccl::gemm

@@ -6,6 +6,7 @@
 #include "runtime/custom/code.hpp"
 #include "runtime/device/device.hpp"
 #include "runtime/ops/plan.hpp"
+#include "templates/abi.cuh"
 
 namespace jitccl::gemm {
 
@@ -46,6 +47,9 @@ struct Tensors {
   /// Throws Error{invalid_argument} if one is missing, misaligned or would be overwritten.
   Tensors(const Call& call, int rank, const void* input_data, const void* weight_data,
           void* output_data);
+
+  /// The output and the gathered input.
+  [[nodiscard]] std::array<Poison, 2> outputs(jit::Family family, const Call& call) const;
 
   std::array<Extent, roles> of;
 };

@@ -5,6 +5,7 @@
 #include "runtime/gemm/operations.hpp"
 #include "runtime/gemm/tilings.hpp"
 #include "runtime/ops/arguments.hpp"
+#include "runtime/ops/compare.hpp"
 
 namespace jitccl::gemm {
 namespace {
@@ -59,6 +60,7 @@ KernelLaunch::KernelLaunch(Engine& engine, const Call& call, const Tensors& tens
   args_.n = static_cast<u32>(call.shape.n);
   args_.k = static_cast<u32>(call.shape.k);
   args_.band = plan.band;
+  std::ranges::copy(tensors.outputs(engine.topology.family, call), args_.poison);
 
   const custom::CodeRef code = custom::Access::code(call.epilogue());
   if (code) {
@@ -93,6 +95,7 @@ void KernelLaunch::read_from(Extent input) {
 void KernelLaunch::write_to(Extent output) {
   extents_[Tensors::output] = output;
   args_.output = as<Pack>(output.data);
+  args_.poison[0] = {};  // The collective that follows poisons the caller's output.
 }
 
 void KernelLaunch::run_plain(Stream stream, bool ordered) {
@@ -124,6 +127,9 @@ void KernelLaunch::run_fused(const Place& shared, const Place& scratch, Stream s
   const u64 mark = fingerprint(
       {args_.m, args_.n, args_.k, args_.band, shared.buffer_id, shared.offset, scratch.buffer_id,
        shares_epilogue ? epilogue_mark_ : 0, u64{shares_epilogue && args_.bias != nullptr}});
+  std::array<Extent, kMaxSlots + 1> applied{extents_[Tensors::bias]};
+  std::copy_n(extents_.begin() + Tensors::roles, kMaxSlots, applied.begin() + 1);
+  enqueue_comparison(engine_, *kernel_, applied, stream);
   engine_.sequencer.enlist(args_.team, engine_.workspace.all, *kernel_, plan_, mark, stream);
   args_.team.lets_ahead = false;  // Its blocks leave no room beside them.
   launch(stream, true);

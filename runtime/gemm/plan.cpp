@@ -31,6 +31,9 @@ bool can_use(const Topology& topology, const Tiling& tiling, bool fp8) {
          (tiling.cluster == 1 || (!topology.contended && topology.max_blocks >= tiling.cluster));
 }
 
+/// A fused kernel has to get on with any one multiprocessor that other kernels leave free.
+int usual_cluster(const Offer& offer, bool fused) { return fused ? 1 : offer.tiling.cluster; }
+
 /// Calls `take(tiling, cost)` for each that the built-in rules choose from.
 template <class Take>
 void each_tiling(const Topology& topology, const Request& request, bool fused, Take take) {
@@ -41,8 +44,8 @@ void each_tiling(const Topology& topology, const Request& request, bool fused, T
     if (fused && !offer.fuses && is_open) continue;
     Tiling tiling = offer.tiling;
     if (wanted.stages != 0) tiling.stages = wanted.stages;
-    for (tiling.cluster = 1;
-         tiling.cluster <= std::clamp(wanted.cluster, offer.tiling.cluster, kMaxCluster);
+    const int usual = usual_cluster(offer, fused);
+    for (tiling.cluster = 1; tiling.cluster <= std::clamp(wanted.cluster, usual, kMaxCluster);
          ++tiling.cluster) {
       if (!matches(tiling, wanted) || !can_use(topology, tiling, fp8)) continue;
       take(tiling, offer.cost * (tiling.cluster < offer.tiling.cluster ? kLonePenalty : 1));
@@ -180,6 +183,7 @@ std::vector<Choice> candidates(const Operation& op, const Topology& topology, bo
       for (const int more : {0, -1, 1}) {
         Tiling tiling = offer.tiling;
         tiling.stages += more;
+        tiling.cluster = usual_cluster(offer, method.algorithm == Algorithm::fused);
         for (; tiling.cluster >= 1; --tiling.cluster) {
           if (!can_use(topology, tiling, fp8)) continue;
           choices.push_back({.algorithm = method.algorithm, .tiling = tiling});

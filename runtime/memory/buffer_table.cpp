@@ -88,7 +88,8 @@ Buffer BufferTable::add(const Memory& data, std::size_t bytes) {
     return keep(sharing_.share("register_buffer", bytes, [&] { return data; }), bytes);
   } catch (const Error& error) {
     group_.check();
-    log(LogLevel::info, fmt::format("a registered buffer stays plain: {}", error.what()));
+    log(std::exchange(has_warned_, true) ? LogLevel::info : LogLevel::warning,
+        fmt::format("a registered buffer stays plain, so large calls copy it: {}", error.what()));
     Buffer plain;
     plain.data_ = data;
     plain.size_ = bytes;

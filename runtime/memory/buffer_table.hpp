@@ -65,6 +65,7 @@ class BufferTable {
   std::uint64_t levels_ = 0;  ///< Bit L is set once level L has been used.
   std::shared_ptr<Dropped> dropped_;
   std::uint64_t last_id_ = 0;
+  bool has_warned_ = false;
 };
 
 }  // namespace jitccl

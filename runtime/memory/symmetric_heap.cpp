@@ -3,13 +3,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <mutex>
 #include <utility>
 
 #include "jit/shared_library.hpp"
 #include "jit/text.hpp"
-#include "runtime/deadline.hpp"
+#include "runtime/bootstrap/deadline.hpp"
+#include "runtime/bootstrap/this_process.hpp"
 #include "runtime/memory/nvshmem_api.hpp"
 
 namespace jitccl {
@@ -130,10 +132,11 @@ void SymmetricHeap::start() {
     // or a peer failed to start. Each start adds an exit handler that unloads NVSHMEM's bootstrap,
     // so each needs one of ours, which then runs before it.
     static Library* const running = library;
-    static const auto patience = timeout;
+    static const auto patience = std::min<std::chrono::milliseconds>(timeout, kSlowStart);
+    static const Birthplace kBirthplace;
     std::atexit([] {
       static bool has_run = false;
-      if (std::exchange(has_run, true) || !running->started_on) return;
+      if (std::exchange(has_run, true) || !running->started_on || !kBirthplace.is_here()) return;
       start_abandonable([] {
         running->started_on->while_current(running->end);
       }).wait_for(patience);
@@ -144,17 +147,16 @@ void SymmetricHeap::start() {
 void SymmetricHeap::run(std::string_view step, const std::function<void()>& work) {
   const auto patience = group_.timeout() + kSlowStart;
   auto result = start_abandonable([device = device_, work] { device->while_current(work); });
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (result.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
-    for (int peer = 0; peer < group_.world(); ++peer) {
-      if (peer == group_.rank() || !group_.has_gone(peer)) continue;
-      const int name = group_.name_of(peer);
+  const Deadline deadline(patience);
+  group_.await(result, [&] {
+    if (const auto ended = group_.board().peers_with(bootstrap::StatusBoard::ended); ended != 0) {
+      const int name = group_.name_of(std::countr_zero(ended));
       group_.fail({ErrorCode::peer_failed, fmt::format("{}: rank {} has gone", step, name), name});
     }
-    if (std::chrono::steady_clock::now() < deadline) continue;
+    if (!deadline.passed()) return;
     group_.fail({ErrorCode::timeout, fmt::format("{}: NVSHMEM did not return within {}", step,
                                                  text::format_duration(patience))});
-  }
+  });
   group_.together(step, [&] { result.get(); }, patience);
 }
 

@@ -12,6 +12,7 @@ struct Channel {
   Window sources{};
   Window sinks{};
   u64 position = 0;  ///< Calls and launches so far.
+  u64 facts = 0;     ///< Stands for what the ranks must agree on in this call, beyond a launch.
 
   /// Rows that a call can use in the mailbox, in whole groups.
   [[nodiscard]] std::size_t mailbox_rows() const {

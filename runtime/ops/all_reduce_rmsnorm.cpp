@@ -151,6 +151,15 @@ void check_norm_tensors(const void* input, void* output, std::size_t tokens, std
   check_tensors(input, output, tokens, hidden, dtype, norm);
 }
 
+std::array<Poison, 4> norm_outputs(jit::Family family, void* output, std::size_t tokens,
+                                   std::size_t hidden, DType dtype, const RmsNorm& norm) {
+  const std::size_t bytes = part_of(kAllReduceRmsNorm, {tokens, hidden}, 0, 1, dtype).total();
+  return {poison_of(family, output, bytes, dtype),
+          poison_of(family, norm.residual_out, bytes, dtype),
+          poison_of(family, norm.fp8_output, tokens * hidden, DType::f8_e4m3),
+          poison_of(family, norm.token_scales, tokens * sizeof(float), DType::f32)};
+}
+
 void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
                                 std::size_t hidden, DType dtype, const RmsNorm& norm,
                                 Stream stream) {
@@ -188,6 +197,8 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
       std::array<const void*, 5>{input, output, norm.residual, norm.residual_out, norm.weight},
       [](const void* data) { return reinterpret_cast<std::uintptr_t>(data) % kPackBytes == 0; });
 
+  const auto outputs = norm_outputs(engine.topology.family, output, tokens, hidden, dtype, norm);
+
   std::size_t done = 0;
   do {
     const std::size_t rows = std::min(tokens - done, capacity);
@@ -217,6 +228,7 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
         .epsilon = norm.epsilon,
         .one_plus_weight = norm.one_plus_weight,
     };
+    std::ranges::copy(outputs, args.poison);
     engine.sequencer.enlist(args.sum.team, channel, kernel, chosen, mark, stream);
     engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream, extents);
     done += rows;

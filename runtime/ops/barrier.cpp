@@ -20,12 +20,13 @@ const Kernel& barrier_kernel(Engine& engine) {
       {.op = Op::barrier, .algorithm = Algorithm::push, .world = engine.topology.world});
 }
 
-void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark) {
+void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark, const Poison& output) {
   const Kernel& kernel = barrier_kernel(engine);
   const Plan chosen = plan(kBarrier, engine.topology, {});
-  CollectiveArgs args{};
+  CollectiveArgs args{.poison = {output}};
   engine.sequencer.enlist(args.team, engine.workspace.all, kernel, chosen, mark, stream);
-  engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream, {});
+  engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream,
+                          std::array{Extent{output.data, output.bytes}});
 }
 
 }  // namespace jitccl

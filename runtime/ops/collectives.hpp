@@ -6,6 +6,7 @@
 #include <jitccl/communicator.hpp>
 
 #include "runtime/ops/operation.hpp"
+#include "templates/abi.cuh"
 
 namespace jitccl {
 
@@ -36,16 +37,22 @@ void enqueue_reduce_scatter(Engine& engine, const void* input, void* output, con
                             DType dtype, const ReduceOptions& options, Stream stream);
 void enqueue_broadcast(Engine& engine, const void* input, void* output, std::size_t count,
                        DType dtype, int root, const MoveOptions& options, Stream stream);
+/// As for a collective, even a call that is refused counts.
+void count_on_links(Engine& engine, int to, int from);
 void check_link_buffers(const void* input, int to, const void* output, int from, std::size_t bytes,
                         DType dtype);
 void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, int from,
                        std::size_t count, DType dtype, const MoveOptions& options, Stream stream);
-/// Ranks whose `mark`s differ fail with a mismatch.
-void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark = 0);
+/// Ranks whose `mark`s differ fail with a mismatch. After a failure it poisons `output`.
+void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark = 0,
+                     const Poison& output = {});
 /// Collective at its first use.
 const Kernel& barrier_kernel(Engine& engine);
 void check_norm_tensors(const void* input, void* output, std::size_t tokens, std::size_t hidden,
                         DType dtype, const RmsNorm& norm);
+/// Throws for a shape that is too large.
+std::array<Poison, 4> norm_outputs(jit::Family family, void* output, std::size_t tokens,
+                                   std::size_t hidden, DType dtype, const RmsNorm& norm);
 void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
                                 std::size_t hidden, DType dtype, const RmsNorm& norm,
                                 Stream stream);

@@ -44,15 +44,18 @@ void check_link_buffers(const void* input, int to, const void* output, int from,
   if (to != kNoRank && from != kNoRank) check_disjoint(kSendRecv, input, bytes, output, bytes);
 }
 
+void count_on_links(Engine& engine, int to, int from) {
+  if (to != kNoRank) ++engine.workspace.to[to].position;
+  if (from != kNoRank) ++engine.workspace.from[from].position;
+}
+
 void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, int from,
                        std::size_t count, DType dtype, const MoveOptions& options, Stream stream) {
   const int rank = engine.group.rank();
   check_peers(kSendRecv, to, from, rank, engine.topology.world);
   const std::array links{to == kNoRank ? nullptr : &engine.workspace.to[to],
                          from == kNoRank ? nullptr : &engine.workspace.from[from]};
-  for (Channel* link : links) {
-    if (link != nullptr) ++link->position;  // As for a collective, a refused call counts.
-  }
+  count_on_links(engine, to, from);
   const std::size_t bytes = byte_count(kSendRecv, count, dtype);
   check_link_buffers(input, to, output, from, bytes, dtype);
   if (to == rank && bytes != 0) engine.device->copy(output, input, bytes, stream);
@@ -93,6 +96,8 @@ void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, 
     }
     if (links[1] != nullptr) {
       args.receive.output = static_cast<std::byte*>(output) + piece.column;
+      if (piece.is_last)
+        args.receive.poison[0] = poison_of(engine.topology.family, output, bytes, dtype);
       enlist(args.receive, *links[1]);
     }
     engine.sequencer.launch(kernel, blocks, chosen.threads, args, stream, extents);

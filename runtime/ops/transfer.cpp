@@ -1,5 +1,7 @@
 #include "runtime/ops/transfer.hpp"
 
+#include "runtime/ops/compare.hpp"
+
 namespace jitccl {
 
 Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void* output,
@@ -57,6 +59,10 @@ void Transfer::launch(std::size_t capacity, Stream stream, int root) {
                    source_.buffer_id, source_.offset, sink_.buffer_id, sink_.offset});
   // Where all ranks get the whole result, any of them may run the epilogue for the others.
   if (epilogue_ && !split_.input) mark = fingerprint({mark, epilogue_->shape, epilogue_->scalars});
+  if (epilogue_) {
+    enqueue_comparison(engine_, *kernel_, std::span(epilogue_->extents).first(kMaxSlots), stream);
+  }
+  const Poison poison = poison_of(engine_.topology.family, output_, extents_[1].bytes, dtype_);
 
   for_each_piece(part_, capacity, source_ || sink_, [&](const Piece& piece) {
     const std::size_t in = piece.row * (split_.input ? pitch : part_.bytes) + piece.column;
@@ -72,6 +78,8 @@ void Transfer::launch(std::size_t capacity, Stream stream, int root) {
         .root = root,
         .sources = direct && source_ ? source_.region->window(source_.offset + in) : staging,
         .sinks = direct && sink_ ? sink_.region->window(sink_.offset + out) : results,
+        // A failure lasts, so the last launch knows of any before it.
+        .poison = {piece.is_last ? poison : Poison{}},
     };
     engine_.sequencer.enlist(args.team, channel, *kernel_, plan_, mark, stream);
     // The next piece's blocks would take seats beyond the budget.

@@ -65,6 +65,7 @@ struct Piece {
   std::size_t column;  ///< In bytes.
   std::size_t bytes;
   bool is_ragged_end;  ///< Less than a pack, which peers cannot reach directly.
+  bool is_last;
 };
 
 /// Calls `launch(piece)` until the part is done, and once for an empty one, so that a rank that
@@ -77,7 +78,8 @@ void for_each_piece(Rows part, std::size_t capacity, bool whole_packs, Launch la
     if (whole_packs && bytes >= kPackBytes) bytes -= bytes % kPackBytes;
     const bool whole_row = bytes == part.bytes && bytes != 0;
     const std::size_t rows = whole_row ? std::min(room / bytes, part.count - row) : 1;
-    launch(Piece{row, column, rows * bytes, bytes < kPackBytes});
+    const bool is_last = column + bytes == part.bytes && row + rows == part.count;
+    launch(Piece{row, column, rows * bytes, bytes < kPackBytes, is_last});
     column += bytes;
     if (column == part.bytes) {
       row += rows;

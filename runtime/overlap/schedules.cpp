@@ -193,7 +193,8 @@ class Scatter {
                         .pitch = shape_.n * element,
                         .step = step,
                         .output_row_packs = static_cast<u32>(columns * element / kPackBytes),
-                        .sources = sources};
+                        .sources = sources,
+                        .poison = {poison_of(engine_.topology.family, output_, shard_, dtype_)}};
     const int wanted = static_cast<int>(bytes / kPackBytes / kMaxThreads) + 1;
     const Plan plan{.threads = kMaxThreads, .blocks = std::min(wanted, blocks)};
     engine_.sequencer.enlist(args.team, engine_.workspace.all, sum, plan,
@@ -257,6 +258,7 @@ void all_gather_gemm(Engine& engine, const void* input, void* gathered, GemmShap
   // Peers may still be producing their shards.
   enqueue_barrier(engine, stream, mark);
 
+  const jit::Family family = engine.topology.family;
   Fork fork(engine, stream);
   const std::size_t rows = shape.m / world;
   for (int step = 0; step < world; ++step) {
@@ -267,7 +269,12 @@ void all_gather_gemm(Engine& engine, const void* input, void* gathered, GemmShap
     } else {
       if (!in_place && !whole) engine.device->copy(part(rank), input, shard, fork.side());
       // No rank may reuse its shard until all have fetched it. Later calls follow only kernels.
-      enqueue_barrier(engine, fork.side(), mark);
+      enqueue_barrier(engine, fork.side(), mark, poison_of(family, gathered, world * shard, dtype));
+    }
+    // A copy goes on after a failure, and the caller's GEMM would make stale rows plausible.
+    if (step != 0) {
+      engine.sequencer.poison_if_failed(
+          barrier_kernel(engine), poison_of(family, part(owner), shard, dtype), stream, false);
     }
     multiply(owner * rows, rows, step == 0 ? input : part(owner));
     next != rank ? fork.hand_back() : fork.join();

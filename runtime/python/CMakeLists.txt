@@ -5,7 +5,7 @@ set_directory_properties(PROPERTIES COMPILE_OPTIONS "")  # The project's warning
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(jitccl_python NB_SUPPRESS_WARNINGS NOMINSIZE
-                    module.cpp operations.cpp ordinary.cpp tensor.cpp)
+                    core.cpp ctrl_c.cpp module.cpp operations.cpp ordinary.cpp tensor.cpp)
 target_compile_options(jitccl_python PRIVATE ${JITCCL_WARNINGS})
 target_compile_definitions(jitccl_python PRIVATE JITCCL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(jitccl_python PRIVATE jitccl_runtime jitccl_fmt)

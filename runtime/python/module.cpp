@@ -11,6 +11,7 @@
 #include <cstring>
 #include <jitccl/error.hpp>
 
+#include "runtime/connect.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/ops/names.hpp"
 #include "runtime/python/operations.hpp"
@@ -29,6 +30,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    // If Ctrl-C has ended the wait, this raises KeyboardInterrupt.
+    if (PyErr_CheckSignals() != 0) return;
     const nb::object raised = nb::module_::import_("jitccl.errors")
                                   .attr("from_core")(nb::bytes(error.what()),
                                                      static_cast<int>(error.code()), error.rank());
@@ -36,11 +39,11 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-void make_options(Options* self, optional<std::string> device, optional<int> device_index,
+void make_options(Wishes* self, optional<std::string> device, optional<int> device_index,
                   optional<Text> transport, optional<std::size_t> workspace_bytes,
                   optional<double> timeout, optional<int> max_blocks,
                   optional<std::filesystem::path> tuning_file, optional<std::string> node,
-                  bool trace) {
+                  bool trace, optional<int> current_device, optional<std::string> refusal) {
   Options options{.device = std::move(device),
                   .device_index = device_index,
                   .workspace_bytes = workspace_bytes,
@@ -54,19 +57,24 @@ void make_options(Options* self, optional<std::string> device, optional<int> dev
   if (timeout)
     options.timeout = std::chrono::milliseconds(
         *timeout > 0 ? std::llround(std::min(*timeout, kTooLong) * 1000) : 0);
-  new (self) Options(std::move(options));
+  new (self) Wishes{
+      .options = std::move(options), .current_device = current_device, .is_from_python = true};
+  if (refusal) self->refusal.emplace(ErrorCode::invalid_argument, *refusal);
 }
 
 template <class Make>
 Core made(Make make) {
-  const nb::gil_scoped_release released;
-  return Core(make());
+  end_waits_on_ctrl_c();
+  return Core([&] {
+    const WithoutGil released;
+    return make();
+  }());
 }
 
 /// `all_gather` takes this rank's bytes, and returns those of all ranks joined.
-Core from_all_gather(int rank, int world, const nb::callable& all_gather, const Options& options) {
+Core from_all_gather(int rank, int world, const nb::callable& all_gather, const Wishes& wishes) {
   const auto gather = [&](const void* mine, void* all, std::size_t bytes) {
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     const auto joined = nb::cast<nb::bytes>(all_gather(nb::bytes(mine, bytes)));
     if (joined.size() != bytes * world) {
       throw Error(ErrorCode::invalid_argument,
@@ -74,14 +82,14 @@ Core from_all_gather(int rank, int world, const nb::callable& all_gather, const 
     }
     std::memcpy(all, joined.data(), joined.size());
   };
-  return made([&] { return Communicator::from_all_gather(rank, world, gather, options); });
+  return made([&] { return connect_from_all_gather(rank, world, gather, wishes); });
 }
 
 /// The result holds the buffer.
 Bytes held_bytes(const Core& core, const std::function<Buffer(Communicator&)>& make) {
   return core.use([&](Communicator& comm) {
     const Buffer buffer = make(comm);
-    const nb::gil_scoped_acquire again;
+    const WithGil again;
     return bytes_at(comm, buffer, buffer.data(), buffer.size());
   });
 }
@@ -92,6 +100,7 @@ void refuse_step(const Core& core, Text step, const std::string& problem) {
   ++counted_calls;
   core.use([&](Communicator& comm) {
     Engine& engine = EngineAccess::of(comm);
+    if (engine.has_failed()) return;  // That is left for the caller to collect.
     const auto call = engine.begin();
     // The peers start these two by reclaiming.
     if (step == "allocate" || step == "register_buffer") engine.buffers.reclaim();
@@ -116,14 +125,15 @@ void prepare(const Core& core, Text op, Text dtype, Text reduce,
 }
 
 void define_core(nb::class_<Core>& core) {
-  core.def_static("from_env", [](const Options& options) {
-    return made([&] { return Communicator::from_env(options); });
+  core.def_static("from_env", [](const Wishes& wishes) {
+    return made([&] { return connect_from_env(wishes); });
   });
   core.def_static("from_all_gather", from_all_gather);
-  core.def_static("join", [](Text group, int rank, int world, const Options& options) {
-    return made([&] { return Communicator::join(group, rank, world, options); });
+  core.def_static("join", [](Text group, int rank, int world, const Wishes& wishes) {
+    return made([&] { return connect_to_group(group, rank, world, wishes); });
   });
   core.def("close", &Core::close);
+  core.def("abort", &Core::abort);
   core.def("describe", [](const Core& self) {
     return self.use([](Communicator& comm) {
       const bool is_simulated = device_type(comm) == nb::device::cpu::value;
@@ -170,6 +180,7 @@ void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // A communicator may last as long as the process.
   nb::register_exception_translator(translate);
   module.attr("version") = JITCCL_VERSION;
+  module.def("announce_exit", Watchdog::announce_exit);
   module.def("unique_group", Communicator::unique_group);
   module.def("counted_calls", [] { return counted_calls; });
   module.def("are_ordinary", are_ordinary, nb::arg().none(), nb::arg(), nb::arg());
@@ -177,10 +188,10 @@ void define_module(nb::module_& module) {
   module.def("activation", [](const Word& word) { return name(parse_activation(word.text)); });
   module.def("add_library_folders", add_library_folders);
   const auto unset = [](const char* name) { return nb::arg(name) = nb::none(); };
-  nb::class_<Options>(module, "Options")
+  nb::class_<Wishes>(module, "Options")
       .def("__init__", make_options, unset("device"), unset("device_index"), unset("transport"),
            unset("workspace_bytes"), unset("timeout"), unset("max_blocks"), unset("tuning_file"),
-           unset("node"), nb::arg("trace") = false);
+           unset("node"), nb::arg("trace") = false, unset("current_device"), unset("refusal"));
   nb::class_<Core> core(module, "Core");
   define_core(core);
   define_operations(core);

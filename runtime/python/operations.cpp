@@ -253,7 +253,7 @@ ChunkWork calling(Communicator& comm, const nb::callable& callback, std::size_t 
   return [&comm, &callback, element_bytes](const Chunk& chunk) {
     const int type = device_type(comm);
     if (type == nb::device::cpu::value) comm.synchronize(chunk.stream);
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     nb::object product = nb::none();
     if (chunk.output != nullptr) {
       product = nb::cast(bytes_at(comm, EngineAccess::of(comm).scratch.buffer(), chunk.output,
@@ -328,10 +328,6 @@ void define(nb::class_<Core>& core, const char* name,
 }
 
 }  // namespace
-
-void Core::refuse_closed() {
-  throw Error(ErrorCode::invalid_argument, "the communicator has been closed");
-}
 
 void define_operations(nb::class_<Core>& core) {
   core.def("count_refused_call", [](const Core& self, Text op, int to, int source) {

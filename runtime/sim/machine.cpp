@@ -219,8 +219,12 @@ void Machine::pass_time(Lock& lock, Clock::time_point& last_progress) {
       std::ranges::all_of(hosts_, [&](const HostPtr& host) { return is_waiting(*host); });
   if (nothing_can_come) {
     // A thread may yet find a reason to stop waiting, such as a failure, when it looks around.
-    scheduler_->nudge(kTick);
-    if (!scheduler_->run()) scheduler_->report_if_deadlocked();
+    // It takes a wait three looks to learn from the host that its peer has gone.
+    for (int look = 0; look < 3; ++look) {
+      scheduler_->nudge(kTick);
+      if (scheduler_->run()) return;
+    }
+    scheduler_->report_if_deadlocked();
     return;
   }
   const Clock::duration stalled = Clock::now() - last_progress;

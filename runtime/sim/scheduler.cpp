@@ -158,6 +158,7 @@ void Scheduler::seat_blocks() {
 
 void Scheduler::nudge(std::chrono::nanoseconds passed) {
   hardware_.clock += passed;
+  hardware_.memory.age();
   for (const auto& block : blocks_) block->nudge();
 }
 

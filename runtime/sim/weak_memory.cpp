@@ -123,7 +123,7 @@ void WeakMemory::write(ThreadHistory& thread, Slot slot, Bits value, Time lands)
 
 /// A store that is still on its way may land after this one, which then is what it overwrote.
 bool WeakMemory::is_overtaken(const ThreadHistory& thread, Slot slot, Bits value) {
-  for (u64 n = bucket(slot); n > forgotten_; n -= record(n).in_bucket) {
+  for (u64 n = bucket(slot); n > std::max(forgotten_, aged_); n -= record(n).in_bucket) {
     Record& other = record(n);
     if (other.slot().pack() != slot.pack() || (other.slot().mask() & slot.mask()) == 0) continue;
     if (other.address != slot.address || other.bytes != slot.bytes ||

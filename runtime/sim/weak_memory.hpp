@@ -80,6 +80,8 @@ class WeakMemory {
   bool await_landing();
   /// For when no kernel is running or queued, so that all later ones see every store.
   void forget();
+  /// For when milliseconds have passed: no store so far can land after a later one any more.
+  void age() { aged_ = count_; }
 
  private:
   /// Older stores are visible to all.
@@ -127,6 +129,7 @@ class WeakMemory {
   std::vector<Record> records_ = std::vector<Record>(kRemembered);
   std::vector<u64> buckets_ = std::vector<u64>(2 * kRemembered);
   u64 count_ = 0;
+  u64 aged_ = 0;
   u64 forgotten_ = 0;
   Time now_ = 0;
   Time last_landing_ = 0;

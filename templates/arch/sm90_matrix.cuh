@@ -97,16 +97,19 @@ JITCCL_DEVICE bool phase_has_ended(SharedAddress barrier, u32 parity) {
 #undef JITCCL_ASK
   return ended != 0;
 }
-/// Only a defect can outlast `patience`, and that stops the kernel. A wait that `Naps` spares
+/// Stops the kernel if `*clock` advances by more than `patience` first. A wait that `Naps` spares
 /// power.
 template <bool Naps>
-JITCCL_DEVICE void await_phase(SharedAddress barrier, u32 parity, u64 patience) {
-  if (phase_has_ended(barrier, parity)) return;
-  const u64 start = clock_ticks();
+JITCCL_DEVICE void await_phase(SharedAddress barrier, u32 parity, const u64* clock, u64 patience) {
+  constexpr u32 kSpinsPerLook = 4096;
+  u64 start = ~u64{0};
 #pragma unroll 1
-  while (!phase_has_ended(barrier, parity)) {
-    if (clock_ticks() - start > patience) asm volatile("trap;");
+  for (u32 spins = 1; !phase_has_ended(barrier, parity); ++spins) {
     if constexpr (Naps) asm volatile("nanosleep.u32 200;");
+    if (spins % kSpinsPerLook != 0) continue;
+    const u64 now = load_relaxed(clock);
+    start = now < start ? now : start;
+    if (now - start > patience) asm volatile("trap;");
   }
 }
 

@@ -7,7 +7,7 @@ namespace jitccl {
 /// Each rank reads every input whole.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_one_stage(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   const SpanOf<T> input(args.input, args.bytes);
   const SpanOf<T> output(args.output, args.bytes);
 

@@ -14,7 +14,7 @@ JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   output.settle();
   const u32 packs = settled(input.packs());
   const auto routes = early_routes<World>(args);
-  Team<World> team(args.team);
+  Team<World> team(args);
   MailboxOf<T, World> mailbox(team, routes);
 
   team.each_ahead(

@@ -8,7 +8,7 @@ namespace jitccl {
 /// and 2 / World of the traffic of a plain push.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_push_two_stage(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   MailedSlices<T, Op, World> slices(team, args, args.sources);
   auto& mailbox = slices.mailbox;
   const SpanOf<T> input(args.input, args.bytes);

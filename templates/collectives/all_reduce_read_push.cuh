@@ -8,7 +8,7 @@ namespace jitccl {
 /// its inputs have been read, so the end needs neither a meeting nor a fence.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_read_push(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   MailedSlices<T, Op, World> slices(team, args, args.sinks);
   const u32 packs = ceil_div(args.bytes, kPackBytes);
 

@@ -7,7 +7,7 @@ namespace jitccl {
 /// Each rank reads every input whole, and normalises the sum.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_one_stage(const NormArgs& args) {
-  Team<World> team(args.sum.team, sizeof args);
+  Team<World> team(args.sum.team, args.poison, sizeof args - sizeof args.poison);
   const BlockNorm<T, World> norm(team, args);
   const Window& sources = args.sum.sources;
 

@@ -9,7 +9,7 @@ namespace jitccl {
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_two_stage(const NormArgs& args) {
   constexpr u32 kTurn = World * kNormStripe;
-  Team<World> team(args.sum.team, sizeof args);
+  Team<World> team(args.sum.team, args.poison, sizeof args - sizeof args.poison);
   const BlockNorm<T, World> norm(team, args);
   const Window& sources = args.sum.sources;
   const Window& sums = args.sum.sinks;

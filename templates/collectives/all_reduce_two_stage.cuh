@@ -8,7 +8,7 @@ namespace jitccl {
 /// Each rank reads its slice of every input, and writes the result to every output.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_two_stage(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   const Slices slices(ceil_div(args.bytes, kPackBytes), World);
 
   if (is_staged(args.sources)) stage_input<T>(team, args, slices);

@@ -8,7 +8,7 @@ namespace jitccl {
 /// output. Nothing is read from a peer, which suits links where writes are the cheaper.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_write(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   const SpanOf<T> input(args.input, args.bytes);
   const Slices slices(input.packs(), World);
 

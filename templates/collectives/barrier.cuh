@@ -1,5 +1,6 @@
 #pragma once
 
+#include "collectives/extremum.cuh"
 #include "sync/roll_call.cuh"
 #include "sync/team.cuh"
 
@@ -8,8 +9,25 @@ namespace jitccl {
 /// Ends once every rank's stream has reached it.
 template <int World>
 JITCCL_DEVICE void barrier(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   team.greet();
 }
 
+/// Follows a copy or a call of NCCL, which go on after a failure and leave plausible data.
+JITCCL_DEVICE void poison_if_failed(const PoisonArgs& args) {
+  // A failure that only some threads see is later than the step, whose results were right.
+  if (!Watch(args.team, 0).healthy()) {
+    report_failure(args.team);
+#pragma unroll 1
+    for (u64 i = thread_index(); i < stretches_of(args.poison[0]); i += thread_count()) {
+      poison_stretch(args.poison[0], i);
+    }
+  }
+  count_ended_block(args.team);
+}
+
 }  // namespace jitccl
+
+JITCCL_KERNEL(jitccl::kMaxThreads, 1) jitccl_poison(JITCCL_ARGS(jitccl::PoisonArgs) args) {
+  jitccl::poison_if_failed(args);
+}

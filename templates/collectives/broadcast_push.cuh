@@ -5,10 +5,10 @@
 namespace jitccl {
 
 /// The root mails its input to every peer: one trip, no meeting. Without an output, it keeps none.
-template <int World>
+template <int World, bool IsLink = false>
 JITCCL_DEVICE void broadcast_push(const CollectiveArgs& args) {
   const auto routes = early_routes<World>(args);
-  Team<World> team(args.team);
+  Team<World> team(args, IsLink);
   Mailbox<World, true> mailbox(team, routes);
   const Span<u8> input(args.input, args.bytes);
   const Span<u8> output(args.output, args.bytes);

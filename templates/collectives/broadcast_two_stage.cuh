@@ -8,7 +8,7 @@ namespace jitccl {
 /// work, and the traffic, over all ranks.
 template <int World>
 JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   const Slices slices(ceil_div(args.bytes, kPackBytes), World);
 
   const bool stages = team.rank() == args.root && args.input != team.at(args.sources, args.root, 0);

@@ -8,7 +8,7 @@ namespace jitccl {
 template <class Pattern, int World>
 JITCCL_DEVICE void exchange_push(const CollectiveArgs& args) {
   const auto routes = early_routes<World>(args);
-  Team<World> team(args.team);
+  Team<World> team(args);
   Mailbox<World, true> mailbox(team, routes);
   const Pattern input(args);
   const Parts<u8> output(args.output, args);

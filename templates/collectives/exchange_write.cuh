@@ -7,7 +7,7 @@ namespace jitccl {
 /// Each rank writes every peer's share into that peer's output, or into its staging memory.
 template <class Pattern, int World>
 JITCCL_DEVICE void exchange_write(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   const Pattern input(args);
   const Parts<u8> output(args.output, args);
   const Slices parts(World * ceil_div(args.bytes, kPackBytes), World);

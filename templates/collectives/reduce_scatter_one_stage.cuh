@@ -8,7 +8,7 @@ namespace jitccl {
 /// Each rank reads its part of every input.
 template <class T, class Op, int World>
 JITCCL_DEVICE void reduce_scatter_one_stage(const CollectiveArgs& args) {
-  Team<World> team(args.team);
+  Team<World> team(args);
   const Parts<T> input(args.input, args);
   const u32 row = args.output_row_packs;
   const SpanOf<T> output(args.output, row == 0 ? args.bytes : kMaxLaunchBytes);

@@ -9,7 +9,7 @@ namespace jitccl {
 template <class T, class Op, int World>
 JITCCL_DEVICE void reduce_scatter_push(const CollectiveArgs& args) {
   const auto routes = early_routes<World>(args);
-  Team<World> team(args.team);
+  Team<World> team(args);
   MailboxOf<T, World> mailbox(team, routes);
   const Parts<T> input(args.input, args);
   const SpanOf<T> output(args.output, args.bytes);

@@ -9,7 +9,7 @@ namespace jitccl {
 JITCCL_DEVICE void send_recv_write(const LinkArgs& both) {
   const bool sends = block_index() < both.send.team.blocks;
   const CollectiveArgs& args = sends ? both.send : both.receive;
-  Team<2> team(args.team);
+  Team<2> team(args, /*is_link=*/true);
   const Span<u8> input(args.input, args.bytes);
   const Span<u8> output(args.output, args.bytes);
   const bool staged = is_staged(args.sinks);

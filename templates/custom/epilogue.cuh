@@ -20,12 +20,14 @@ struct Then {
     const u32 start = index * Elements<T>::kCount;
     if (start >= count) return {};
     Elements<T> result;
+    float x = 0;
 #pragma unroll
     for (int k = 0; k < Elements<T>::kCount; ++k) {
-      const float x =
+      const float reduced =
           fold<Op, World>([&](int rank) { return Elements<T>::of(packs.of[rank]).at[k]; });
-      // The snippet may index its tensors with i, so padding borrows the last element's. A branch
-      // would make each element's loads wait for those of the one before.
+      // The snippet must see only real elements, so padding repeats the last one. A branch would
+      // make each element's loads wait for those of the one before.
+      x = start + k < count ? reduced : x;
       const u64 i = args.first + min(start + k, count - 1);
       result.at[k] = Snippet::apply(x, static_cast<i64>(i), args.arguments);
     }

@@ -45,7 +45,7 @@ class Ranks {
   /// whatever it does.
   template <class Entry>
   static JITCCL_DEVICE void run(const KernelArgs& args) {
-    Team<World> team(args.team);
+    Team<World> team(args.team, args.poison);
     Ranks ranks(team, args);
     // The counters lie in staging memory, which holds anything. No peer signals before the meeting.
     if (thread_index() < World) {

@@ -37,7 +37,7 @@ class Work {
         product(strip);
         const Timed timed(job_.args.team,
                           Epilogue::kCommunicates ? Activity::move : Activity::compute);
-        epilogue_.deliver(strip, staged);
+        job_.team.watch().healthy() ? epilogue_.deliver(strip, staged) : epilogue_.poison(strip);
         done();
       });
     }
@@ -54,12 +54,12 @@ class Work {
   Epilogue epilogue_;
 };
 
-/// A GEMM with communication. After a failure it still runs to its end, but sends nothing.
+/// A GEMM with communication. After a failure it still runs to its end, but delivers nothing.
 template <class Loop, template <class> class Prologue, template <class> class Epilogue, int World,
           class Snippet = NoSnippet>
 JITCCL_DEVICE void fused(const GemmArgs& args) {
   using Own = Job<Loop, Team<World>, World, Snippet>;
-  Team<World> team(args.team);
+  Team<World> team(args.team, args.poison);
   // The own shard comes first where it is all that the rank has, and last where peers add to it.
   Own job(args, team, (team.rank() + (Epilogue<Own>::kCommunicates ? 1 : 0)) % World);
   Work<Own, Prologue<Own>, Epilogue<Own>> work(job);
@@ -68,11 +68,14 @@ JITCCL_DEVICE void fused(const GemmArgs& args) {
 
 template <class Loop, class Snippet = NoSnippet>
 JITCCL_DEVICE void plain(const GemmArgs& args) {
-  struct Nobody {
-  } nobody;
-  using Own = Job<Loop, Nobody, 1, Snippet>;
+  // It meets no peer, but its input may come from a call that has failed.
+  struct Alone {
+    [[nodiscard]] JITCCL_DEVICE const Watch& watch() const { return own; }
+    Watch own;
+  } alone{{args.team, 0}};
+  using Own = Job<Loop, Alone, 1, Snippet>;
   const Timed timed(args.team, Activity::kernel);
-  Own job(args, nobody, 0);
+  Own job(args, alone, 0);
   Work<Own, Local<Own>, Store<Own>> work(job);
   Loop::run(args, work);
   count_ended_block(args.team);

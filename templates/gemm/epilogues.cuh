@@ -1,8 +1,8 @@
 #pragma once
 
 // An epilogue takes each tile from shared memory to where it belongs. The main loop's crew calls
-// `before` with a tile's shard and `deliver` for each of its strips; after the last, `before` with
-// kNoShard, and `end`.
+// `before` with a tile's shard and `deliver` for each of its strips, or `poison` after a failure;
+// after the last, `before` with kNoShard, and `end`.
 
 #include "gemm/job.cuh"
 
@@ -28,6 +28,12 @@ class Store {
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
     finish_to(job_, tile, staged, job_.args.output + job_.start_of(tile.shard));
   }
+  JITCCL_DEVICE void poison(const Tile& tile) const {
+    Pack* const shard = job_.args.output + job_.start_of(tile.shard);
+    job_.template each_pack<1>(
+        tile, [](Spot /*at*/) { return ~0U; },
+        [&](Spot at, u32 nans) { store(shard + at.index, Pack{{nans, nans, nans, nans}}); });
+  }
   JITCCL_DEVICE void end() const {}
 
  private:
@@ -48,17 +54,16 @@ class Scatter {
     job_.team.meet(Phase::exit, Handover::writes, typename Job::Crew{});
     has_met_ = true;
   }
+  /// The team does that, since peers write to the output too.
+  JITCCL_DEVICE void poison(const Tile& /*tile*/) const {}
   JITCCL_DEVICE void end() const {}
 
  protected:
   static constexpr int kPeers = Job::kWorld - 1;
 
-  [[nodiscard]] JITCCL_DEVICE bool healthy() const { return job_.team.watch().healthy(); }
-
   /// Sends a peer's tile to its inbox. Of an own tile, calls `put(spot, result)` for each pack.
   template <class Put>
   JITCCL_DEVICE void reduce(const Tile& tile, SharedAddress staged, u64 first, Put put) const {
-    if (!healthy()) return;
     Pack* const inbox = job_.args.inboxes.base[tile.shard];
     if (tile.shard != job_.rank()) {
       Pack* const to = inbox + job_.start_of(job_.rank() - (job_.rank() > tile.shard ? 1 : 0));
@@ -118,7 +123,6 @@ class AllToAll : public Scatter<Job> {
 
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
     const Job& own = this->job_;
-    if (!this->healthy()) return;
     finish_to(own, tile, staged, own.args.outputs.base[tile.shard] + own.start_of(own.rank()));
     if (tile.shard != own.rank() || own.args.staged_output == nullptr) return;
 #pragma unroll 1

@@ -25,8 +25,11 @@ class Local {
 };
 
 /// The rank has one shard, and starts on that. It then needs those of the ranks after it, in turn:
-/// the one at distance 1, at distance 2, and so on. Each block sends its slice of the own shard to
-/// the ranks before it, in the same order.
+/// the one at distance 1, at distance 2, and so on. The own shard goes to the ranks before it in
+/// the same order, in as many slices as there are blocks.
+///
+/// Blocks draw the slices to send from a counter. Another stream's kernel may keep some blocks from
+/// starting until a peer has finished, so those that are resident must be able to send everything.
 template <class Job>
 class AllGather {
  public:
@@ -41,17 +44,18 @@ class AllGather {
       awaited_ = tile.shard;
       const Timed timed(args_.team, Activity::wait, thread_index() % loaders == 0);
 #pragma unroll 1
-      for (u32 block = thread_index() % loaders; block < block_count(); block += loaders) {
-        await(tile.shard, block);
+      for (u32 slice = thread_index() % loaders; slice < block_count(); slice += loaders) {
+        await(tile.shard, slice);
       }
     }
     return {reinterpret_cast<const u8*>(inbox(job_.rank())), &args_.gathered_map,
             tile.shard * args_.shard_rows + tile.row};
   }
 
-  /// No block waits for the shard at some distance before it has sent its own that far, so none
-  /// waits in a circle. That means the next tile's distance, because a main loop may hold back part
-  /// of a tile, and with it the crew, until the next has begun.
+  /// No block waits for the shard at some distance before all slices that go as far have been
+  /// drawn, and it has sent its own, so none waits in a circle. That means the next tile's
+  /// distance, because a main loop may hold back part of a tile, and with it the crew, until the
+  /// next has begun.
   JITCCL_DEVICE void before(u32 shard, u32 next) {
     send_up_to(distance_of(next));
     if (args_.gathered != nullptr) keep_below(distance_of(shard));
@@ -62,6 +66,7 @@ class AllGather {
   static constexpr u32 kWorld = Job::kWorld;
   static constexpr u32 kBatch = Crew::kThreads < 256 ? 16 : 8;
   static constexpr u32 kStretch = kBatch * Crew::kThreads;
+  static constexpr u32 kNoTicket = ~0U;
 
   [[nodiscard]] JITCCL_DEVICE u32 distance_of(u32 shard) const {
     return shard == kNoShard ? kWorld : (shard + kWorld - job_.rank()) % kWorld;
@@ -76,14 +81,14 @@ class AllGather {
     return reinterpret_cast<const Pack*>(args_.input);
   }
   [[nodiscard]] JITCCL_DEVICE Pack* inbox(u32 rank) const { return args_.inboxes.base[rank]; }
-  [[nodiscard]] JITCCL_DEVICE u64* arrival(u32 receiver, u32 sender, u32 block) const {
+  [[nodiscard]] JITCCL_DEVICE u64* arrival(u32 receiver, u32 sender, u32 slice) const {
     return reinterpret_cast<u64*>(args_.arrivals.base[receiver]) +
-           (sender * args_.team.max_blocks + block);
+           (sender * args_.team.max_blocks + slice);
   }
 
-  JITCCL_DEVICE void await(u32 sender, u32 block) {
+  JITCCL_DEVICE void await(u32 sender, u32 slice) {
     watch_.wait(Patience::later, static_cast<int>(sender), [&] {
-      return load_acquire(arrival(job_.rank(), sender, block)) == job_.team.serial();
+      return load_acquire(arrival(job_.rank(), sender, slice)) == job_.team.serial();
     });
   }
 
@@ -92,20 +97,42 @@ class AllGather {
   /// cache.
   JITCCL_DEVICE void send_up_to(u32 distance) {
     const u32 quota = ceil_div(2 * kWorld * stretches(), job_.order.count() + 1);
+    if (ticket_ == kNoTicket) next_slice();
 #pragma unroll 1
-    for (u32 done = 0; sent_ + 1 < kWorld && (sent_ < distance || done < quota); ++done) {
+    for (u32 done = 0;; ++done) {
+      const u32 sent = ticket_ / block_count();
+      if (sent + 1 >= kWorld || (sent >= distance && done >= quota)) return;
       const Timed timed(args_.team, Activity::move);
-      const u32 peer = (job_.rank() + kWorld - 1 - sent_) % kWorld;
-      copy(inbox(peer) + job_.rank() * shard_packs(), own_shard(), stretch_);
+      const u32 peer = (job_.rank() + kWorld - 1 - sent) % kWorld;
+      const u32 slice = ticket_ - sent * block_count();
+      copy(inbox(peer) + job_.rank() * shard_packs(), own_shard(), slice, stretch_);
       if (++stretch_ < stretches()) continue;
-      stretch_ = 0;
-      ++sent_;
-      // One thread speaks for the crew, so all must have stored.
-      if (job_.team.agree(Crew{}) && thread_index() == 0) {
+      if (next_slice() && thread_index() == 0) {
         fence_release();
-        store_relaxed(arrival(peer, job_.rank(), block_index()), job_.team.serial());
+        store_relaxed(arrival(peer, job_.rank(), slice), job_.team.serial());
       }
     }
+  }
+
+  /// Draws a ticket, behind a barrier of the crew. Returns whether all have stored their part of
+  /// the slice before, so that one thread can speak for them.
+  JITCCL_DEVICE bool next_slice() {
+    // A rank sends nothing to itself, so that stamp is free to pass the ticket on. Its halves take
+    // turns, as a slow thread may have yet to read the ticket before.
+    u32* const passed =
+        reinterpret_cast<u32*>(arrival(job_.rank(), job_.rank(), block_index())) + ++draws_ % 2;
+    if (thread_index() == 0) {
+      u64* const counter = &job_.team.signals().tickets;
+      const auto ticket = static_cast<u32>(local_fetch_add(counter, 1));
+      // Each block ends by drawing one that is beyond the slices, so this was the last.
+      if (ticket + 1 == kWorld * block_count()) store_relaxed(counter, 0);
+      store(passed, ticket);
+    }
+    const bool is_stored = job_.team.agree(Crew{});
+    // After a failure the counter may hold anything, and nothing more is sent.
+    ticket_ = is_stored ? load(passed) : kWorld * block_count();
+    stretch_ = 0;
+    return is_stored;
   }
 
   /// Copies shards to the caller's buffer, unless that is where they are.
@@ -120,13 +147,14 @@ class AllGather {
       const Timed timed(args_.team, Activity::move);
       if (kept_ != 0) await(shard, block_index());
 #pragma unroll 1
-      for (u32 stretch = 0; stretch < stretches(); ++stretch) copy(to, from, stretch);
+      for (u32 stretch = 0; stretch < stretches(); ++stretch)
+        copy(to, from, block_index(), stretch);
     }
   }
 
-  /// Blocks take turns at stretches of a shard. This copies one of this block's.
-  JITCCL_DEVICE void copy(Pack* to, const Pack* from, u32 stretch) const {
-    const u32 at = (stretch * block_count() + block_index()) * kStretch + thread_index();
+  /// Slices take turns at the stretches of a shard. This copies one of them.
+  JITCCL_DEVICE void copy(Pack* to, const Pack* from, u32 slice, u32 stretch) const {
+    const u32 at = (stretch * block_count() + slice) * kStretch + thread_index();
     const u32 rest = watch_.healthy() && at < shard_packs() ? shard_packs() - at : 0;
     Pack packs[kBatch] = {};
 #pragma unroll
@@ -143,8 +171,9 @@ class AllGather {
   const GemmArgs& args_;
   Watch& watch_;
   u32 awaited_;
-  u32 sent_ = 0;  ///< Whole slices, and then stretches of the next.
-  u32 stretch_ = 0;
+  u32 ticket_ = kNoTicket;  ///< Counts the slices for the first peer, then for the second...
+  u32 stretch_ = 0;         ///< Those of the slice that have been sent.
+  u32 draws_ = 0;
   u32 kept_ = 0;
 };
 

@@ -25,7 +25,7 @@ class Sm90 {
 
   template <class Work>
   static JITCCL_DEVICE void run(const GemmArgs& args, Work& work) {
-    const Sm90 loop(args);
+    const Sm90 loop(args, shared_memory<0>());
     const u32 wave = uniform(thread_index() / kWaveSize);
     if (thread_index() == 0) loop.set_up_barriers();
     cluster_sync<kCluster>();
@@ -34,7 +34,9 @@ class Sm90 {
       loop.multiply(work, wave - 4);
     } else {
       if constexpr (kHalves) yield_registers<120>();
-      wave == 3 ? loop.fetch(work) : loop.serve(work);
+      // Or else the assembler reads a special register for the address, in every turn of a loop
+      // that small products wait for.
+      wave == 3 ? Sm90(args, uniform(loop.base_)).fetch(work) : loop.serve(work);
     }
     // The other block of a cluster may still signal this one.
     if constexpr (kCluster > 1) cluster_meet();
@@ -64,7 +66,7 @@ class Sm90 {
     u32 parity = 0;
   };
 
-  JITCCL_DEVICE explicit Sm90(const GemmArgs& args) : args_(args), base_(shared_memory<0>()) {}
+  JITCCL_DEVICE Sm90(const GemmArgs& args, SharedAddress base) : args_(args), base_(base) {}
 
   [[nodiscard]] JITCCL_DEVICE SharedAddress inputs(u32 stage) const {
     return base_ + stage * kStageBytes;
@@ -92,11 +94,11 @@ class Sm90 {
     publish_barriers();
   }
 
-  /// These waits end because those for peers do, and a block's tile waits for few of them.
+  /// These waits end because those for peers do, and a block's tile waits for few of them. Only a
+  /// defect outlasts 16 deadlines, as the host counts them: the job may have been suspended.
   template <bool Naps = false>
   JITCCL_DEVICE void await(SharedAddress barrier, u32 parity) const {
-    constexpr u64 kSecond = 1'000'000'000;
-    await_phase<Naps>(barrier, parity, 16 * args_.team.timeout + kSecond);
+    await_phase<Naps>(barrier, parity, &args_.team.host->clock, u64{16} * args_.team.timeout + 64);
   }
 
   template <class Work>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sync/watch.cuh"
+#include "sync/failure.cuh"
 
 /// Every module has this second kernel. When a caller changes streams, it holds the new stream
 /// until the earlier calls have ended. An event would cost every call time, or else need the old
@@ -8,8 +8,8 @@
 JITCCL_KERNEL(64, 1) jitccl_gate(JITCCL_ARGS(jitccl::GateArgs) args) {
   jitccl::await_previous_kernel();  // The call behind the gate waits for nothing else.
   const jitccl::Timed timed(args.team, args.activity, args.blocks == 0);
-  jitccl::Watch watch(args.team, *args.team.signals[args.team.rank], 0);
+  jitccl::Watch watch(args.team, 0);
   watch.wait(jitccl::Patience::later, args.team.rank,
-             [&] { return jitccl::load_acquire(&watch.signals().finished) >= args.blocks; });
-  watch.report(0);
+             [&] { return jitccl::load_acquire(&args.team.home->finished) >= args.blocks; });
+  if (!watch.healthy()) jitccl::report_failure(args.team);
 }

@@ -4,7 +4,7 @@
 // through it, and this kernel of one thread runs before that and after the call.
 
 #include "roll_call_abi.cuh"
-#include "sync/team.cuh"
+#include "sync/gate.cuh"
 
 namespace jitccl {
 
@@ -13,44 +13,44 @@ JITCCL_DEVICE u64 failure_in_job(u32 kind, u32 culprit, u32 opponent = kNobody) 
 }
 
 JITCCL_DEVICE u64 failure_of_node(const RollArgs& args) {
-  return load_relaxed(&args.team.signals[args.team.rank]->failure);
+  return load_relaxed(&args.team.home->failure);
 }
 
 /// A node that has failed sends nothing of use, and says why instead.
-JITCCL_DEVICE Mark own_mark(const RollArgs& args) {
+JITCCL_DEVICE Mark own_mark(const RollArgs& args, const Roll& roll) {
   const u64 word = failure_of_node(args);
-  if (word == 0)
-    return {args.roll.said, failure_in_job(Failure::mismatch, args.names[args.team.rank])};
+  if (word == 0) return {roll.said, failure_in_job(Failure::mismatch, args.names[args.team.rank])};
   const auto failure = bit_cast<Failure>(word);
   if (failure.is_of_job) return {Mark::kFailed, word};
   const u32 culprit = failure.culprit < args.node_size ? args.names[failure.culprit] : kNobody;
   return {Mark::kFailed, failure_in_job(failure.kind, culprit, args.names[failure.reporter])};
 }
 
-JITCCL_DEVICE void open_roll(const RollArgs& args) {
+JITCCL_DEVICE void open_roll(const RollArgs& args, const Roll& roll) {
   RollBoard& board = *args.board;
   // The host has yet to judge the call that is stuck.
   if (load_relaxed(&board.opened) != load_relaxed(&board.closed)) return;
-  for (u32 k = 0; k < args.roll.nodes; ++k) {
-    store_relaxed(&board.heard[k].fingerprint, k == args.roll.own ? args.roll.expected : 0);
+  for (u32 k = 0; k < roll.nodes; ++k) {
+    store_relaxed(&board.heard[k].fingerprint, k == roll.own ? roll.expected : 0);
   }
-  const Mark mark = own_mark(args);
+  const Mark mark = own_mark(args, roll);
   store_relaxed(&board.said.fingerprint, mark.fingerprint);
   store_relaxed(&board.said.failure, mark.failure);
   struct Words {
     u64 of[sizeof(Roll) / sizeof(u64)];
   };
-  const auto words = bit_cast<Words>(args.roll);
+  const auto words = bit_cast<Words>(roll);
 #pragma unroll
   for (u32 k = 0; k < sizeof(Roll) / sizeof(u64); ++k) store_relaxed(board.roll + k, words.of[k]);
 }
 
 /// A failure stops the node's kernels, which would pass the network's garbage on.
-JITCCL_DEVICE void close_roll(const RollArgs& args) {
+JITCCL_DEVICE void close_roll(const RollArgs& args, const Roll& roll) {
+  store_relaxed(&args.team.home->contents, 0);
   RollBoard& board = *args.board;
   u64 failure = load_relaxed(&board.verdict);
-  for (u32 k = 0; k < args.roll.nodes && failure == 0; ++k) {
-    if (load_relaxed(&board.heard[k].fingerprint) == args.roll.expected) continue;
+  for (u32 k = 0; k < roll.nodes && failure == 0; ++k) {
+    if (load_relaxed(&board.heard[k].fingerprint) == roll.expected) continue;
     failure = load_relaxed(&board.heard[k].failure);
   }
   if (failure == 0 || failure_of_node(args) != 0) return;
@@ -64,13 +64,15 @@ JITCCL_DEVICE void close_roll(const RollArgs& args) {
 
 JITCCL_KERNEL(64, 1) jitccl_roll_call(JITCCL_ARGS(jitccl::RollArgs) args) {
   using jitccl::RollArgs;
-  if (args.step == RollArgs::open) jitccl::open_roll(args);
-  if (args.step == RollArgs::close) jitccl::close_roll(args);
+  jitccl::Roll roll = args.roll;
+  const jitccl::u64 contents = jitccl::load_relaxed(&args.team.home->contents);
+  roll.said += contents;
+  roll.expected += contents;
+  args.step == RollArgs::open ? jitccl::open_roll(args, roll) : jitccl::close_roll(args, roll);
   // A peer may have found it, and no other kernel of this call need follow to tell the host.
   const jitccl::u64 failure = jitccl::failure_of_node(args);
-  if (failure != 0) jitccl::store_relaxed(args.team.host_failure, failure);
+  if (failure != 0) jitccl::store_relaxed(&args.team.host->failure, failure);
   jitccl::u64* const count =
       args.step == RollArgs::open ? &args.board->opened : &args.board->closed;
-  if (args.step != RollArgs::neither) jitccl::store_relaxed(count, jitccl::load_relaxed(count) + 1);
-  jitccl::count_ended_block(args.team);
+  jitccl::store_relaxed(count, jitccl::load_relaxed(count) + 1);
 }

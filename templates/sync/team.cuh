@@ -1,7 +1,7 @@
 #pragma once
 
+#include "sync/failure.cuh"
 #include "sync/gate.cuh"
-#include "sync/watch.cuh"
 
 namespace jitccl {
 
@@ -51,22 +51,30 @@ JITCCL_DEVICE void take_batch(u32 first, u32 stride, u32 count, Get get, Put put
 ///
 /// Block b meets only block b of its peers, and `each` gives an index to the same block on every
 /// rank. After a failure no wait waits and `each` stores nothing, so kernels need no error paths.
+/// The outputs are poisoned when the team goes out of scope.
 template <int World>
 class Team {
+  static constexpr u32 kUsualArgumentBytes = sizeof(CollectiveArgs) - sizeof(Poison);
+
  public:
   /// The kernel has at least `argument_bytes` of arguments, from `args` on.
-  JITCCL_DEVICE explicit Team(const TeamArgs& args, u32 argument_bytes = sizeof(CollectiveArgs))
+  JITCCL_DEVICE Team(const TeamArgs& args, Outputs outputs,
+                     u32 argument_bytes = kUsualArgumentBytes, bool is_link = false)
       : args_(args),
+        outputs_(outputs),
         first_index_(settled((thread_index() / kWaveSize * blocks() + block()) * kWaveSize +
                              thread_index() % kWaveSize)),
         // Greetings fall to the wave that `each` serves last.
         greeted_(settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
-        watch_(enter(argument_bytes)) {}
+        own_(*settled(args.signals[rank()])),
+        watch_(enter(argument_bytes, World > 1 && !is_link)) {}
+  JITCCL_DEVICE explicit Team(const CollectiveArgs& args, bool is_link = false)
+      : Team(args.team, args.poison, kUsualArgumentBytes, is_link) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
   JITCCL_DEVICE ~Team() {
-    watch_.report(World);
+    if (!watch_.healthy()) report_and_poison(args_, outputs_);
     if (!has_counted_ || is_last_block()) regroup();
     // No sooner: the thread that made the mark waits for nobody, so it may be done long before.
     if (is_last_block() && thread_index() == 0) store_relaxed(&signals().running, 0);
@@ -79,7 +87,7 @@ class Team {
   [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
   [[nodiscard]] JITCCL_DEVICE const TeamArgs& args() const { return args_; }
   [[nodiscard]] JITCCL_DEVICE Watch& watch() { return watch_; }
-  [[nodiscard]] JITCCL_DEVICE Signals& signals() const { return watch_.signals(); }
+  [[nodiscard]] JITCCL_DEVICE Signals& signals() const { return own_; }
   [[nodiscard]] JITCCL_DEVICE u32 bank() const { return watch_.call() % 2; }
   /// The same on every rank, never zero, and different for every call.
   [[nodiscard]] JITCCL_DEVICE u64 serial() const { return counts_ + 1; }
@@ -194,15 +202,16 @@ class Team {
 
  private:
   /// Waits for the previous kernel, and reads `counts_`.
-  [[nodiscard]] JITCCL_DEVICE Watch enter(u32 argument_bytes) {
-    Signals& own = *settled(args_.signals[rank()]);
-    const u64* const counts = &own.calls[block()];
+  [[nodiscard]] JITCCL_DEVICE Watch enter(u32 argument_bytes, bool is_at_home) {
+    const u64* const counts = &own_.calls[block()];
+    // The first store waits for this word, and an address that is at hand comes sooner.
+    const u64* const failure = is_at_home ? &own_.failure : &args_.home->failure;
     warm_up(&args_, argument_bytes, counts);
     await_previous_kernel();
     if (args_.lets_ahead) admit_next_kernel();
     // After an ordinary load, NVIDIA's assembler makes the first load of data wait for this one.
     counts_ = load_relaxed(counts);
-    return {args_, own, static_cast<u32>(counts_)};
+    return {args_, static_cast<u32>(counts_), load_relaxed(failure)};
   }
 
   [[nodiscard]] JITCCL_DEVICE bool is_last_block() const { return block() + 1 == blocks(); }
@@ -246,8 +255,10 @@ class Team {
   }
 
   const TeamArgs& args_;
+  const Outputs outputs_;
   const u32 first_index_;
   const u32 greeted_;  ///< The rank that this thread greets, if it is below World.
+  Signals& own_;
   u64 counts_ = 0;
   Watch watch_;
   bool has_counted_ = false;

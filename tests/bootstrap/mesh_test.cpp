@@ -135,8 +135,6 @@ TEST_CASE("a killed rank is named without waiting for the deadline") {
     Mesh mesh(group, rank, 3, kPatient);
     expect(error_of([&] { mesh.exchange("load", "", kPatient); }), ErrorCode::peer_failed, 2,
            "lost rank 2");
-    CHECK(mesh.has_gone(2));
-    CHECK_FALSE(mesh.has_gone(rank));
   });
 }
 
@@ -149,7 +147,6 @@ TEST_CASE("those who wait for a rank that gave up name the culprit, not the mess
     };
     if (mesh.rank() == 0) meet(kPatient, 0b011);
     if (mesh.rank() == 1) meet(kBrief, 0b110);
-    if (mesh.rank() == 0) CHECK_FALSE(mesh.has_gone(2));
     done.arrive_and_wait();
   });
 }

@@ -33,8 +33,13 @@ UniqueFd call(const std::string& name) {
   return {};
 }
 
+void await(const UniqueFd& socket) {
+  const Deadline deadline(kPatient);
+  while (!await_any(std::array{socket.get()}, deadline)) REQUIRE_FALSE(deadline.passed());
+}
+
 Received next(const UniqueFd& socket) {
-  await_any(std::array{socket.get()}, Deadline(kPatient));
+  await(socket);
   return try_receive(socket);
 }
 
@@ -122,7 +127,7 @@ TEST_CASE("a guest that gives up names the rank that the host's roster lacks") {
   const std::jthread guest([&] {
     expect(join_error(group, 1, 4, std::chrono::seconds(1)), ErrorCode::timeout, 3, "for rank 3.");
   });
-  await_any(std::array{listener.get()}, Deadline(kPatient));
+  await(listener);
   const UniqueFd socket = try_accept(listener);
   CHECK(next(socket).frame.rank == 1);
   send(socket, {.kind = FrameKind::roster, .rank = 2, .ranks = 0b0111});
@@ -153,7 +158,7 @@ TEST_CASE("the host names a guest that leaves, and passes on what a guest report
 TEST_CASE("another version of the protocol is reported") {
   const std::string group = unique_group();
   const std::jthread host(
-      [&] { expect(join_error(group, 0, 2), ErrorCode::mismatch, -1, "versions 1 and 99"); });
+      [&] { expect(join_error(group, 0, 2), ErrorCode::mismatch, -1, "versions 2 and 99"); });
   send(call(meeting_place(group)), {.version = 99});
 }
 

@@ -1,6 +1,7 @@
 #include "tests/cluster/cases.hpp"
 
 #include <cmath>
+#include <thread>
 
 #include "tests/runtime/gemm_test.hpp"
 
@@ -34,6 +35,15 @@ Error error_of_call(Rank& rank, const Buffer& buffer, Op op, std::size_t count, 
   });
 }
 
+/// Of the output of `call`, as far as the smallest one reaches.
+void expect_poison(Rank& rank, const Buffer& buffer) {
+  std::vector<std::int32_t> got(240 / rank.world());
+  rank.engine.device->copy(got.data(), static_cast<char*>(buffer.data()) + buffer.size() / 2,
+                           got.size() * sizeof got[0], rank.stream);
+  rank.engine.device->synchronize(rank.stream);
+  CHECK(got == std::vector<std::int32_t>(got.size(), -1));
+}
+
 Buffer warmed_up(Rank& rank, Op op) {
   Buffer buffer = rank.comm.allocate(8 * kUsualCount);
   for (const DType dtype : {DType::i32, DType::f32}) call(rank, buffer, op, 48, dtype);
@@ -50,6 +60,13 @@ std::vector<Call> exact_calls(int world) {
       {.count = 1, .dtype = DType::i32, .offset = 1},
       {.count = 1024, .dtype = DType::i32, .buffers = Buffers::registered, .in_place = true},
       {.count = 1001, .reduce = ReduceOp::max, .in_place = true},
+      // These hold NaNs, which win.
+      {.count = 1001, .reduce = ReduceOp::max, .data = Data::awkward},
+      {.op = Op::reduce_scatter,
+       .count = rows,
+       .dtype = DType::f32,
+       .reduce = ReduceOp::min,
+       .data = Data::awkward},
       {.op = Op::barrier}};
   for (const Op op : {Op::all_gather, Op::reduce_scatter, Op::all_to_all}) {
     const DType dtype = op == Op::reduce_scatter ? DType::i32 : DType::u8;
@@ -161,6 +178,18 @@ void expect_composites(Rank& rank) {
         }).code() == ErrorCode::unsupported);
 }
 
+void expect_abort_heard(Rank& rank) {
+  const int last = rank.world() - 1;
+  const Buffer buffer = warmed_up(rank, Op::all_reduce);
+  if (rank.index() == last) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));  // The others finish warming up.
+    rank.comm.abort();
+  }
+  const Error error = error_of_call(rank, buffer, Op::all_reduce, kUsualCount, DType::i32);
+  CHECK_MESSAGE(error.rank() == last, std::string(error.what()));
+  expect_poison(rank, buffer);
+}
+
 void expect_late_rank_named(Rank& rank, Op op) {
   const int last = rank.world() - 1;
   const Buffer buffer = warmed_up(rank, op);
@@ -168,6 +197,7 @@ void expect_late_rank_named(Rank& rank, Op op) {
   const Error error = error_of_call(rank, buffer, op, kUsualCount, DType::i32);
   CHECK_MESSAGE(error.rank() == last, error.what());
   CHECK_MESSAGE(mentions(error, "rank " + std::to_string(last)), error.what());
+  expect_poison(rank, buffer);
   CHECK(error_of([&] { rank.comm.barrier(rank.stream); }).rank() == last);
 }
 
@@ -182,6 +212,7 @@ void expect_other_call_named(Rank& rank, Op op, int first_to_differ, bool differ
     names_one = names_one || mentions(error, "rank " + std::to_string(culprit));
   }
   CHECK_MESSAGE(names_one, error.what());
+  expect_poison(rank, buffer);
 }
 
 }  // namespace jitccl::test

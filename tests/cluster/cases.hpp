@@ -16,7 +16,8 @@ void expect_one_sum(Rank& rank);
 /// Epilogues, the norm, the GEMMs and the overlaps, on small whole numbers.
 void expect_composites(Rank& rank);
 
-// These two make the communicator fail, by the fault of the last rank or node.
+// These make the communicator fail, by the fault of the last rank or node.
+void expect_abort_heard(Rank& rank);
 void expect_late_rank_named(Rank& rank, Op op);
 /// The ranks from `first_to_differ` on pass another count, or else another dtype.
 void expect_other_call_named(Rank& rank, Op op, int first_to_differ, bool differs_in_count);

@@ -7,6 +7,7 @@
 #include "runtime/device/backend.hpp"
 #include "tests/cluster/cases.hpp"
 #include "tests/cluster/network_double.hpp"
+#include "tests/support/device_array.hpp"
 
 namespace jitccl::test {
 namespace {
@@ -105,6 +106,44 @@ TEST_CASE("ranks that give an epilogue different arguments are told so") {
   }
 }
 
+TEST_CASE("ranks whose epilogues have different tensors are told so, within a node or not") {
+  const Epilogue add("[](float x, i64 i, Tensor<float> bias) { return x + bias[i]; }");
+  for (const int first_to_differ : {2, 3}) {
+    run_job(setup(0), "aabb", [&](Rank& rank) {
+      std::vector values(1001, 1.0F);
+      const DeviceArray data(rank, values);
+      const DeviceArray bias(rank, values);
+      const auto call = [&] {
+        rank.comm.all_reduce(data.data(), data.data(), values.size(), DType::f32, rank.stream,
+                             {.epilogue = add(bias.ref())});
+        rank.comm.synchronize(rank.stream);
+      };
+      call();
+      if (rank.index() >= first_to_differ) values.back() = 2;
+      bias.write(values);
+      const Error error = error_of(call);
+      CHECK_MESSAGE(error.code() == ErrorCode::mismatch, std::string(error.what()));
+    });
+  }
+}
+
+TEST_CASE("a refused send_recv with one side in the node counts on that side too") {
+  run_job(setup(0), "aabb", [](Rank& rank) {
+    rank.comm.prepare(Op::send_recv, DType::i32);
+    const Buffer data = rank.comm.allocate(64);
+    if (rank.index() == 0) {
+      CHECK_THROWS(rank.comm.send_recv(data.data(), 1, data.data(), 2, 4, DType::i32, rank.stream));
+    }
+    if (rank.index() >= 2) return;
+    const Error error = error_of([&] {
+      rank.index() == 0 ? rank.comm.send(data.data(), 4, DType::i32, 1, rank.stream)
+                        : rank.comm.recv(data.data(), 4, DType::i32, 0, rank.stream);
+      rank.comm.synchronize(rank.stream);
+    });
+    CHECK(error.code() == ErrorCode::mismatch);
+  });
+}
+
 TEST_CASE("a late rank is named on every node") {
   // A rail waits half as long again, in real time. The simulator's clock can lag by a second.
   Setup ranks = setup(0);
@@ -125,6 +164,8 @@ TEST_CASE("a node or a rank that passes another count or dtype is named") {
   expect(Op::all_reduce, 2, true);
   expect(Op::all_reduce, 3, true);
 }
+
+TEST_CASE("an abort reaches every node") { run_job(setup(0), "aabb", expect_abort_heard); }
 
 TEST_CASE("no node times out while another loads its kernels") {
   struct Slow : DeviceProxy {

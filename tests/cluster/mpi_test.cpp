@@ -100,6 +100,13 @@ TEST_CASE("a late rank is no hang for calls on two streams") {
   MPI_Barrier(MPI_COMM_WORLD);
 }
 
+TEST_CASE("an abort reaches every node") {
+  NEEDS_DEVICE();
+  Rank rank = join(kLong);
+  expect_abort_heard(rank);
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
 TEST_CASE("a node that passes another count is named") {
   NEEDS_DEVICE();
   Rank rank = join(kShort);
@@ -128,6 +135,10 @@ TEST_CASE("a node that is lost under a graph is named, and the GPU stays usable"
     rank.engine.device->synchronize(rank.stream);
     const Error error = error_of([&] { rank.comm.check(); });
     CHECK_MESSAGE(error.rank() >= first_lost, error.what());
+    std::vector got(256, 0);
+    rank.engine.device->copy(got.data(), data.data(), 256 * sizeof(int), rank.stream);
+    rank.engine.device->synchronize(rank.stream);
+    CHECK(got == std::vector(256, -1));
   }
   expect_right(setup(1), {{.count = 100}});
 }

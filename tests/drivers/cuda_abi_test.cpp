@@ -41,6 +41,7 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_VALUE(gpu::kErrorNotSupported, CUDA_ERROR_NOT_SUPPORTED);
   SAME_VALUE(gpu::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
   SAME_VALUE(gpu::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
+  SAME_VALUE(gpu::kCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
   SAME_VALUE(gpu::kCaptureModeThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
   SAME_VALUE(gpu::kCaptureStatusNone, CU_STREAM_CAPTURE_STATUS_NONE);
   SAME_VALUE(gpu::kHostAllocPortable, CU_MEMHOSTALLOC_PORTABLE);
@@ -57,6 +58,8 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_VALUE(cuda::kLaunchProgrammaticSerialization,
              CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
   SAME_VALUE(cuda::kLaunchClusterDimension, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+  SAME_VALUE(cuda::kRegisterPortable, CU_MEMHOSTREGISTER_PORTABLE);
+  SAME_VALUE(cuda::kRegisterMapped, CU_MEMHOSTREGISTER_DEVICEMAP);
   SAME_VALUE(cuda::kFunctionMaxDynamicSharedBytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
   SAME_VALUE(cuda::kMemoryUnified, CU_MEMORYTYPE_UNIFIED);
   SAME_VALUE(cuda::kTensorOfBytes, CU_TENSOR_MAP_DATA_TYPE_UINT8);

@@ -212,6 +212,11 @@ int hipStreamGetCaptureInfo(void* stream, int* status, std::uint64_t* id) {
   });
 }
 
+int hipThreadExchangeStreamCaptureMode(int* mode) {
+  thread_local int current = 0;
+  return serve(__func__, [&] { std::swap(*mode, current); });
+}
+
 int hipGraphDestroy(void* graph) {
   return serve_release(__func__, [&] { destroy<Graph>(graph, "graph"); });
 }

@@ -54,6 +54,7 @@ TEST_CASE("the HIP declarations agree with ROCm's headers" * doctest::test_suite
   SAME_VALUE(gpu::kErrorNotSupported, hipErrorNotSupported);
   SAME_VALUE(gpu::kStreamNonBlocking, hipStreamNonBlocking);
   SAME_VALUE(gpu::kEventDisableTiming, hipEventDisableTiming);
+  SAME_VALUE(gpu::kCaptureModeRelaxed, hipStreamCaptureModeRelaxed);
   SAME_VALUE(gpu::kCaptureModeThreadLocal, hipStreamCaptureModeThreadLocal);
   SAME_VALUE(gpu::kCaptureStatusNone, hipStreamCaptureStatusNone);
   SAME_VALUE(gpu::kHostAllocPortable, hipHostMallocPortable);

@@ -125,6 +125,24 @@ TEST_CASE("a program that uses HIP gets its thread's current device, even device
   const std::jthread second(join, 1, 0);
 }
 
+TEST_CASE("ranks share GPU 0 of several only if they ask for it") {
+  FakeHip hip;
+  for (const bool asks : {false, true}) {
+    if (asks) hip.options.device_index = 0;
+    const std::string group = Communicator::unique_group();
+    const auto join = [&](int rank) {
+      const auto attempt = [&] { Communicator::join(group, rank, 2, hip.options); };
+      if (asks) {
+        CHECK_NOTHROW(attempt());
+      } else {
+        CHECK_THROWS_WITH(attempt(), doctest::Contains("every rank's current device is GPU 0"));
+      }
+    };
+    const std::jthread first(join, 0);
+    const std::jthread second(join, 1);
+  }
+}
+
 TEST_CASE("buffers are allocated, registered and reclaimed over both transports") {
   for (const Transport transport : {Transport::ipc, Transport::vmm}) {
     FakeHip hip;
@@ -194,7 +212,7 @@ TEST_CASE("compiled kernels are launched with the plan's grid and the call's arg
         CHECK(std::cmp_equal(launch.threads, expected.threads));
         CHECK(launch.stream == streams.at(launch.device));
         CHECK(args.team.rank == launch.device);
-        CHECK(args.team.timeout == 30'000ULL * 25'000);
+        CHECK(args.team.timeout == (30'000ULL * 25'000 >> args.team.period_shift) + 1);
         CHECK(args.bytes == 8 * kMiB);
         CHECK(args.input == inputs.at(launch.device));
         CHECK(args.output == inputs.at(launch.device) + 8 * kMiB);
@@ -233,7 +251,8 @@ TEST_CASE("a clock rate that the runtime does not know still gives a deadline") 
   FakeHip hip;
   hip.state.gpus.assign(2, {.clock_kilohertz = 0});
   hip.threads(2, all_reduce_once);
-  CHECK(args_of(hip.state.launches.at(0)).team.timeout == 30'000ULL * 100'000);
+  const TeamArgs team = args_of(hip.state.launches.at(0)).team;
+  CHECK(team.timeout == (30'000ULL * 100'000 >> team.period_shift) + 1);
 }
 
 TEST_CASE("a kernel's first use can be captured, and runs only when the graph does") {

@@ -1,5 +1,8 @@
 """Whatever a call raises, it counts once, so that no later call pairs with an earlier one."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 
@@ -145,3 +148,53 @@ def test_a_step_on_the_host_that_raises_on_one_rank_raises_on_all(wrong, right):
 
     _, peers = on_threads(2, body)
     assert (peers.code, peers.rank) == (jitccl.ErrorCode.PEER_FAILED, 0)
+
+
+def test_a_refused_call_leaves_a_failure_for_close_to_raise():
+    aborted = threading.Event()
+
+    def body(comm):
+        if comm.rank == 1:
+            comm.abort()
+            return aborted.set()
+        aborted.wait()
+        time.sleep(0.3)
+        with pytest.raises(TypeError):
+            comm.all_reduce(ones(), opp="sum")
+        with pytest.raises(TypeError):
+            comm.empty(2.5, dtype="f4")
+        with pytest.raises(jitccl.Error, match="rank 1 aborted"):
+            comm.close()
+
+    on_threads(2, body)
+
+
+def test_after_a_failure_a_call_with_a_bad_shape_writes_nothing():
+    def body(comm):
+        comm.abort()
+        memory = np.zeros(4000, np.float32)
+        for call in (
+            lambda: comm.all_gather(np.ones(1000, np.float32), memory[:4], dim=3),
+            lambda: comm.reduce_scatter(np.ones(1001, np.float32), memory[:4]),
+            lambda: comm.overlap_reduce_scatter(np.ones(1001, np.float32), memory[:4], list),
+            lambda: comm.gemm_reduce_scatter(
+                np.ones((99, 8), "f2"), np.ones((8, 8), "f2"), memory[:4].view("f2")
+            ),
+        ):
+            with pytest.raises(jitccl.Error):
+                call()
+        comm.close()
+        return memory.any()
+
+    assert on_threads(2, body) == [False, False]
+
+
+def test_a_failure_that_a_callback_passes_on_poisons_the_output():
+    def body(comm):
+        out = ones()
+        with pytest.raises(jitccl.Error, match="aborted"):
+            comm.overlap_gemm_reduce_scatter(out, lambda _: (comm.abort(), comm.check()))
+        comm.close()
+        return np.isnan(out).all()
+
+    assert on_threads(1, body) == [True]

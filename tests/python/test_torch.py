@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -197,6 +199,21 @@ def test_a_gradient_is_never_dropped_or_spoiled_silently(comm):
 
 
 @on_processes
+def test_the_deadline_is_that_of_the_process_group(comm):
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    with jitccl.Communicator.from_process_group(group, workspace_bytes=4 << 20) as hasty:
+        x = torch.ones(8, device=comm.device)
+        hasty.all_reduce(x)
+        with pytest.raises(jitccl.Error, match="waited 2 s for rank 1"):
+            if comm.rank == 0:
+                hasty.all_reduce(x)
+                hasty.synchronize()
+            while True:
+                hasty.check()
+                time.sleep(0.01)
+
+
+@on_processes
 def test_the_vllm_adapter_reduces_or_declines(comm):
     from jitccl.vllm import CustomAllreduce
 
@@ -231,6 +248,27 @@ def test_a_graph_replays_on_the_current_stream_with_expandable_segments(comm):
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     with pytest.raises(jitccl.ArgumentError, match="wrong device: it is on the CPU"):
         comm.all_reduce(torch.ones(4))
+
+
+@needs_gpu
+@on_processes
+def test_after_a_timeout_every_replay_gives_nan_and_close_raises(comm):
+    hasty = jitccl.Communicator.from_process_group(workspace_bytes=4 << 20, timeout=1)
+    x = torch.ones(8192, device=comm.device)
+    hasty.all_reduce(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = hasty.all_reduce(x)
+    if comm.rank == 1:
+        dist.barrier()
+    for _ in range(3):
+        y.zero_()
+        graph.replay()
+        assert y.isnan().all()
+    if comm.rank == 0:
+        dist.barrier()
+    with pytest.raises(jitccl.Error, match="waited 1 s for rank 1"):
+        hasty.close()
 
 
 @needs_gpu

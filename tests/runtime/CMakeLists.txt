@@ -8,7 +8,7 @@ jitccl_test_program(test_runtime
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
           sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
           gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp
-          fault_test.cpp nvshmem_test.cpp overlap_test.cpp timeline_test.cpp
+          agreement_test.cpp poison_test.cpp fault_test.cpp nvshmem_test.cpp overlap_test.cpp timeline_test.cpp
   LIBRARIES jitccl_device_test jitccl_json)
 
 jitccl_test(runtime test_runtime --test-suite=host)

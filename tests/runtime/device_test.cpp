@@ -75,6 +75,30 @@ void expect_right(const Setup& setup, const std::vector<Call>& calls, bool in_gr
   harness::run_ranks(setup, [&](Rank& rank) { expect_right(rank, calls, in_graph); });
 }
 
+void expect_poison_after_abort(Rank& rank, const std::vector<Call>& calls) {
+  Batch batch(rank, calls);
+  expect_none(batch.run(1));
+  const Queue::Replay replay = rank.queue->capture([&] { batch.enqueue(); });
+  batch.load(2);
+  if (rank.index() == 0) rank.comm.abort();
+  rank.barrier();
+  // A call that needs no peer gives its right result until the news has come.
+  replay();
+  rank.engine.device->synchronize(rank.stream);
+  rank.barrier();
+  batch.load(3);
+  replay();
+  expect_none(batch.verify_poison());
+  rank.barrier();
+  batch.load(4);
+  for (std::size_t call = 0; call < batch.size(); ++call) {
+    const Error error = error_of([&] { batch.enqueue(call, rank.stream); });
+    CHECK(error.code() == (rank.index() == 0 ? ErrorCode::aborted : ErrorCode::peer_failed));
+    CHECK_MESSAGE(mentions(error, "rank 0 aborted"), error.what());
+  }
+  expect_none(batch.verify_poison());
+}
+
 Error error_of(const std::function<void()>& work) {
   try {
     work();

@@ -47,6 +47,10 @@ void expect_none(const std::vector<harness::Mistake>& mistakes);
 void expect_right(Rank& rank, const std::vector<Call>& calls, bool in_graph = false);
 void expect_right(const Setup& setup, const std::vector<Call>& calls, bool in_graph = false);
 
+/// Rank 0 aborts the communicator, and every rank then makes each call once in a graph that it has
+/// captured, and once by itself. All outputs must be poisoned, and nothing else written.
+void expect_poison_after_abort(Rank& rank, const std::vector<Call>& calls);
+
 /// The Error that `work` throws; the test fails if it throws none.
 Error error_of(const std::function<void()>& work);
 inline bool mentions(const Error& error, std::string_view text) {
@@ -91,10 +95,31 @@ class DeviceProxy : public Device {
   void synchronize(Stream stream) override { real_->synchronize(stream); }
   void synchronize_all() override { real_->synchronize_all(); }
   std::unique_ptr<Queue> make_queue() override { return real_->make_queue(); }
+  void ignore_captures() override { real_->ignore_captures(); }
 
  private:
   std::shared_ptr<Device> real_;
 };
+
+/// Says of itself what `change` makes of the real device's facts.
+class Disguised : public DeviceProxy {
+ public:
+  Disguised(const std::shared_ptr<Device>& real, const std::function<void(DeviceInfo&)>& change)
+      : DeviceProxy(real), info_(real->info()) {
+    change(info_);
+  }
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+
+ private:
+  DeviceInfo info_;
+};
+
+inline Setup disguised(Setup setup, const std::function<void(DeviceInfo&)>& change) {
+  setup.intercept = [=](int /*rank*/, const std::shared_ptr<Device>& real) {
+    return std::make_shared<Disguised>(real, change);
+  };
+  return setup;
+}
 
 /// Puts a `Faulty` proxy between one rank and its device.
 template <class Faulty>

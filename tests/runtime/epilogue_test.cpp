@@ -108,6 +108,20 @@ TEST_CASE("an epilogue sees each unrounded sum once, under every algorithm of al
   });
 }
 
+TEST_CASE("an epilogue is never given padding") {
+  NEEDS_DEVICE();
+  // The table has room only for the values in the data. The simulator reports any other access.
+  const Epilogue look_up(
+      "[](float x, i64 i, Tensor<float> table) { return table[static_cast<i64>(x) - 1000]; }");
+  harness::run_ranks(setup(1), [&](Rank& rank) {
+    const DeviceArray table(rank, std::vector<float>{5, 6, 7}, /*skew=*/1);
+    const DeviceArray data(rank, std::vector<float>{1002, 1000, 1001});
+    rank.comm.all_reduce(data.data(), data.data(), 3, DType::f32, rank.stream,
+                         {.epilogue = look_up(table.ref())});
+    CHECK(data.read() == std::vector<float>{7, 5, 6});
+  });
+}
+
 TEST_CASE("an epilogue sees the right index in a tile that a ticket chose") {
   NEEDS_DEVICE();
   const Halves other = halves(kWorld, kTicketBytes / size_of(kType) + 3);

@@ -44,7 +44,7 @@ TEST_CASE("a rank that never calls is named, under every algorithm, and the devi
       if (rank.index() != 1) {
         // Only the first of these waits out the deadline.
         for (int queued = 0; queued < 20; ++queued) batch.enqueue(0, rank.stream);
-        rank.engine.device->synchronize(rank.stream);
+        expect_none(batch.verify_poison());
       }
       rank.barrier();
       // The absent rank learns of it too, when it comes.
@@ -52,6 +52,7 @@ TEST_CASE("a rank that never calls is named, under every algorithm, and the devi
       CHECK(error.code() == ErrorCode::timeout);
       CHECK(error.rank() == 1);
       CHECK_MESSAGE(mentions(error, "waited 1 s for rank 1 (call 2)"), error.what());
+      expect_none(batch.verify_poison());
       CHECK(error_of([&] { rank.comm.allocate(16); }).rank() == 1);
     });
   }

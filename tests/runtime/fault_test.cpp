@@ -43,6 +43,17 @@ void expect_no_more_than(const Holdings& before) {
 
 void die() { CHECK(::raise(SIGKILL) == 0); }
 
+/// A process holds the lock of a cache entry for as long as it compiles it.
+bool holds_a_file_lock() {
+  for (const auto& descriptor : fs::directory_iterator("/proc/self/fdinfo")) {
+    std::ifstream facts(descriptor.path());
+    for (std::string line; std::getline(facts, line);) {
+      if (line.starts_with("lock:")) return true;
+    }
+  }
+  return false;
+}
+
 /// Has `fault` fail on three ranks, and then the survivors start anew.
 void survive(const std::function<void(const std::string& group, int rank, Setup ranks)>& fault,
              bool victim_dies = true) {
@@ -107,7 +118,10 @@ TEST_SUITE("worker" * doctest::skip()) {
       ranks.settings.jit.cache.directory = fs::temp_directory_path() / "cold";
       Rank rank = join_process(group, index, ranks);
       if (index == kVictim) {
-        std::thread([] { std::this_thread::sleep_for(100ms), die(); }).detach();
+        std::thread([] {
+          while (!holds_a_file_lock()) std::this_thread::sleep_for(1ms);
+          die();
+        }).detach();
       }
       rank.comm.prepare(Op::all_reduce_rmsnorm, DType::f32);
     });

@@ -14,7 +14,7 @@ TEST_CASE("a rank that stays away from a fused GEMM is named") {
       expect_none(batch.run(1));
       if (rank.index() != 1) {
         batch.enqueue();
-        rank.engine.device->synchronize(rank.stream);
+        expect_none(batch.verify_poison());
       }
       rank.barrier();
       if (rank.index() == 1) return;
@@ -35,6 +35,29 @@ TEST_CASE("a rank with another shape is named") {
     const Error error = error_of([&] { rank.comm.synchronize(rank.stream); });
     CHECK(error.code() == ErrorCode::mismatch);
     CHECK(error.rank() == 1 - rank.index());
+  });
+}
+
+TEST_CASE("a fused GEMM gets on with whichever of its blocks are resident") {
+  NEEDS_DEVICE();
+  Setup ranks = setup(2);
+  const bool is_simulated = ranks.settings.device.starts_with("sim");
+  // More blocks than the device can hold stand for those that another stream's kernel keeps out.
+  const int blocks = is_simulated ? 52 : kMaxBlocks;
+  ranks.partition = !is_simulated;
+  ranks = disguised(ranks, [&](DeviceInfo& info) {
+    info.multiprocessors = 2 * blocks;
+    info.usable_multiprocessors = blocks;
+  });
+  ranks.settings.workspace_bytes = 32 * kMiB;
+  harness::run_ranks(ranks, [&](Rank& rank) {
+    REQUIRE(rank.engine.topology.max_blocks == blocks);
+    std::vector<Call> calls;
+    for (const Op op : kFusedOps) {
+      calls.push_back(gemm_call(op, {2, std::size_t{32} * blocks, 8}));
+      calls.back().gemm.keeps_input = true;
+    }
+    expect_right(rank, calls);
   });
 }
 

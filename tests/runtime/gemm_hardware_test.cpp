@@ -1,7 +1,10 @@
 // The GEMMs at sizes, and in numbers of kernels, that are beyond the simulator.
 
+#include <barrier>
 #include <cmath>
+#include <thread>
 
+#include "runtime/device/backend.hpp"
 #include "tests/runtime/gemm_test.hpp"
 #include "tests/support/skip.hpp"
 #include "tools/harness/cublas.hpp"
@@ -112,6 +115,62 @@ TEST_CASE("the fused GEMMs work with 4, 6 and 7 ranks") {
     std::ranges::transform(kFusedOps, calls.begin(),
                            [&](Op op) { return gemm_call(op, {131 * world, 1096, 520}); });
     expect_right(setup(static_cast<int>(world)), calls);
+  }
+}
+
+TEST_CASE("two communicators get on, though their kernels start in either order on each GPU") {
+  NEEDS_DEVICE();
+  const Settings settings = setup(2).settings;
+  const BackendChoice choice = choose_backend(settings.device, settings);
+  std::vector<std::shared_ptr<Device>> devices;
+  if (choice.backend->device_count() == 1)
+    devices = choice.backend->open_partitions({choice.family}, 4);
+  for (auto rank = static_cast<int>(devices.size()); rank < 4; ++rank) {
+    devices.push_back(choice.backend->open({choice.family, rank % choice.backend->device_count()}));
+  }
+  const Call fused = gemm_call(Op::all_gather_gemm, {4096, 4096, 512}, Algorithm::fused, {});
+  // As tensor parallelism has it with FSDP's prefetch, and with another fused GEMM.
+  for (const Call& beside : {Call{.op = Op::all_gather, .count = 1 << 20}, fused}) {
+    const std::string group = Communicator::unique_group();
+    std::barrier all(4);
+    harness::run_threads(4, [&](int index) {
+      const std::shared_ptr<void> leave(nullptr, [&](void*) { all.arrive_and_drop(); });
+      // Loading and freeing wait for the whole GPU, so the four take every step together.
+      const auto step = [&](const auto& work) {
+        all.arrive_and_wait();
+        return work();
+      };
+      const auto join = [&](const std::string& name, int rank) {
+        // Each partition stands for a GPU of its own.
+        const std::shared_ptr<Device> device =
+            std::make_shared<Disguised>(devices[index], [&](DeviceInfo& info) {
+              info.multiprocessors = info.usable_multiprocessors;
+              info.uuid[0] = static_cast<char>(index);
+            });
+        return Rank(std::make_shared<Engine>(bootstrap::Membership{group + name, rank, 2, rank},
+                                             settings, [&] { return std::shared_ptr(device); }));
+      };
+      Rank row = step([&] { return join("row" + std::to_string(index / 2), index % 2); });
+      Rank column = step([&] { return join("column" + std::to_string(index % 2), index / 2); });
+      std::array batches{step([&] { return Batch(row, {fused}); }),
+                         step([&] { return Batch(column, {beside}); })};
+      for (const int turn : {0, 1}) {
+        step([&] {
+          if (index / 2 == turn) expect_none(batches[0].run(1));
+        });
+        step([&] {
+          if (index % 2 == turn) expect_none(batches[1].run(1));
+        });
+      }
+      for (Batch& batch : batches) step([&] { batch.load(2); });
+      const int first = index == 1 || index == 2 ? 0 : 1;
+      step([&] { batches.at(first).enqueue(); });
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      step([&] { batches.at(1 - first).enqueue(); });
+      for (Rank* rank : {&row, &column}) rank->comm.synchronize(rank->stream);
+      for (Batch& batch : batches) step([&] { expect_none(batch.verify()); });
+      all.arrive_and_wait();
+    });
   }
 }
 

@@ -30,6 +30,7 @@ TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable k
     CHECK(chosen.blocks % chosen.tiling.cluster == 0);
     CHECK(chosen.band >= 1);
     CHECK((chosen.tiling.cluster == 1 || !topology.contended));
+    CHECK((chosen.tiling.cluster == 1 || chosen.method->algorithm != Algorithm::fused));
     CHECK((topology.shared_bytes == 0 ||
            gemm::shared_bytes(topology.family, chosen.tiling, false) <= topology.shared_bytes));
     CHECK(std::ranges::count(gemm::reachable_choices(op, topology, request), chosen.choice()) == 1);

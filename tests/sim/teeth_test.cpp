@@ -95,6 +95,8 @@ struct Drill {
   std::string_view file;
   std::vector<Call> calls;
   Script script = reusing_inputs;
+  /// Rank 0 makes the second call and the others the first, which must fail and be poisoned.
+  bool is_quarrel = false;
 };
 
 std::vector<Call> thrice(Call call) {
@@ -122,6 +124,12 @@ std::vector<Call> gemms(Op op, Buffers buffers = Buffers::plain) {
                            .keeps_input = true,
                            .tiling = {.m = 64, .n = is_plain ? 128 : 64, .stages = 3}}};
   return std::vector(is_plain ? 1 : 2, call);
+}
+
+std::vector<Call> with_and_without_bias() {
+  std::vector<Call> calls = gemms(Op::gemm_all_reduce);
+  calls[0].gemm.has_bias = true;
+  return calls;
 }
 
 std::vector<Drill> drills() {
@@ -176,6 +184,11 @@ std::vector<Drill> drills() {
       {"gemm/epilogues.cuh", gemms(gemm_all_reduce)},
       {"gemm/pipeline.cuh", gemms(gemm)},
       {"gemm/prologues.cuh", gemms(all_gather_gemm)},
+      {.file = "sync/compare.cuh", .calls = with_and_without_bias(), .is_quarrel = true},
+      {.file = "sync/failure.cuh",
+       .calls = {{.op = all_reduce_rmsnorm, .count = kUsualCount, .algorithm = push, .rows = 3},
+                 {.op = all_reduce_rmsnorm, .count = kUsualCount, .algorithm = push, .rows = 6}},
+       .is_quarrel = true},
       {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
       {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
       {"sync/gate.cuh", thrice({.algorithm = push}), feeding_across_streams},
@@ -203,12 +216,37 @@ void shrink_grids(Rank& rank) {
   }
 }
 
+/// What is amiss with the way in which a quarrel fails, if anything is.
+std::string mistake_in_quarrel(Rank& rank, Batch& batch, int rounds) {
+  const std::size_t call = rank.index() == 0 ? 1 : 0;
+  batch.run(1);
+  const Queue::Replay replay = rank.queue->capture([&] { batch.enqueue(call, rank.stream); });
+  batch.load(2);
+  try {
+    replay();
+    rank.comm.synchronize(rank.stream);
+    return "the ranks were not told that they disagree";
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::mismatch) return error.what();
+  }
+  for (int round = 0; round < rounds; ++round, replay()) {
+    for (const harness::Mistake& mistake : batch.verify_poison()) {
+      if (mistake.call == call) return mistake.text;
+    }
+  }
+  return "";
+}
+
 /// The first thing that goes wrong, if anything does.
 std::optional<std::string> symptom(const harness::Setup& setup, const Drill& drill, int rounds) {
   std::vector<std::string> mistakes(setup.world);
   const auto body = [&](Rank& rank) {
     shrink_grids(rank);
     Batch batch(rank, drill.calls);
+    if (drill.is_quarrel) {
+      mistakes[rank.index()] = mistake_in_quarrel(rank, batch, rounds);
+      return;
+    }
     const auto side = rank.comm.make_stream();
     for (int round = 1; round <= rounds; ++round) {
       batch.load(round);

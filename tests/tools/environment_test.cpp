@@ -105,7 +105,7 @@ TEST_CASE("the handler gets messages up to its level, the cache's warnings among
   log(LogLevel::info, "info");
   log(LogLevel::debug, "debug");
   set_log_handler(nullptr);
-  log(LogLevel::warning, "unheard");
+  log(LogLevel::warning, "this one is not for the handler");
   CHECK(messages == Strings{"disk", "info"});
 }
 

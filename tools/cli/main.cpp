@@ -144,7 +144,7 @@ Status run(int argc, char** argv) {
   const auto show = [](LogLevel level, std::string_view message) {
     print_note(fmt::format("jitccl: {}: {}", name(level), message));
   };
-  set_log_handler(show, settings.log_level.value_or(LogLevel::warning));
+  set_log_handler(show, settings.log_level);
   return command.run(arguments, settings);
 }
 

@@ -50,6 +50,11 @@ Batch::Batch(Rank& rank, const std::vector<Call>& calls) : rank_(rank) {
 Batch::~Batch() {
   // Freeing waits for every kernel in the context, so no rank may be launching more meanwhile.
   try {
+    // The peers are elsewhere, and would mistake these barriers for their own next ones.
+    if (std::uncaught_exceptions() > exceptions_) {
+      rank_.comm.abort();
+      return;
+    }
     rank_.barrier();
     arenas_ = {};
     rank_.barrier();
@@ -196,6 +201,21 @@ std::size_t Batch::count_wrong(const Operand& output, const Content& content, co
 
 std::vector<Mistake> Batch::verify() {
   rank_.comm.synchronize(rank_.stream);
+  return compare([&](const Operand& output, std::size_t call) {
+    return output.content(seed_of(seed_, call, size()));
+  });
+}
+
+std::vector<Mistake> Batch::verify_poison() {
+  rank_.engine.device->synchronize(rank_.stream);
+  return compare([&](const Operand& output, std::size_t /*call*/) -> Content {
+    const std::byte value{poison_of(rank_.engine.topology.family, nullptr, 0, output.dtype).value};
+    return [value](std::size_t /*at*/, std::span<std::byte> to) { std::ranges::fill(to, value); };
+  });
+}
+
+std::vector<Mistake> Batch::compare(
+    const std::function<Content(const Operand&, std::size_t)>& expected) {
   std::vector<Mistake> mistakes;
   for (std::size_t call = 0; call < size(); ++call) {
     const Job& job = jobs_[call];
@@ -205,8 +225,7 @@ std::vector<Mistake> Batch::verify() {
     for (std::size_t i = 0; i < job.outputs.size(); ++i) {
       const Operand& output = job.work.outputs[i];
       if (output.bytes == 0) continue;
-      wrong +=
-          count_wrong(output, output.content(seed_of(seed_, call, size())), job.outputs[i], first);
+      wrong += count_wrong(output, expected(output, call), job.outputs[i], first);
     }
     if (wrong == 0) continue;
     mistakes.push_back({call, wrong,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <exception>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,8 @@ class Batch {
   void scribble(std::size_t call, Stream stream);
   /// Waits for the rank's stream, and compares every output and guard byte.
   std::vector<Mistake> verify();
+  /// The same after a failure, when every output must be poisoned.
+  std::vector<Mistake> verify_poison();
 
   /// Loads, runs and verifies. A graph is captured once and replayed with two sets of inputs.
   std::vector<Mistake> run(std::uint64_t seed, bool in_graph = false);
@@ -66,6 +69,7 @@ class Batch {
   /// Gives the job's buffers their places, which are final once the arenas exist.
   void lay_out(Job& job, std::array<std::size_t, 3>& used);
   [[nodiscard]] std::byte* address(const Plot& plot) const;
+  std::vector<Mistake> compare(const std::function<Content(const Operand&, std::size_t)>& expected);
   std::size_t count_wrong(const Operand& output, const Content& content, const void* data,
                           std::string& first);
   std::size_t count_touched_guards(const Plot& plot);
@@ -77,6 +81,7 @@ class Batch {
   std::array<Memory, 3> arenas_;
   std::array<std::size_t, 3> arena_bytes_{};
   std::uint64_t seed_ = 0;
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 }  // namespace jitccl::harness

@@ -14,12 +14,19 @@ constexpr std::chrono::minutes kPatience{10};
 
 }  // namespace
 
+Rank::Rank(const std::shared_ptr<Engine>& owner)
+    : engine(*owner),
+      comm(EngineAccess::wrap(owner)),
+      queue(engine.device->make_queue()),
+      stream(queue->stream()),
+      mesh_("harness " + std::to_string(engine.group.board().id()), engine.group.rank(),
+            engine.group.world(), engine.group.timeout() + kSlowStart) {}
+
 void Rank::barrier() { gather(0); }
 
 std::vector<double> Rank::gather(double value) {
   std::vector<double> values;
-  const auto mine = [&] { return bootstrap::encode(value); };
-  for (const auto& message : engine.group.gather("barrier", mine, kPatience)) {
+  for (const auto& message : mesh_.exchange("barrier", bootstrap::encode(value).bytes, kPatience)) {
     values.push_back(bootstrap::decode<double>(message));
   }
   return values;

@@ -12,11 +12,8 @@ namespace jitccl::harness {
 
 /// A communicator with a stream, and a way in to its engine.
 struct Rank {
-  explicit Rank(const std::shared_ptr<Engine>& owner)
-      : engine(*owner),
-        comm(EngineAccess::wrap(owner)),
-        queue(engine.device->make_queue()),
-        stream(queue->stream()) {}
+  /// Collective within the node.
+  explicit Rank(const std::shared_ptr<Engine>& owner);
 
   [[nodiscard]] int index() const { return comm.rank(); }
   [[nodiscard]] int world() const { return comm.world_size(); }
@@ -29,6 +26,9 @@ struct Rank {
   Communicator comm;
   std::unique_ptr<Queue> queue;
   Stream stream;
+
+ private:
+  bootstrap::Mesh mesh_;  ///< Apart from the communicator's, so that it works after a failure.
 };
 
 struct Setup {

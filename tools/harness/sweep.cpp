@@ -26,10 +26,9 @@ void search_the_rest(const Sweep& sweep, Rank& rank, std::vector<Series>& all, P
         all[index].verdicts.push_back(std::move(verdict));
         sweep.on_verdict(rank, all[index]);
       }
-    } catch (const Error& error) {
+    } catch (const Error&) {
       if (leads) position.choice = search.running();
-      // Freeing the buffers takes meetings, which the peers would mistake for their own next ones.
-      rank.engine.group.fail(error);
+      throw;
     }
   }
 }

@@ -17,6 +17,7 @@ enum class ErrorCode {
   timeout = 8,       ///< A rank did not arrive before the deadline.
   mismatch = 9,      ///< Ranks made different calls.
   peer_failed = 10,  ///< Another rank failed or has gone.
+  aborted = 11,      ///< This rank called `abort`, or was interrupted while it waited.
 };
 
 /// The one exception type that jitccl throws.

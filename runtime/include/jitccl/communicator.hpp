@@ -23,11 +23,13 @@ struct Options {
   /// "auto", "cuda", "hip" or "sim:FAMILY". A family, as in "cuda:sm80", picks other templates.
   std::optional<std::string> device;
   /// By default the calling thread's current device; if it has none, the rank's place on its host.
+  /// If that puts all ranks on GPU 0 of several, set-up fails, and only this option makes them
+  /// share.
   std::optional<int> device_index;
   std::optional<Transport> transport;
   /// Device memory a rank, from 2 MiB to 4 GiB. Larger messages go through it in pieces.
   std::optional<std::size_t> workspace_bytes;
-  /// The deadline of every wait for a peer.
+  /// The deadline of every wait for a peer; by default 10 minutes.
   std::optional<std::chrono::milliseconds> timeout;
   /// Bounds the multiprocessors that a collective takes.
   std::optional<int> max_blocks;
@@ -107,8 +109,9 @@ class Buffer {
 /// compiles or loads it, and waits on the host for the other ranks.
 ///
 /// A rank that is late, gone or in disagreement makes the communicator fail: `check`,
-/// `synchronize` and every later call throw an Error that names it, and the outputs of the calls
-/// under way hold nothing of use. The GPU stays usable, and a new communicator can be made.
+/// `synchronize` and every later call throw an Error that names it. The failed call, and every
+/// later call or replay, fills its outputs with NaN, or all ones for integers. The GPU stays
+/// usable, and a new communicator can be made.
 class Communicator {
  public:
   /// Gathers `bytes` from every rank into `all`, in rank order.
@@ -128,7 +131,8 @@ class Communicator {
 
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
-  /// Waits for the work on the device. Graphs that captured its calls must not be replayed after.
+  /// Waits for the work on the device, and after a failure until no peer can write to this rank.
+  /// Graphs that captured its calls must not be replayed after. In a forked child it does nothing.
   ~Communicator();
 
   [[nodiscard]] int rank() const;
@@ -245,8 +249,11 @@ class Communicator {
 
   /// Waits for the stream, then checks.
   void synchronize(Stream stream);
-  /// Throws if the communicator has failed. Does not wait for the device.
+  // Any thread may call the last two, while another is in a call.
+  /// Throws if the communicator has failed. It never waits.
   void check();
+  /// Makes the communicator fail, here and on the peers, and so ends every wait.
+  void abort();
 
  private:
   friend struct EngineAccess;

@@ -32,7 +32,8 @@ typedef enum jitccl_status {
   JITCCL_SYSTEM,
   JITCCL_TIMEOUT,
   JITCCL_MISMATCH,
-  JITCCL_PEER_FAILED
+  JITCCL_PEER_FAILED,
+  JITCCL_ABORTED
 } jitccl_status;
 
 typedef enum jitccl_dtype {
@@ -168,6 +169,7 @@ jitccl_status jitccl_copy(jitccl_comm* comm, void* to, const void* from, size_t 
                           jitccl_stream stream);
 jitccl_status jitccl_synchronize(jitccl_comm* comm, jitccl_stream stream);
 jitccl_status jitccl_check(jitccl_comm* comm);
+jitccl_status jitccl_abort(jitccl_comm* comm);
 
 #ifdef __cplusplus
 }

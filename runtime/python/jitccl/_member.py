@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache, partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _arrays, _calls, _core
-from .errors import ArgumentError
+from .errors import ArgumentError, Error
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack  # `typing` lacks them in Python 3.10.
 
     from ._rank import Rank
+
+_LONGEST_TIMEOUT = timedelta(days=365)
 
 
 class Options(TypedDict, total=False):
@@ -40,9 +46,35 @@ def _read(options: Options) -> _core.Options:
         )
     torch = sys.modules.get("torch")
     # PyTorch may have chosen its device with no context that would show it.
-    if "device_index" not in options and torch is not None and torch.cuda.is_initialized():
-        options = {**options, "device_index": torch.cuda.current_device()}
-    return _core.Options(**options)
+    has_device = torch is not None and torch.cuda.is_initialized()
+    current = torch.cuda.current_device() if torch is not None and has_device else None
+    return _core.Options(**options, current_device=current)
+
+
+def _connect(join: Callable[[_core.Options], _core.Core], options: Options) -> _core.Core:
+    try:
+        read = _read(options)
+    except Exception as error:
+        # This rank still meets the others, so that they fail at once.
+        node = options.get("node")
+        with suppress(Error):
+            join(_core.Options(node=node if isinstance(node, str) else None, refusal=ascii(error)))
+        raise
+    return join(read)
+
+
+@cache
+def _announce_exit_of(_process_id: int) -> None:
+    """A forked worker of multiprocessing ends without the C library's handlers for exit."""
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None:
+        util.Finalize(None, _core.announce_exit, exitpriority=0)
+
+
+def _timeout_of(group: Any, device: Any) -> float:
+    """In seconds. PyTorch has no public way to ask."""
+    timeout: timedelta = group._get_backend(device).options._timeout
+    return min(timeout, _LONGEST_TIMEOUT).total_seconds()
 
 
 class Member:
@@ -55,6 +87,7 @@ class Member:
     def __init__(self, core: _core.Core) -> None:
         """Use one of the class methods."""
         self._core = core
+        _announce_exit_of(os.getpid())
         *facts, self._device_index = core.describe()
         self.rank, self.world_size, self.node_size, self.device_name, self.transport = facts  # type: ignore[assignment]
         self._torch_rank: Rank | None = None
@@ -64,7 +97,10 @@ class Member:
 
     @classmethod
     def from_process_group(cls, group: Any = None, **options: Unpack[Options]) -> Self:
-        """Joins the ranks of a gloo or NCCL group, by default the world, on any hosts."""
+        """Joins the ranks of a gloo or NCCL group, by default the world, on any hosts.
+
+        The deadline is the group's, unless `timeout` or JITCCL_TIMEOUT sets one.
+        """
         import torch
         import torch.distributed as dist
 
@@ -76,6 +112,9 @@ class Member:
             group
         ):
             device = torch.device("cuda", options.get("device_index", torch.cuda.current_device()))
+
+        if options.get("timeout") is None and not os.environ.get("JITCCL_TIMEOUT", "").strip():
+            options["timeout"] = _timeout_of(dist.group.WORLD if group is None else group, device)
 
         def all_gather(mine: bytes) -> bytes:
             # gloo writes on a thread of its own, which may not touch inference tensors.
@@ -90,7 +129,7 @@ class Member:
     @classmethod
     def from_env(cls, **options: Unpack[Options]) -> Self:
         """Joins the other processes that torchrun, mpirun or srun started on this host."""
-        return cls(_core.Core.from_env(_read(options)))
+        return cls(_connect(_core.Core.from_env, options))
 
     @classmethod
     def from_all_gather(
@@ -101,12 +140,14 @@ class Member:
         **options: Unpack[Options],
     ) -> Self:
         """`all_gather` takes this rank's bytes, and returns those of all ranks joined."""
-        return cls(_core.Core.from_all_gather(rank, world_size, all_gather, _read(options)))
+        return cls(
+            _connect(partial(_core.Core.from_all_gather, rank, world_size, all_gather), options)
+        )
 
     @classmethod
     def join(cls, group: str, rank: int, world_size: int, **options: Unpack[Options]) -> Self:
         """Joins the threads or processes of this user that give the same `group`."""
-        return cls(_core.Core.join(group, rank, world_size, _read(options)))
+        return cls(_connect(partial(_core.Core.join, group, rank, world_size), options))
 
     @staticmethod
     def unique_group() -> str:
@@ -114,14 +155,22 @@ class Member:
         return _core.unique_group()
 
     def close(self) -> None:
-        """Waits for the work on the device. Tensors from `empty` stay valid."""
-        self._core.close()
+        """Waits for the work on the device, and raises a failure that nothing else has raised.
+
+        Tensors from `empty` stay valid.
+        """
+        self._core.close(True)
+
+    def abort(self) -> None:
+        """Fails the communicator on all ranks, which ends every wait. Any thread may call it."""
+        self._core.abort()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A failure must not hide the exception that is on its way, so then it is only logged.
+        self._core.close(kind is None)
 
     @property
     def device(self) -> str:
@@ -180,7 +229,7 @@ class Member:
         self._core.synchronize(0 if self._torch_rank is None else self._torch_rank.stream())
 
     def check(self) -> None:
-        """Raises if a rank was late, gone or in disagreement. Does not wait for the device."""
+        """Raises if a rank was late, gone or in disagreement. It never waits."""
         self._core.check()
 
     def counters(self) -> dict[str, int]:

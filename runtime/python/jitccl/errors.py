@@ -16,6 +16,7 @@ class ErrorCode(IntEnum):
     TIMEOUT = 8
     MISMATCH = 9
     PEER_FAILED = 10
+    ABORTED = 11
 
 
 class Error(RuntimeError):

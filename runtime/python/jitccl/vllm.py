@@ -80,5 +80,5 @@ class CustomAllreduce:
     def close(self) -> None:
         self.disabled = True
         if self._comm is not None:
-            self._comm.close()
-            self._comm = None
+            comm, self._comm = self._comm, None
+            comm.close()

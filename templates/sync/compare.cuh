@@ -1,0 +1,56 @@
+#pragma once
+
+#include "collectives/span.cuh"
+#include "sync/mailbox.cuh"
+
+namespace jitccl {
+
+/// Fails the communicator unless every rank has the same bytes in its tensors. It runs before a
+/// call in which one rank applies its bias or its epilogue for all. Each thread hashes its share,
+/// and trades the hash with the same thread of every peer.
+template <int World>
+JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
+  Team<World> team(args.call);
+  Mailbox<World, false> mailbox(team, args.call.sources);
+  const auto mix = [](u64 state, u32 low, u32 high) {
+    state = (state ^ (u64{high} << 32 | low)) * 0x9E3779B97F4A7C15;
+    return state ^ state >> 29;
+  };
+  // A sum over packs and their places, so that the total does not depend on the grid.
+  u64 hash = 0;
+  u32 stretches = 0;
+#pragma unroll 1
+  for (const Slot& tensor : args.tensors) {
+#pragma unroll 1
+    for (u64 at = 0; at < tensor.value; at += kMaxLaunchBytes, ++stretches) {
+      const u64 rest = tensor.value - at;
+      const Span<u8> stretch(static_cast<const u8*>(tensor.data) + at,
+                             rest < kMaxLaunchBytes ? static_cast<u32>(rest) : kMaxLaunchBytes);
+      team.each(
+          stretch.packs(), [&](u32 i) { return stretch.get(i); },
+          [&](u32 i, Pack pack) {
+            const u64 half = mix(mix(0, i, stretches), pack.word[0], pack.word[1]);
+            hash += mix(mix(half, pack.word[2], pack.word[3]), 0, 0);
+          });
+    }
+  }
+  if (args.total != nullptr) local_fetch_add(args.total, hash);
+  // No word may look like an empty slot.
+  const Pack mine = {{static_cast<u32>(hash) >> 1, static_cast<u32>(hash >> 33), 0, 0}};
+  team.each(
+      team.threads(), [&](u32 /*row*/) { return mine; },
+      [&](u32 row, Pack pack) { mailbox.send_to_peers(row, pack); });
+  team.greet();
+  team.each(
+      team.threads(), [&](u32 row) { return mailbox.receive_from_peers(row, mine); },
+      [&](u32 /*row*/, const Packs<World>& all) {
+#pragma unroll
+        for (int peer = 0; peer < World; ++peer) {
+          const Pack& theirs = all.of[peer];
+          if (theirs.word[0] == mine.word[0] && theirs.word[1] == mine.word[1]) continue;
+          team.watch().fail(Failure::contents, peer);
+        }
+      });
+}
+
+}  // namespace jitccl
