@@ -8,6 +8,16 @@ namespace {
 
 constexpr int kRounds = 5;
 
+/// Enqueues a replay, with no rank's thread ahead of another's. A replay that finds its stream's
+/// queue full blocks in NVIDIA's driver (seen in 580), and no thread of the process can record an
+/// event meanwhile. If what fills the queue waits for such a thread's next call, that never ends.
+/// Graphs with memsets, such as cuBLASLt's for few rows, fill a queue in about seven replays.
+void replay_in_step(Rank& rank, const Queue::Replay& replay) {
+  rank.barrier();
+  replay();
+  rank.barrier();
+}
+
 /// The rounds are enqueued together behind a warm-up, so none pays for ranks starting apart.
 std::vector<double> time_rounds(Device& device, Queue& queue, const std::function<void()>& round) {
   round();
@@ -37,7 +47,8 @@ double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enque
   replay();  // The first launch uploads the graph.
   rank.comm.synchronize(rank.stream);
   rank.barrier();
-  std::vector<double> times = time_rounds(*rank.engine.device, *rank.queue, replay);
+  std::vector<double> times =
+      time_rounds(*rank.engine.device, *rank.queue, [&] { replay_in_step(rank, replay); });
   rank.comm.check();
   for (double& time : times) time = std::ranges::max(rank.gather(time));
   return median(times) / repeats;
@@ -54,7 +65,7 @@ std::vector<double> time_in_turns(Rank& rank, int repeats,
   }
   rank.comm.prepare(Op::barrier, DType::u8);
   rank.barrier();
-  for (const Queue::Replay& replay : replays) replay();
+  for (const Queue::Replay& replay : replays) replay_in_step(rank, replay);
   rank.comm.synchronize(rank.stream);
   rank.barrier();
 
@@ -65,7 +76,7 @@ std::vector<double> time_in_turns(Rank& rank, int repeats,
       const std::size_t rival = turn < turns / 2 ? k : rivals.size() - 1 - k;
       rank.comm.barrier(rank.stream);
       starts[rival].push_back(rank.queue->stamp());
-      replays[rival]();
+      replay_in_step(rank, replays[rival]);
       rank.queue->stamp();
     }
   }
