@@ -1,6 +1,7 @@
 // Usage: benchmark_soak [CALLS [RANKS [SEED]]]
 //
-// Runs random calls in random order, with random delays, and checks every result bit for bit.
+// Runs random calls in random order, with random delays and cuBLASLt's kernels between them, and
+// checks every result bit for bit.
 //
 // The host's reference is too slow for a million calls. So a pool of calls is run and checked
 // against it for a few sets of inputs, and the memory before and after is kept. A round restores
@@ -17,6 +18,7 @@
 
 #include "jit/text.hpp"
 #include "tools/harness/batch.hpp"
+#include "tools/harness/cublas.hpp"
 
 namespace jitccl::harness {
 namespace {
@@ -85,6 +87,34 @@ JITCCL_ENTRY void compare(Ranks<World>& ranks, Tensor<i32> got, Tensor<i32> expe
   return kKernel;
 }
 
+/// Another library's kernels, where it is there: every algorithm that cuBLASLt suggests for a
+/// decode step's product and for a larger one. They bring clusters, split sums and memsets.
+class Bystander {
+ public:
+  explicit Bystander(Rank& rank) {
+    if (!CublasGemm::is_available(rank)) return;
+    constexpr std::size_t kN = 8192;
+    constexpr std::size_t kK = 2048;
+    for (Buffer* matrix : {&operands_, &product_}) *matrix = rank.comm.allocate(2 * kN * kK);
+    for (const std::size_t rows : {16, 256}) {
+      gemms_.emplace_back(rank, GemmShape{rows, kN, kK}, DType::bf16, WeightLayout::nk)
+          .warm_up(operands_.data(), operands_.data(), product_.data());
+    }
+  }
+
+  [[nodiscard]] bool is_there() const { return !gemms_.empty(); }
+  void enqueue(Random& random) {
+    CublasGemm& gemm = gemms_[random.below(gemms_.size())];
+    gemm.choose(random.engine());
+    gemm.enqueue(operands_.data(), operands_.data(), product_.data());
+  }
+
+ private:
+  Buffer operands_;
+  Buffer product_;
+  std::vector<CublasGemm> gemms_;
+};
+
 class Pool {
  public:
   Pool(Rank& rank, const std::vector<Call>& calls, std::uint64_t seed)
@@ -104,7 +134,7 @@ class Pool {
   }
 
   /// `common` is the same on all ranks.
-  void run_round(Random& common, Random& own) {
+  void run_round(Random& common, Random& own, Bystander& bystander) {
     Communicator& comm = rank_.comm;
     Device& device = *rank_.engine.device;
     const auto& [before, after] = sets_.at(common.below(sets_.size()));
@@ -117,6 +147,7 @@ class Pool {
     for (const std::size_t call : order_) {
       if (own.one_in(16)) device.fill(junk_.data(), 0, own.up_to(kDelayBytes / 4.0), rank_.stream);
       if (own.one_in(1024)) std::this_thread::sleep_for(std::chrono::microseconds(own.up_to(2000)));
+      if (bystander.is_there() && own.one_in(16)) bystander.enqueue(own);
       batch_.enqueue(call, rank_.stream);
     }
     for (std::size_t k = 0; k < memory.size(); ++k) compare(memory.at(k), after[k]);
@@ -162,6 +193,7 @@ void soak(Rank& rank, std::size_t calls, std::uint64_t seed) {
   Random common(seed);
   Random own(seed * kMaxRanks + rank.index() + 1);
   const std::size_t pool_calls = std::clamp<std::size_t>(calls / 4, 1, kPoolCalls);
+  Bystander bystander(rank);
   std::size_t done = 0;
   while (done < calls) {
     std::vector<Call> pool(pool_calls);
@@ -169,12 +201,12 @@ void soak(Rank& rank, std::size_t calls, std::uint64_t seed) {
     Pool checked(rank, pool, common.engine());
     for (std::size_t round = 0; round < kRoundsOfAPool && done < calls;
          ++round, done += pool_calls) {
-      checked.run_round(common, own);
+      checked.run_round(common, own, bystander);
     }
     rank.barrier();
     if (rank.index() == 0) {
-      fmt::print("{} calls on each of {} ranks on {}: none wrong\n", done, rank.world(),
-                 rank.comm.device_name());
+      fmt::print("{} calls on each of {} ranks on {}{}: none wrong\n", done, rank.world(),
+                 rank.comm.device_name(), bystander.is_there() ? ", among cuBLASLt's" : "");
       std::fflush(stdout);
     }
   }

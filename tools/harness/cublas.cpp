@@ -99,6 +99,16 @@ CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout la
   if (found == 0) throw Error(ErrorCode::unsupported, "cuBLASLt has no kernel for this product");
 }
 
+void CublasGemm::warm_up(const void* input, const void* weight, void* output) {
+  rank_.barrier();
+  for (chosen_ = suggestions_.size(); chosen_ != 0;) {
+    --chosen_;
+    enqueue(input, weight, output);
+  }
+  rank_.comm.synchronize(rank_.stream);
+  rank_.barrier();
+}
+
 void CublasGemm::choose_fastest(const void* input, const void* weight, void* output) {
   std::vector<std::function<void()>> rivals;
   rivals.reserve(suggestions_.size());
@@ -108,10 +118,7 @@ void CublasGemm::choose_fastest(const void* input, const void* weight, void* out
       enqueue(input, weight, output);
     });
   }
-  rank_.barrier();
-  for (const auto& run : rivals) run();
-  rank_.comm.synchronize(rank_.stream);
-  rank_.barrier();
+  warm_up(input, weight, output);
   const std::vector<double> times = time_in_turns(rank_, 2, rivals, /*turns=*/4);
   chosen_ = std::ranges::min_element(times) - times.begin();
 }

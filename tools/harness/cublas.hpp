@@ -22,6 +22,10 @@ class CublasGemm {
   /// Collective: times its suggestions on all ranks at once, and keeps the fastest. The first one
   /// can take half as long again on a partition.
   void choose_fastest(const void* input, const void* weight, void* output);
+  /// Collective: runs every suggestion once, so that none has a module left to load.
+  void warm_up(const void* input, const void* weight, void* output);
+  /// Any number picks some suggestion.
+  void choose(std::size_t number) { chosen_ = number % suggestions_.size(); }
   void enqueue(const void* input, const void* weight, void* output) const;
 
  private:
