@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
-#include <algorithm>
 #include <thread>
 
 #include "cache/failure.hpp"
@@ -16,8 +15,6 @@ using namespace std::chrono_literals;
 constexpr int kFlags = O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
 constexpr mode_t kFileMode = 0644;
 constexpr int kOpenAttempts = 100;
-constexpr std::chrono::microseconds kShortestPause = 100us;
-constexpr std::chrono::microseconds kLongestPause = 10ms;
 
 bool is_regular(int fd) {
   struct stat status{};
@@ -29,16 +26,8 @@ bool is_regular(int fd) {
 LockedFile::LockedFile(const Folder& folder, std::string name, std::chrono::milliseconds timeout,
                        const std::function<bool()>& give_up)
     : folder_(folder), name_(std::move(name)) {
-  using std::chrono::steady_clock;
-  const auto start = steady_clock::now();
   open();
-  // A blocking flock has no deadline, and a stopped holder never lets go.
-  for (auto pause = kShortestPause;; pause = std::min(2 * pause, kLongestPause)) {
-    lock_ = try_lock();
-    const auto waited = duration_cast<std::chrono::milliseconds>(steady_clock::now() - start);
-    if (lock_ != Lock::busy || waited >= timeout || (give_up && give_up())) return;
-    std::this_thread::sleep_for(pause);
-  }
+  lock_ = wait_for_lock([this] { return lock_named_file(); }, timeout, give_up);
 }
 
 LockedFile::~LockedFile() {
@@ -71,12 +60,10 @@ void LockedFile::open() {
   fail("create", path(), error);
 }
 
-LockedFile::Lock LockedFile::try_lock() {
+Lock LockedFile::lock_named_file() {
   for (int attempt = 0; attempt < kOpenAttempts; ++attempt) {
-    if (::flock(fd(), LOCK_EX | LOCK_NB) != 0) {
-      return errno == EWOULDBLOCK || errno == EINTR ? Lock::busy : Lock::unsupported;
-    }
-    if (still_has_name()) return Lock::held;
+    const Lock lock = try_lock(fd());
+    if (lock != Lock::held || still_has_name()) return lock;
     // The last holder removed the file, so its lock excludes nobody. Try the new one at once: to
     // give up now would leave behind a file that nobody holds.
     open();

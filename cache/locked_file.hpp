@@ -1,10 +1,10 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 #include <functional>
 #include <string>
 
+#include "cache/file_io.hpp"
 #include "cache/folder.hpp"
 
 namespace jitccl::cache {
@@ -13,8 +13,6 @@ namespace jitccl::cache {
 /// well as processes, and ends with its holder. No lock is needed for right bytes: they save work.
 class LockedFile {
  public:
-  enum class Lock : std::uint8_t { held, busy, unsupported };
-
   /// Waits for the lock until `timeout` has passed or `give_up` returns true. Throws Failure if the
   /// file cannot be opened. `folder` must outlive this.
   LockedFile(const Folder& folder, std::string name, std::chrono::milliseconds timeout,
@@ -33,7 +31,7 @@ class LockedFile {
 
  private:
   void open();
-  Lock try_lock();
+  Lock lock_named_file();
   [[nodiscard]] bool still_has_name() const;
 
   const Folder& folder_;

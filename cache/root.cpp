@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <cstdio>
 
 #include "cache/file_io.hpp"
 #include "cache/locked_file.hpp"
@@ -52,19 +51,6 @@ std::vector<std::string> keys_in(const Folder& shard, std::string_view prefix) {
   return keys;
 }
 
-void move_into(const Folder& shard, const std::string& name, const Folder& work,
-               const LockedFile& file) {
-  const auto rename = [&] {
-    return ::renameat(work.fd(), file.name().c_str(), shard.fd(), name.c_str()) == 0 ? 0 : errno;
-  };
-  int error = rename();
-  if (error == EISDIR) {
-    shard.discard(name);
-    error = rename();
-  }
-  if (error != 0) fail("write", shard.path() / name, error);
-}
-
 }  // namespace
 
 std::optional<Root> Root::open(const std::filesystem::path& path, bool trust_group) {
@@ -106,7 +92,7 @@ Decoded Root::read(const std::string& key, Use use) const {
   const auto size = static_cast<std::uint64_t>(status.st_size);
   if (!S_ISREG(status.st_mode) || size > kMaxEntryBytes) return {Condition::damaged};
   shard->require_trusted(status, path);
-  Decoded decoded = decode_entry(key, read_start(fd.get(), size, path));
+  Decoded decoded = decode_entry(key, read_up_to(fd.get(), size, path));
   if (use == Use::record && decoded.condition == Condition::good) touch(fd.get());
   return decoded;
 }
@@ -117,13 +103,16 @@ void Root::write(const std::string& key, std::string_view file) const {
       const Folder work = work_folder();
       // The lock tells a sweep that the writer is alive.
       const LockedFile temporary(work, temporary_name(), 1s);
-      write_start(temporary.fd(), file, path_of(key));
-      touch(temporary.fd());
-      move_into(create_folder(shard_name(key)), key + kEntrySuffix, work, temporary);
+      const Folder shard = create_folder(shard_name(key));
+      // What a power cut spoils, the checksum catches, so this need not wait for the disk.
+      write_atomically(temporary.fd(), {work.fd(), temporary.name()},
+                       {shard.fd(), key + kEntrySuffix}, file, Sync::no, path_of(key));
       return;
     } catch (const Failure& failure) {
-      // Someone who emptied the shard may have just removed it.
-      if (failure.error() != ENOENT || attempt == kWriteAttempts) throw;
+      // Someone who emptied the shard may have just removed it, or a folder has the entry's name.
+      if ((failure.error() != ENOENT && failure.error() != EISDIR) || attempt == kWriteAttempts)
+        throw;
+      if (failure.error() == EISDIR) create_folder(shard_name(key)).discard(key + kEntrySuffix);
     }
   }
 }
@@ -169,8 +158,8 @@ void Root::sweep(std::chrono::seconds min_age, Failures& failures) const {
       if (!info || abs(info->age()) < min_age) return;
       LockedFile file(work, name, 0ms);
       file.keep();  // Removed below instead, where a failure can be reported.
-      if (file.lock() == LockedFile::Lock::held ||
-          (file.lock() == LockedFile::Lock::unsupported && info->age() > kAbandonedAfter)) {
+      if (file.lock() == Lock::held ||
+          (file.lock() == Lock::unsupported && info->age() > kAbandonedAfter)) {
         work.discard(name);
       }
     });

@@ -27,7 +27,7 @@ class TallyFile {
       : file_(root.folder(), "tally", std::min(config.lock_timeout, kLongestWait)) {}
 
   [[nodiscard]] std::optional<Tally> read() const {
-    const std::string bytes = read_start(file_.fd(), Tally{}.encode().size(), file_.path());
+    const std::string bytes = read_up_to(file_.fd(), Tally{}.encode().size(), file_.path());
     const auto envelope = unseal(bytes);
     if (!envelope || envelope->version != kFormatVersion) return std::nullopt;
     if (envelope->body.size() != 2 * kWordBytes) return std::nullopt;

@@ -5,10 +5,12 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <jitccl/error.hpp>
+
+#include "cache/failure.hpp"
+#include "cache/file_io.hpp"
 
 namespace jitccl::jit {
 
@@ -23,17 +25,12 @@ InputFile::InputFile(const fs::path& path)
 
 std::string InputFile::read(std::uint64_t offset, std::uint64_t count) const {
   constexpr std::uint64_t kMaxRead = std::uint64_t{256} << 20;
-  std::string bytes(std::min({count, size_ - std::min(offset, size_), kMaxRead}), '\0');
-  for (std::size_t done = 0; done < bytes.size();) {
-    const auto got =
-        ::pread(fd_.get(), &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
-    if (got > 0) {
-      done += got;
-    } else if (got == 0 || errno != EINTR) {
-      bytes.resize(done);
-    }
+  if (offset >= size_ || ::lseek(fd_.get(), static_cast<off_t>(offset), SEEK_SET) < 0) return {};
+  try {
+    return cache::read_up_to(fd_.get(), std::min({count, size_ - offset, kMaxRead}), {});
+  } catch (const cache::Failure&) {
+    return {};
   }
-  return bytes;
 }
 
 TempFolder::TempFolder() {
@@ -55,37 +52,23 @@ TempFolder::~TempFolder() {
 
 fs::path TempFolder::write(std::string_view name, std::string_view bytes) const {
   fs::path file = path_ / name;
-  const std::string action = "write " + file.string();
   const UniqueFd fd(::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
-  if (!fd) throw_system_error(action, errno);
-  while (!bytes.empty()) {
-    const auto put = ::write(fd.get(), bytes.data(), bytes.size());
-    if (put < 0 && errno != EINTR) throw_system_error(action, errno);
-    if (put > 0) bytes.remove_prefix(put);
+  try {
+    if (!fd) cache::fail("write", file, errno);
+    cache::write_start(fd.get(), bytes, file);
+  } catch (const cache::Failure& failure) {
+    throw_system_error("write " + file.string(), failure.error());
   }
   return file;
 }
 
-std::string read_to_end(const UniqueFd& file, std::size_t limit) {
-  std::string content;
-  std::array<char, 16384> buffer{};
-  while (content.size() <= limit) {
-    const ssize_t count = file ? ::read(file.get(), buffer.data(), buffer.size()) : -1;
-    if (count == 0) break;
-    if (count > 0) {
-      content.append(buffer.data(), static_cast<std::size_t>(count));
-    } else if (!file || errno != EINTR) {
-      throw Error(ErrorCode::invalid_argument, std::generic_category().message(errno));
-    }
-  }
-  return content;
-}
-
-std::string read_users_file(const fs::path& path, std::size_t limit) {
+std::string read_file(const fs::path& path, std::size_t limit) {
+  const UniqueFd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
   try {
-    return read_to_end(UniqueFd(::open(path.c_str(), O_RDONLY | O_CLOEXEC)), limit);
-  } catch (const Error& error) {
-    throw Error(error.code(), fmt::format("cannot read {}: {}", path.string(), error.what()));
+    if (!file) cache::fail("read", path, errno);
+    return cache::read_up_to(file.get(), limit + 1, path);
+  } catch (const cache::Failure& failure) {
+    throw Error(ErrorCode::invalid_argument, failure.what());
   }
 }
 

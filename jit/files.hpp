@@ -39,11 +39,9 @@ class TempFolder {
   std::filesystem::path path_;
 };
 
-/// Reads to the end, or until it has more than `limit` bytes. Throws Error{invalid_argument} with
-/// the system's reason.
-std::string read_to_end(const UniqueFd& file, std::size_t limit);
-/// The same for a file or a pipe that a user has named; the error names it.
-std::string read_users_file(const std::filesystem::path& path, std::size_t limit);
+/// Reads a file or a pipe to its end, or until it has more than `limit` bytes. Throws
+/// Error{invalid_argument} with the path and the system's reason.
+std::string read_file(const std::filesystem::path& path, std::size_t limit);
 
 bool is_file(const std::filesystem::path& path);
 bool is_folder(const std::filesystem::path& path);

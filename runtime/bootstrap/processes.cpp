@@ -36,7 +36,7 @@ int leading_number(std::string_view text) {
 
 std::string content_of(const fs::path& file) {
   try {
-    return jit::read_to_end(UniqueFd(::open(file.c_str(), O_RDONLY | O_CLOEXEC)), kMaxFileBytes);
+    return jit::read_file(file, kMaxFileBytes);
   } catch (const Error&) {
     return {};
   }

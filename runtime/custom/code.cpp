@@ -80,7 +80,7 @@ CodeRef make_code(Role role, std::string_view text, jit::Origin origin) {
 }
 
 CodeRef read_code(Role role, const std::filesystem::path& file) {
-  return make_code(role, jit::read_users_file(file, kMaxTextBytes),
+  return make_code(role, jit::read_file(file, kMaxTextBytes),
                    {file.string(), 1, jit::Origin::whole_file});
 }
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -15,8 +14,8 @@
 #include <sstream>
 #include <string>
 #include <system_error>
-#include <thread>
 
+#include "cache/file_io.hpp"
 #include "cache/unique_fd.hpp"
 #include "jit/files.hpp"
 #include "jit/text.hpp"
@@ -29,6 +28,7 @@ namespace jitccl {
 namespace {
 
 constexpr int kVersion = 2;
+constexpr std::chrono::seconds kLockTimeout{2};
 constexpr int kVersionWithoutCode = 1;
 // The JSON parser's memory grows with the depth, and its time with the square of the keys.
 constexpr int kMaxDepth = 32;
@@ -167,17 +167,6 @@ std::size_t next_entry(std::string_view content, std::size_t from) {
   return from;
 }
 
-/// The lock only keeps duplicates out, so go on without it where the file system has no locks, or
-/// its holder has been stopped.
-bool try_to_lock(const UniqueFd& file) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
-  while (::flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK || std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return true;
-}
-
 bool has_line(const std::string& content, std::string_view wanted) {
   std::istringstream lines(content);
   for (std::string line; std::getline(lines, line);) {
@@ -196,8 +185,11 @@ void append_line(const std::filesystem::path& path, std::string line) {
 
   // A terminal or a pipe has no past to read.
   const bool regular = S_ISREG(status.st_mode);
-  const bool locked = regular && try_to_lock(file);
-  const std::string content = regular ? jit::read_to_end(file, kMaxWarmListBytes) : "";
+  // The lock only keeps duplicates out, so this goes on without it where the file system has no
+  // locks, or its holder has been stopped.
+  const auto attempt = [&] { return cache::try_lock(file.get()); };
+  const bool locked = regular && cache::wait_for_lock(attempt, kLockTimeout) == cache::Lock::held;
+  const std::string content = regular ? cache::read_up_to(file.get(), kMaxWarmListBytes, path) : "";
   if (has_line(content, line)) return;
   if (!content.empty() && !content.ends_with('\n')) line = '\n' + line;
   line += '\n';
@@ -243,7 +235,7 @@ std::string format_warm_item(const WarmItem& item) {
 void append_to_warm_list(const std::filesystem::path& file, const WarmItem& item) {
   try {
     append_line(file, format_warm_item(item));
-  } catch (const Error& error) {
+  } catch (const std::runtime_error& error) {
     log(LogLevel::warning, fmt::format("cannot record a kernel in {} (JITCCL_RECORD): {}",
                                        file.string(), error.what()));
   }
@@ -270,7 +262,7 @@ std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view
 }
 
 std::vector<WarmItem> read_warm_list(const std::filesystem::path& file) {
-  return parse_warm_list(jit::read_users_file(file, kMaxWarmListBytes), file.string());
+  return parse_warm_list(jit::read_file(file, kMaxWarmListBytes), file.string());
 }
 
 }  // namespace jitccl

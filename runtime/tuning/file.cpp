@@ -2,26 +2,24 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <jitccl/error.hpp>
-#include <thread>
 
 #include "cache/failure.hpp"
 #include "cache/file_io.hpp"
+#include "cache/folder.hpp"
 #include "jit/files.hpp"
 #include "jit/text.hpp"
-#include "runtime/bootstrap/launcher.hpp"
 
 namespace jitccl::tuning {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::chrono::seconds kLockPatience{10};
+constexpr std::chrono::seconds kLockTimeout{10};
 constexpr int kMaxLinks = 40;
 
 [[noreturn]] void refuse(const fs::path& path, std::string_view problem) {
@@ -41,18 +39,14 @@ bool is_there(const fs::path& path) {
 }
 
 std::string read_bytes(const fs::path& path) {
-  // O_NONBLOCK, so that a named pipe cannot stall the caller.
-  const UniqueFd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-  struct stat status{};
-  if (!file || ::fstat(file.get(), &status) != 0)
-    refuse(path, std::generic_category().message(errno));
-  if (!S_ISREG(status.st_mode)) refuse(path, "it is not a regular file");
-  check_size(path, status.st_size);
-  try {
-    return cache::read_start(file.get(), status.st_size, path);
-  } catch (const cache::Failure& failure) {
-    refuse(path, failure.code().message());
+  std::error_code error;
+  // Opening a named pipe would stall the caller.
+  if (!fs::is_regular_file(path, error)) {
+    refuse(path, error ? error.message() : "it is not a regular file");
   }
+  std::string bytes = jit::read_file(path, kMaxFileBytes);
+  check_size(path, bytes.size());
+  return bytes;
 }
 
 /// Follows links, even to a file that is still to be made, so that they stay links.
@@ -86,25 +80,19 @@ std::string prepare(const fs::path& path) {
 /// its folder. Where there are no locks, or a holder has been stopped, the update goes ahead.
 UniqueFd lock_folder(const fs::path& folder) {
   UniqueFd lock(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  const auto deadline = std::chrono::steady_clock::now() + kLockPatience;
-  while (lock && ::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
-         std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
+  cache::wait_for_lock([&] { return cache::try_lock(lock.get()); }, kLockTimeout);
   return lock;
 }
 
 void replace(const fs::path& path, std::string_view bytes) {
-  const fs::path draft = path.parent_path() / (".jitccl-" + bootstrap::unique_group());
+  const fs::path draft = path.parent_path() / (".jitccl-" + cache::unique_name());
   try {
     const UniqueFd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     if (!file) cache::fail("write", path, errno);
     struct stat old{};
     if (::stat(path.c_str(), &old) == 0) ::fchmod(file.get(), old.st_mode & 0777);
-    cache::write_start(file.get(), bytes, path);
-    if (::fsync(file.get()) != 0 || ::rename(draft.c_str(), path.c_str()) != 0) {
-      cache::fail("write", path, errno);
-    }
+    cache::write_atomically(file.get(), {AT_FDCWD, draft}, {AT_FDCWD, path}, bytes,
+                            cache::Sync::yes, path);
   } catch (const cache::Failure& failure) {
     ::unlink(draft.c_str());
     jit::throw_system_error("write " + path.string(), failure.error());

@@ -10,7 +10,8 @@ endif()
 
 # Only what the parsers reach is compiled. The linker drops the functions that need the rest.
 set(sources
-  cache/format.cpp cache/key.cpp jit/files.cpp jit/origin.cpp jit/target.cpp jit/text.cpp
+  cache/file_io.cpp cache/format.cpp cache/key.cpp jit/files.cpp jit/origin.cpp jit/target.cpp
+  jit/text.cpp
   runtime/bootstrap/wire.cpp
   runtime/custom/code.cpp runtime/custom/declaration.cpp runtime/custom/spec.cpp
   runtime/gemm/operations.cpp runtime/gemm/tilings.cpp
