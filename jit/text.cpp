@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cmath>
 #include <jitccl/error.hpp>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <span>
 
@@ -72,13 +73,23 @@ std::string fold(std::string_view text) {
   return folded;
 }
 
-std::string plain_lines(std::string_view text) {
-  while (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  std::string lines;
-  for (; !text.empty(); text.remove_prefix(1)) {
-    if (!text.starts_with("\r\n")) lines += text.front() == '\r' ? '\n' : text.front();
+std::string read_utf8(std::string_view bytes, std::string_view source) {
+  while (bytes.starts_with(kByteOrderMark)) bytes.remove_prefix(kByteOrderMark.size());
+  std::string text;
+  for (; !bytes.empty(); bytes.remove_prefix(1)) {
+    if (!bytes.starts_with("\r\n")) text += bytes.front() == '\r' ? '\n' : bytes.front();
   }
-  return lines;
+  // The JSON writer leaves out what is not UTF-8, so the round trip first differs there. No text
+  // has a zero byte either.
+  using Json = nlohmann::json;
+  const std::string valid = Json::parse(
+      Json(text.substr(0, text.find('\0'))).dump(-1, ' ', false, Json::error_handler_t::ignore));
+  if (valid == text) return text;
+  const auto line = 1 + std::count(text.begin(), std::ranges::mismatch(text, valid).in1, '\n');
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format("{}:{}: not UTF-8 text; if it is UTF-16 or another encoding, save the "
+                          "file as UTF-8",
+                          source, line));
 }
 
 std::string quote(std::string_view text) {

@@ -14,13 +14,15 @@ namespace jitccl::text {
 
 /// The parse functions refuse a longer text.
 inline constexpr std::size_t kMaxValueBytes = 64;
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 std::string_view trim(std::string_view text);
 /// Lower case, without blanks, '-' and '_': "All-Reduce" and "all_reduce" fold alike.
 std::string fold(std::string_view text);
 
-/// Without byte order marks at its start, and with every line ended by '\n'.
-std::string plain_lines(std::string_view text);
+/// Text as any editor saves it, without byte order marks at its start and with every line ended by
+/// '\n'. Refuses bytes that are not UTF-8, naming `source` and the line.
+std::string read_utf8(std::string_view bytes, std::string_view source);
 
 /// The text in quotes, cut short and without control characters: fit for a message.
 std::string quote(std::string_view text);

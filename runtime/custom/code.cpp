@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <climits>
 #include <jitccl/error.hpp>
-#include <nlohmann/json.hpp>
 
 #include "jit/files.hpp"
 #include "jit/text.hpp"
@@ -16,14 +15,6 @@ namespace {
 
 [[noreturn]] void refuse(const std::string& message) {
   throw Error(ErrorCode::invalid_argument, message);
-}
-
-/// So that the same code has the same key, whichever editor saved it.
-std::string normalized(std::string_view text) {
-  const std::string lines = text::plain_lines(text);
-  // Bytes of a legacy encoding can only be in comments, and a warm list could not hold them.
-  using Json = nlohmann::json;
-  return Json::parse(Json(lines).dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 CodeRef sealed(Code code) {
@@ -60,10 +51,8 @@ CodeRef make_code(Role role, std::string_view text, jit::Origin origin) {
     refuse(fmt::format("{}: the {} is larger than the limit of {}", origin.file, name(role),
                        text::format_size(kMaxTextBytes)));
   }
-  if (text.find('\0') != std::string_view::npos) {
-    refuse(fmt::format("{}: not UTF-8 text; if it is UTF-16, save it as UTF-8", origin.file));
-  }
-  const std::string whole = normalized(text);
+  // The same code then has the same key, whichever editor saved it.
+  const std::string whole = text::read_utf8(text, origin.file);
   constexpr std::string_view kBlanks = " \t\n\f\v";
   const std::size_t start = std::min(whole.find_first_not_of(kBlanks), whole.size());
   if (origin.kind == jit::Origin::call_end) {

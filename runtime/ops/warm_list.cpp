@@ -10,8 +10,6 @@
 #include <climits>
 #include <jitccl/error.hpp>
 #include <nlohmann/json.hpp>
-#include <set>
-#include <sstream>
 #include <string>
 #include <system_error>
 
@@ -22,20 +20,18 @@
 #include "runtime/gemm/tilings.hpp"
 #include "runtime/log.hpp"
 #include "runtime/ops/names.hpp"
+#include "runtime/tuning/document.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
 namespace {
 
+using tuning::Node;
+
 constexpr int kVersion = 2;
 constexpr std::chrono::seconds kLockTimeout{2};
-constexpr int kVersionWithoutCode = 1;
-// The JSON parser's memory grows with the depth, and its time with the square of the keys.
-constexpr int kMaxDepth = 32;
-constexpr std::size_t kMaxKeys = 64;
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kExample =
-    R"({"version":1,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum","world":8})";
+    R"({"version":2,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum","world":8})";
 
 [[noreturn]] void refuse(const std::string& message) {
   throw Error(ErrorCode::invalid_argument, message);
@@ -43,79 +39,27 @@ constexpr std::string_view kExample =
 
 [[noreturn]] void refuse_with_errno() { refuse(std::generic_category().message(errno)); }
 
-void check_size(std::size_t bytes) {
-  if (bytes > kMaxWarmListBytes) {
-    refuse(fmt::format("a warm list holds at most {}", text::format_size(kMaxWarmListBytes)));
-  }
+std::string size_limit() {
+  return fmt::format("a warm list holds at most {}", text::format_size(kMaxWarmListBytes));
 }
 
-[[noreturn]] void refuse_as_json() {
-  refuse(fmt::format("not valid JSON; a line reads {}", kExample));
-}
-
-/// The JSON object that `rest` starts with, which need not end with a line. Only brackets and
-/// quotes are read here.
-std::string_view first_object(std::string_view rest) {
-  if (!rest.starts_with('{')) refuse(fmt::format("expected a line such as {}", kExample));
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t at = 0; at < rest.size(); ++at) {
-    const char c = rest[at];
-    if (c == '\\') ++at;
-    if (c == '"') quoted = !quoted;
-    if (quoted) continue;
-    if ((c == '{' || c == '[') && ++depth > kMaxDepth) {
-      refuse(fmt::format("values are nested more than {} deep", kMaxDepth));
-    }
-    if ((c == '}' || c == ']') && --depth == 0) return rest.substr(0, at + 1);
-  }
-  refuse_as_json();
-}
-
-/// Refuses a key that is given twice, of which the parser would silently keep one.
-nlohmann::json parse_object(std::string_view object) {
-  std::set<std::string> keys;
-  const auto keep = [&](int depth, auto event, const nlohmann::json& parsed) {
-    if (depth == 1 && event == nlohmann::json::parse_event_t::key) {
-      if (!keys.insert(text::fold(parsed.get<std::string>())).second) {
-        refuse(fmt::format("{:.80} is given twice", parsed.dump()));
-      }
-      if (keys.size() > kMaxKeys) refuse(fmt::format("a line has at most {} keys", kMaxKeys));
-    }
-    return depth <= 1;
-  };
-  try {
-    return nlohmann::json::parse(object, keep);
-  } catch (const nlohmann::json::exception&) {
-    refuse_as_json();
-  }
-}
-
-/// A field as text, so that 8, 8.0 and "8" read alike.
-std::string field(const nlohmann::json& entry, std::string_view key) {
-  for (const auto& [spelling, value] : entry.items()) {
-    if (text::fold(spelling) != text::fold(key)) continue;
-    if (value.is_string()) return value.get<std::string>();
-    if (value.is_number()) return fmt::format("{}", value.get<double>());
+const std::string& field(const Node& entry, std::string_view key) {
+  const Node* value = entry.find(key);
+  if (value == nullptr) refuse(fmt::format(R"("{}" is missing; a line reads {})", key, kExample));
+  if (value->kind != Node::Kind::scalar)
     refuse(fmt::format(R"("{}" must be one word or number)", key));
-  }
-  refuse(fmt::format(R"("{}" is missing; a line reads {})", key, kExample));
+  return value->text;
 }
 
-int integer_field(const nlohmann::json& entry, std::string_view key, int most) {
+int integer_field(const Node& entry, std::string_view key, int most) {
   return static_cast<int>(text::parse_integer(field(entry, key), key, 1, most));
 }
 
-bool has_field(const nlohmann::json& entry, std::string_view key) {
-  const auto& fields = entry.get_ref<const nlohmann::json::object_t&>();
-  return std::ranges::any_of(fields, [&](const auto& one) { return text::fold(one.first) == key; });
-}
-
-custom::CodeRef code_field(const nlohmann::json& entry, custom::Role role) {
+custom::CodeRef code_field(const Node& entry, custom::Role role) {
   return custom::make_code(role, field(entry, name(role)), {"recorded code"});
 }
 
-GemmForm gemm_fields(const nlohmann::json& entry) {
+GemmForm gemm_fields(const Node& entry) {
   GemmForm form{parse_layout(field(entry, "layout")), parse_dtype(field(entry, "output_dtype")),
                 gemm::parse_tile(field(entry, "tile"))};
   form.tiling.stages = integer_field(entry, "stages", gemm::kMaxStages);
@@ -123,7 +67,7 @@ GemmForm gemm_fields(const nlohmann::json& entry) {
   return form;
 }
 
-WarmItem to_item(const nlohmann::json& entry) {
+WarmItem to_item(const Node& entry) {
   if (const int version = integer_field(entry, "version", INT_MAX); version > kVersion) {
     refuse(fmt::format("this jitccl reads version {} of the format, not {}; use a newer jitccl",
                        kVersion, version));
@@ -132,7 +76,7 @@ WarmItem to_item(const nlohmann::json& entry) {
   custom::CodeRef code;
   if (text::fold(field(entry, "op")) == kUsersOp) {
     code = code_field(entry, custom::Role::kernel);
-    if (has_field(entry, "constants")) code = with_constants(code, field(entry, "constants"));
+    if (entry.find("constants") != nullptr) code = with_constants(code, field(entry, "constants"));
     if (code->has_dtype()) kernel.dtype = parse_dtype(field(entry, "dtype"));
   } else {
     const Operation& op = parse_operation(field(entry, "op"));
@@ -140,7 +84,7 @@ WarmItem to_item(const nlohmann::json& entry) {
     if (!op.dtypes.empty()) kernel.dtype = parse_dtype(field(entry, "dtype"));
     if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
     if (op.fusion != nullptr) kernel.gemm = gemm_fields(entry);
-    if (has_field(entry, "epilogue")) code = code_field(entry, custom::Role::epilogue);
+    if (entry.find("epilogue") != nullptr) code = code_field(entry, custom::Role::epilogue);
   }
   kernel.world = integer_field(entry, "world", kMaxRanks);
   validate(kernel, code);
@@ -153,25 +97,12 @@ WarmItem to_item(const nlohmann::json& entry) {
   return {target, kernel, code};
 }
 
-/// Skips blanks, comments, and the byte order marks that concatenation leaves anywhere.
-std::size_t next_entry(std::string_view content, std::size_t from) {
-  while ((from = content.find_first_not_of(" \t\r\n", from)) != std::string_view::npos) {
-    if (content[from] == '#' || content.substr(from).starts_with("//")) {
-      from = content.find_first_of("\r\n", from);
-    } else if (content.substr(from).starts_with(kByteOrderMark)) {
-      from += kByteOrderMark.size();
-    } else {
-      break;
-    }
-  }
-  return from;
-}
-
-bool has_line(const std::string& content, std::string_view wanted) {
-  std::istringstream lines(content);
-  for (std::string line; std::getline(lines, line);) {
-    const std::size_t start = std::min(next_entry(line, 0), line.size());
-    if (text::trim(std::string_view(line).substr(start)) == wanted) return true;
+/// Whether `content` has this line outside a comment, under any version.
+bool has_line(std::string_view content, std::string_view wanted) {
+  wanted.remove_prefix(wanted.find(','));
+  while (!content.empty()) {
+    const std::string_view line = text::trim(text::take_line(content));
+    if (line.ends_with(wanted) && line.find('{') < line.find_first_of("#/")) return true;
   }
   return false;
 }
@@ -193,7 +124,7 @@ void append_line(const std::filesystem::path& path, std::string line) {
   if (has_line(content, line)) return;
   if (!content.empty() && !content.ends_with('\n')) line = '\n' + line;
   line += '\n';
-  check_size(content.size() + line.size());
+  if (content.size() + line.size() > kMaxWarmListBytes) refuse(size_limit());
 
   const ssize_t written = ::write(file.get(), line.data(), line.size());
   if (written < 0) refuse_with_errno();
@@ -207,8 +138,7 @@ void append_line(const std::filesystem::path& path, std::string line) {
 
 std::string format_warm_item(const WarmItem& item) {
   const auto& [target, kernel, code] = item;
-  nlohmann::ordered_json line{{"version", code ? kVersion : kVersionWithoutCode},
-                              {"arch", target.name()}};
+  nlohmann::ordered_json line{{"version", kVersion}, {"arch", target.name()}};
   if (is_users_kernel(code)) {
     line["op"] = kUsersOp;
     if (code->has_dtype()) line["dtype"] = name(kernel.dtype);
@@ -242,22 +172,10 @@ void append_to_warm_list(const std::filesystem::path& file, const WarmItem& item
 }
 
 std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view source) {
-  if (content.size() <= kMaxWarmListBytes && content.find('\0') != std::string_view::npos) {
-    refuse(fmt::format("{}: not UTF-8 text; if it is UTF-16, save it as UTF-8", source));
-  }
+  if (content.size() > kMaxWarmListBytes) tuning::refuse_at(source, 1, size_limit());
   std::vector<WarmItem> items;
-  std::size_t start = 0;
-  try {
-    check_size(content.size());
-    while ((start = next_entry(content, start)) != std::string_view::npos) {
-      const std::string_view object = first_object(content.substr(start));
-      items.push_back(to_item(parse_object(object)));
-      start += object.size();
-    }
-  } catch (const Error& error) {
-    const auto line = 1 + std::ranges::count(content.substr(0, start), '\n');
-    refuse(fmt::format("{}:{}: {}", source, line, error.what()));
-  }
+  tuning::parse_lines(text::read_utf8(content, source), source, kExample,
+                      [&](const Node& entry) { items.push_back(to_item(entry)); });
   return items;
 }
 

@@ -3,9 +3,9 @@
 // A list of kernels, which JITCCL_RECORD writes and `jitccl warm --from` reads. One JSON object a
 // line, each with its own version, so that lists can be concatenated:
 //
-//   {"version":1,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum",...}
+//   {"version":2,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"bf16","reduce":"sum",...}
 //
-// Version 2 adds users' code. A line that has none still says 1, which older readers take.
+// Version 1 is the same without users' code.
 
 #include <cstddef>
 #include <filesystem>

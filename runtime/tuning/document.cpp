@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <jitccl/error.hpp>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -17,39 +16,19 @@ namespace jitccl::tuning {
 namespace {
 
 constexpr std::size_t kMaxDepth = 32;
+constexpr std::size_t kMaxKeysOfLine = 64;
 constexpr std::size_t kNone = std::string_view::npos;
 
-void append_utf8(std::string& text, char32_t code) {
-  const int tail = (code >= 0x80 ? 1 : 0) + (code >= 0x800 ? 1 : 0) + (code >= 0x10000 ? 1 : 0);
-  constexpr std::array<char32_t, 4> kLead{0, 0xC0, 0xE0, 0xF0};
-  text += static_cast<char>(kLead.at(tail) | code >> 6 * tail);
-  for (int k = tail - 1; k >= 0; --k) text += static_cast<char>(0x80 | (code >> 6 * k & 0x3F));
-}
-
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    if (at + 1 >= bytes.size()) return 0xFFFD;
-    const auto first = static_cast<unsigned char>(bytes[at]);
-    const auto second = static_cast<unsigned char>(bytes[at + 1]);
-    return big_endian ? first << 8 | second : second << 8 | first;
-  };
-  std::string text;
-  for (std::size_t at = 0; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10 == 0xD800 >> 10 && unit(at + 2) >> 10 == 0xDC00 >> 10) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at) & 0x3FF);
-    }
-    append_utf8(text, code);
-  }
-  return text;
+[[noreturn]] void refuse(const std::string& problem) {
+  throw Error(ErrorCode::invalid_argument, problem);
 }
 
 int line_at(std::string_view text, std::size_t offset) {
   return 1 + static_cast<int>(std::ranges::count(text.substr(0, offset), '\n'));
 }
 
-/// Of the comment that `text` starts with: zero if there is none, and kNone if it is never closed.
+/// The length of the comment that `text` starts with: zero if there is none, and kNone if it is
+/// never closed.
 std::size_t comment_length(std::string_view text) {
   if (text.starts_with('#') || text.starts_with("//"))
     return std::min(text.find('\n'), text.size());
@@ -58,12 +37,15 @@ std::size_t comment_length(std::string_view text) {
   return close == kNone ? kNone : close + 2;
 }
 
-/// Turns comments and trailing commas into blanks, so that everything else keeps its place.
+/// Turns comments, trailing commas and the byte order marks of concatenated files into blanks, so
+/// that everything else keeps its place.
 std::string strict_json(std::string_view text, std::string_view source) {
   std::string json(text);
   std::size_t comma = kNone;
   for (std::size_t at = 0; at < text.size(); ++at) {
-    const std::size_t comment = comment_length(text.substr(at));
+    const std::string_view rest = text.substr(at);
+    const std::size_t comment =
+        rest.starts_with(text::kByteOrderMark) ? text::kByteOrderMark.size() : comment_length(rest);
     if (comment == kNone) refuse_at(source, line_at(text, at), "this comment is never closed");
     if (comment != 0) {
       std::ranges::replace_if(
@@ -73,8 +55,6 @@ std::string strict_json(std::string_view text, std::string_view source) {
     }
     const char c = text[at];
     if (c == ' ' || c == '\t' || c == '\n') continue;
-    // The parser would take it for the end of the text.
-    if (c == '\0') refuse_at(source, line_at(text, at), "a zero byte; save the file as UTF-8 text");
     if ((c == ']' || c == '}') && comma != kNone) json[comma] = ' ';
     comma = c == ',' ? at : kNone;
     if (c != '"') continue;
@@ -88,12 +68,31 @@ std::string strict_json(std::string_view text, std::string_view source) {
 /// Takes the parser's events. They carry no position, so it is read off the stream.
 class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
  public:
-  TreeBuilder(const std::string& json, std::string_view source)
-      : json_(json), source_(source), stream_(json) {}
+  /// The lines of a list are read one by one, and only their own members are kept. That bounds the
+  /// memory which a large list can take.
+  enum class Form { document, lines };
+
+  TreeBuilder(std::string json, Form form) : json_(std::move(json)), form_(form), stream_(json_) {}
 
   Node build() {
-    nlohmann::json::sax_parse(stream_, this);
+    nlohmann::json::sax_parse(stream_, this, nlohmann::json::input_format_t::json,
+                              /*strict=*/form_ == Form::document);
     return std::move(root_);
+  }
+
+  /// Skips blanks, and returns the character after them, or zero at the end.
+  char peek() {
+    const std::size_t next = std::min(json_.find_first_not_of(" \t\n", position()), json_.size());
+    stream_.seekg(static_cast<std::streamoff>(next));
+    return json_[next];
+  }
+
+  /// The line of the last character that was read, or of the one `ahead` of it.
+  int line(std::size_t ahead = 0) {
+    for (const std::size_t end = position() + ahead; counted_ + 1 < end; ++counted_) {
+      if (json_[counted_] == '\n') ++line_;
+    }
+    return line_;
   }
 
   bool null() override { return add({}); }
@@ -111,8 +110,11 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
   bool end_array() override { return close(); }
 
   bool key(std::string& key) override {
-    if (!open_.back().keys.insert(text::fold(key)).second) {
-      refuse_at(source_, line(), text::quote(key) + " is given twice");
+    if (is_skipped()) return true;
+    std::set<std::string>& keys = open_.back().keys;
+    if (!keys.insert(text::fold(key)).second) refuse(text::quote(key) + " is given twice");
+    if (form_ == Form::lines && keys.size() > kMaxKeysOfLine) {
+      refuse(fmt::format("a line has at most {} keys", kMaxKeysOfLine));
     }
     key_ = key;
     return true;
@@ -123,8 +125,7 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
     // The parser's text starts with its own position, and may quote any amount of the file.
     std::string_view reason = error.what();
     if (const std::size_t dash = reason.find(" - "); dash != kNone) reason.remove_prefix(dash + 3);
-    refuse_at(source_, line(),
-              fmt::format("not valid JSON: {:.200}", reason.substr(0, reason.find("; last read"))));
+    refuse(fmt::format("not valid JSON: {:.200}", reason.substr(0, reason.find("; last read"))));
   }
 
  private:
@@ -137,13 +138,7 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
     return static_cast<std::size_t>(stream_.rdbuf()->pubseekoff(0, std::ios::cur, std::ios::in));
   }
 
-  /// Of the last character that was read.
-  int line() {
-    for (const std::size_t end = position(); counted_ + 1 < end; ++counted_) {
-      if (json_[counted_] == '\n') ++line_;
-    }
-    return line_;
-  }
+  [[nodiscard]] bool is_skipped() const { return form_ == Form::lines && open_.size() > 1; }
 
   bool add(Node node, std::size_t lookahead = 0) {
     node.key = std::exchange(key_, "");
@@ -157,6 +152,7 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool attach(Node node, std::size_t end) {
+    if (is_skipped()) return true;
     node.end = end;
     (open_.empty() ? root_ : open_.back().node.children.emplace_back()) = std::move(node);
     return true;
@@ -164,7 +160,7 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
 
   bool open(Node::Kind kind) {
     if (open_.size() == kMaxDepth) {
-      refuse_at(source_, line(), fmt::format("values are nested more than {} deep", kMaxDepth));
+      refuse(fmt::format("values are nested more than {} deep", kMaxDepth));
     }
     open_.push_back(
         {{.kind = kind, .key = std::exchange(key_, ""), .line = line(), .begin = position() - 1}});
@@ -177,8 +173,8 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
     return attach(std::move(node), position());
   }
 
-  std::string_view json_;
-  std::string_view source_;
+  std::string json_;
+  Form form_;
   std::istringstream stream_;
   std::size_t counted_ = 0;
   int line_ = 1;
@@ -195,17 +191,31 @@ const Node* Node::find(std::string_view wanted) const {
   return found == children.end() ? nullptr : &*found;
 }
 
-std::string decode_text(std::string_view bytes) {
-  // A document starts with ASCII, so without a mark UTF-16 shows by a zero byte.
-  const bool big_endian = bytes.starts_with("\xFE\xFF") || bytes.starts_with('\0');
-  const bool little_endian = bytes.starts_with("\xFF\xFE") || bytes.substr(0, 2).ends_with('\0');
-  return text::plain_lines(big_endian || little_endian ? from_utf16(bytes, big_endian)
-                                                       : std::string(bytes));
+Node parse_document(std::string_view text, std::string_view source) {
+  TreeBuilder builder(strict_json(text, source), TreeBuilder::Form::document);
+  try {
+    return builder.build();
+  } catch (const Error& error) {
+    refuse_at(source, builder.line(), error.what());
+  }
 }
 
-Node parse_document(std::string_view text, std::string_view source) {
-  const std::string json = strict_json(text, source);
-  return TreeBuilder(json, source).build();
+void parse_lines(std::string_view text, std::string_view source, std::string_view example,
+                 const std::function<void(const Node&)>& visit) {
+  TreeBuilder builder(strict_json(text, source), TreeBuilder::Form::lines);
+  while (const char first = builder.peek()) {
+    const int line = builder.line(1);
+    try {
+      if (first != '{') refuse(fmt::format("expected a line such as {}", example));
+      visit(builder.build());
+    } catch (const Error& error) {
+      refuse_at(source, line, error.what());
+    }
+  }
+}
+
+std::string string_literal(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 std::vector<std::string_view> comments_in(std::string_view gap) {
@@ -219,7 +229,7 @@ std::vector<std::string_view> comments_in(std::string_view gap) {
 }
 
 void refuse_at(std::string_view source, int line, std::string_view problem) {
-  throw Error(ErrorCode::invalid_argument, fmt::format("{}:{}: {}", source, line, problem));
+  refuse(fmt::format("{}:{}: {}", source, line, problem));
 }
 
 }  // namespace jitccl::tuning

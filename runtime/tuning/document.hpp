@@ -3,6 +3,7 @@
 // JSON as people edit it, read into a tree that remembers where each value stands.
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,12 +25,18 @@ struct Node {
   [[nodiscard]] const Node* find(std::string_view wanted) const;
 };
 
-/// UTF-8 with LF and no byte order mark, from UTF-8 or UTF-16 with any line ends.
-std::string decode_text(std::string_view bytes);
-
-/// Parses what `decode_text` gave. Comments (//, /* */, #) and trailing commas are allowed, and a
-/// key that is given twice is not. `source` names the text in errors.
+/// Parses what `text::read_utf8` gave. Comments (//, /* */, #) and trailing commas are allowed, and
+/// a key that is given twice is not. `source` names the text in errors.
 Node parse_document(std::string_view text, std::string_view source);
+
+/// Parses a text of any number of objects, such as `example`, and hands each to `visit`. Members
+/// that are arrays or objects come without their content. An Error, from `visit` too, is reported
+/// at the object's first line.
+void parse_lines(std::string_view text, std::string_view source, std::string_view example,
+                 const std::function<void(const Node&)>& visit);
+
+/// The text as a JSON string, with its quotes.
+std::string string_literal(std::string_view text);
 
 /// The comments in the text between two values.
 std::vector<std::string_view> comments_in(std::string_view gap);

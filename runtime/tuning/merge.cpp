@@ -10,15 +10,6 @@
 namespace jitccl::tuning {
 namespace {
 
-std::string string_literal(std::string_view text) {
-  std::string literal = "\"";
-  for (const char c : text) {
-    const bool special = c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ';
-    literal += special ? fmt::format("\\u{:04x}", static_cast<int>(c)) : std::string(1, c);
-  }
-  return literal + '"';
-}
-
 /// Adds the last item of an array or object whose own line is indented by `indent`.
 void append(std::string& text, const Node& parent, std::size_t indent, std::string_view item) {
   const std::string margin = '\n' + std::string(indent, ' ');
@@ -125,7 +116,7 @@ std::string merged_list(std::string_view text, std::string_view source, const No
 std::string merge(std::string_view bytes, std::string_view source, const Machine& machine,
                   const Operation& op, std::span<const Finding> findings) {
   parse_tuning(bytes, source);
-  std::string content = decode_text(bytes);
+  std::string content = text::read_utf8(bytes, source);
   if (text::trim(content).empty()) {
     content = fmt::format("{{\n  \"version\": {},\n  \"profiles\": []\n}}\n", kVersion);
   }

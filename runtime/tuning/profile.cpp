@@ -297,7 +297,7 @@ Tuning parse_tuning(std::string_view bytes, std::string_view source) {
     refuse_at(source, 1, "a tuning file may hold at most " + text::format_size(kMaxFileBytes));
   }
   Tuning tuning{.source = std::string(source)};
-  const std::string content = decode_text(bytes);
+  const std::string content = text::read_utf8(bytes, source);
   if (text::trim(content).empty()) return tuning;
   const Reader reader{source};
   const Node root = parse_document(content, source);

@@ -148,9 +148,7 @@ Seeds tuning_seeds() {
       R"("all-reduce": [{"algorithm": "ll", "threads": 64, "blocks": 1, "note": "\""}, // two)"
       "\n"
       R"({"later": null},], "other": 1}, "world": 2.0},],})";
-  std::string utf16 = "\xFF\xFE";
-  for (const char c : edited) utf16 += {c, '\0'};
-  return {test::read_fixture("v1.tuning.json"), edited, utf16, R"({"version":1,"profiles":[]})"};
+  return {test::read_fixture("v1.tuning.json"), edited, R"({"version":1,"profiles":[]})"};
 }
 
 bool check_target(std::string_view input) {
@@ -203,7 +201,8 @@ bool check_words(std::string_view input) {
   if (flag && number) require(*number == (*flag ? 1 : 0), "a flag agrees with its number");
 
   require(text::fold(text::fold(input)) == text::fold(text::trim(input)), "folding is final");
-  require(text::plain_lines(input).find('\r') == std::string::npos, "plain lines end in LF");
+  const auto lines = attempt([&] { return text::read_utf8(input, "input"); });
+  require(!lines || lines->find('\r') == std::string::npos, "lines of text end in LF");
   require(std::ranges::none_of(text::quote(input), [](unsigned char c) { return c < ' '; }),
           "a quotation has no control characters");
   return size || time || number || extents || flag;

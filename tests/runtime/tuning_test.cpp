@@ -115,13 +115,11 @@ TEST_CASE("a tuned rule takes its own calls, and leaves the rest to the built-in
 
 TEST_CASE("a tuning file reads alike however an editor saved it") {
   const std::string text = file_with(kRule);
-  std::string utf16 = "\xFF\xFE";
-  for (const char c : text) utf16 += {c, '\0'};
   std::string upper = text;
   std::ranges::transform(upper, upper.begin(), [](unsigned char c) { return std::toupper(c); });
   for (const std::string& variant :
-       {"\xEF\xBB\xBF" + text, replaced(text, "\n", "\r\n"), replaced(text, "\n", "\r"), utf16,
-        upper, replaced(text, "96", "\"96\""), replaced(text, "96", "96.0"),
+       {"\xEF\xBB\xBF" + text, replaced(text, "\n", "\r\n"), replaced(text, "\n", "\r"), upper,
+        replaced(text, "96", "\"96\""), replaced(text, "96", "96.0"),
         replaced(text, "\"64K\"", "65536"), replaced(text, "all_reduce", "All-Reduce"),
         replaced(text, "3}", "3,}, // a \"remark\""), "/* mine */" + text}) {
     CAPTURE(variant);
@@ -129,6 +127,24 @@ TEST_CASE("a tuning file reads alike however an editor saved it") {
     CHECK(chosen.threads == 96);
     CHECK(chosen.line == 5);
   }
+}
+
+TEST_CASE("a tuning file in UTF-16 is refused, and opens whole once iconv has converted it") {
+  const TempDir folder;
+  const std::string text = file_with(std::string(kRule) + " // caf\xE9");
+  std::string utf16 = "\xFF\xFE";
+  for (const char c : text) utf16 += {c, '\0'};
+  const fs::path old = folder / "old.json";
+  std::ofstream(old) << utf16;
+  CHECK(mentions(error_of([&] { tuning::load({old}); }), "save the file as UTF-8"));
+
+  const fs::path converted = folder / "new.json";
+  const std::string command =
+      fmt::format("iconv -f UTF-16 -t UTF-8 '{}' > '{}'", old.string(), converted.string());
+  // NOLINTNEXTLINE(bugprone-command-processor): this is the command that the changelog gives.
+  REQUIRE(std::system(command.c_str()) == 0);
+  CHECK(plan_of(contents(converted), 64 * kKiB).threads == 96);
+  CHECK(merged(contents(converted), {}).find("// caf\xC3\xA9") != std::string::npos);
 }
 
 TEST_CASE("a broken tuning file is named with its line") {
@@ -146,6 +162,7 @@ TEST_CASE("a broken tuning file is named with its line") {
       {"\"4K\"", "\"1M\"", "t.json:5: 'above' must be less than 'up_to'"},
       {"\"blocks\"", "\"Threads\"", "t.json:5: 'Threads' is given twice"},
       {", \"blocks\": 3", "", "t.json:5: 'blocks' is missing"},
+      {"96,", "96, /* caf\xE9 */", "t.json:5: not UTF-8 text"},
       {"96,", "96", "t.json:5: not valid JSON"},
       {"\"world\": 2", "\"world\": 9", "t.json:2: "},
       {"\"version\": 1", "\"version\": 2", "t.json:1: this jitccl reads version 1"},

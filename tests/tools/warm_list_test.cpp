@@ -16,7 +16,7 @@ namespace {
 using Items = std::vector<WarmItem>;
 
 const std::string kLine =
-    R"({"version":1,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"f16","reduce":"max","world":4})";
+    R"({"version":2,"arch":"sm90","op":"all_reduce","algo":"push","dtype":"f16","reduce":"max","world":4})";
 
 WarmItem item(int world = 4, std::string_view arch = "sm90") {
   return {jit::parse_target(arch),
@@ -63,9 +63,10 @@ TEST_CASE("processes that record at once leave whole lines and no duplicates") {
   CHECK(read_warm_list(folder / "list").size() == 8);
 }
 
-TEST_CASE("recording goes on from a hand-edited file") {
+TEST_CASE("recording goes on from an edited file of version 1") {
   const test::TempDir folder;
-  std::ofstream(folder / "list") << "\xEF\xBB\xBF" << kLine << "\r\n# no final newline";
+  std::ofstream(folder / "list") << "\xEF\xBB\xBF" << line_with(R"("version":2)", R"("version":1)")
+                                 << "\r\n# With no final newline: " << format_warm_item(item(2));
   append_to_warm_list(folder / "list", item());
   append_to_warm_list(folder / "list", item(2));
   CHECK(read_warm_list(folder / "list") == Items{item(), item(2)});
@@ -87,6 +88,7 @@ TEST_CASE("lists are read as editors save them and as people type them") {
       "# ours\n  " + kLine + "  # why\n\t\n" + kLine,
       mark + kLine + mark + "# second file\n" + kLine,
       kLine + kLine,
+      kLine + '\r' + line_with("}", R"(, /* last */ "other": {"a": 1, "A": [2]},})"),
       kLine + "\n// rewritten by a data frame\n" + line_with(":4", ":4.0"),
       kLine + '\n' + line_with(",", ",\n  "),
       kLine + R"( {"World":"4", "ARCH":"SM_90a", "op":"All-Reduce", "algo":"Push", "dtype":"half",
@@ -100,6 +102,7 @@ TEST_CASE("lists are read as editors save them and as people type them") {
 TEST_CASE("a broken line is named, with its cause") {
   const std::vector<std::pair<std::string, const char*>> cases{
       {line_with("}", ""), "not valid JSON"},
+      {"# caf\xE9", "save the file as UTF-8"},
       {"sm90 all_reduce", "expected a line"},
       {line_with("f16", "f64"), "bf16"},
       {line_with("sm90", "gfx90a"), "gfx942"},
