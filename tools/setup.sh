@@ -15,7 +15,7 @@ if [[ $* == --tests ]]; then for_tests=true; else no_arguments "$@"; fi
 required=(
   "g++ ${CXX:-c++}" "cmake cmake" "ninja-build ninja"
   "libfmt-dev <fmt/core.h>" "libxxhash-dev <xxhash.h>" "doctest-dev <doctest/doctest.h>"
-  "libcli11-dev <CLI/CLI.hpp>" "nlohmann-json3-dev <nlohmann/json.hpp>"
+  "nlohmann-json3-dev <nlohmann/json.hpp>"
   "libboost-context-dev <boost/context/fiber.hpp>"
 )
 optional=("clang-22 clang-22" "lld-22 ld.lld-22" "llvm-22 llvm-objdump-22")

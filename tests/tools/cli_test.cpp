@@ -56,6 +56,8 @@ TEST_CASE_FIXTURE(BareHost, "the version and the help go to standard output") {
   const Outcome help = run({"warm", "--help"});
   CHECK(help.status == 0);
   CHECK(has(help.out, "bf16"));
+  CHECK(has(run({"-h"}).out, "explain"));
+  CHECK(has(run({"cache", "prune", "-h"}).out, "Usage: jitccl cache prune"));
 }
 
 TEST_CASE_FIXTURE(BareHost, "wrong usage exits with 2 and gives the valid values") {
@@ -66,6 +68,9 @@ TEST_CASE_FIXTURE(BareHost, "wrong usage exits with 2 and gives the valid values
       {"cache purge", "path, list, verify, prune, clear"},
       {"cache list clear", "'clear'"},
       {"warm --dtpye f16", "--dtype"},
+      {"warm --dty f16", "--dtype"},
+      {"doctor --json=no", "takes no value"},
+      {"show --arch sm90 sm80", "--arch"},
       {"warm sm90", "--arch"},
       {"warm --arch gfx90a", "gfx942"},
       {"warm --op gather_all", "all_reduce"},

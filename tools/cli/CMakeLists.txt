@@ -9,6 +9,5 @@ endif()
 target_link_libraries(jitccl_cli PRIVATE jitccl_harness jitccl_fmt jitccl_json
                                          Threads::Threads)
 target_compile_definitions(jitccl_cli PRIVATE JITCCL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(jitccl_cli PRIVATE jitccl_cli11)
-# The commands spend their time in the library; optimising CLI11 and JSON only slows the build.
+# The commands spend their time in the library; optimising them only slows the build.
 target_compile_options(jitccl_cli PRIVATE -O0)

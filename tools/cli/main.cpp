@@ -4,9 +4,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <CLI/CLI.hpp>
+#include <algorithm>
 #include <csignal>
 #include <nlohmann/json.hpp>
+#include <ranges>
+#include <span>
 
 #include "jit/text.hpp"
 #include "runtime/log.hpp"
@@ -37,46 +39,29 @@ Command program() {
 std::vector<Option> options_of(const Command& command) {
   std::vector<Option> options = command.options;
   options.push_back({"--json", "Print one JSON value on standard output", Kind::flag});
+  options.push_back({"--help", "Print this help; so does -h", Kind::flag});
   return options;
 }
 
-void describe(CLI::App& app, const Command& command) {
-  app.allow_extras();  // So that the refusal can list what is valid.
-  app.require_subcommand(0, 1);
+/// A command line: the command that it asks for, and the options on the way to that.
+struct Invocation {
+  const Command* command = nullptr;
+  std::string path;  ///< "jitccl cache prune"
+  Arguments::Values values;
+};
+
+std::string help_for(const Command& command, std::string_view path) {
+  std::string text = fmt::format("{}\nUsage: {} [OPTIONS]{}\n\nOptions:\n", command.help, path,
+                                 command.subcommands.empty() ? "" : " COMMAND");
   for (const auto& [name, help, kind] : options_of(command)) {
-    if (kind == Kind::flag) {
-      app.add_flag(name)->description(help)->disable_flag_override();
-      continue;
-    }
-    CLI::Option* option = app.add_option(name)->description(help);
-    option->type_name(kind == Kind::list ? "LIST" : "VALUE");
-    // Further words belong to a list, as in "--dtype f16, bf16".
-    if (kind != Kind::value) option->take_all()->allow_extra_args();
+    const char* value = kind == Kind::flag ? "" : kind == Kind::list ? " LIST" : " VALUE";
+    text += fmt::format("  {:27} {}\n", name + value, help);
   }
+  if (!command.subcommands.empty()) text += "\nCommands:\n";
   for (const Command& child : command.subcommands) {
-    describe(*app.add_subcommand(child.name, child.help), child);
+    text += fmt::format("  {:27} {}\n", child.name, child.help);
   }
-}
-
-std::vector<std::string> split_list(const std::vector<std::string>& words) {
-  std::vector<std::string> items;
-  for (const std::string& word : words) {
-    std::istringstream stream(word);
-    for (std::string item; std::getline(stream, item, ',');) {
-      if (!text::trim(item).empty()) items.emplace_back(text::trim(item));
-    }
-  }
-  return items;
-}
-
-void collect(const CLI::App& app, const Command& command, Arguments::Values& values) {
-  for (const auto& [name, help, kind] : options_of(command)) {
-    const std::vector<std::string>& words = app.get_option(name)->results();
-    if (words.empty()) continue;
-    values[name] = kind == Kind::list ? split_list(words) : words;
-    // An unset shell variable must not widen a selection to everything.
-    if (values[name].empty()) usage_error(fmt::format("{} needs a value. {}", name, help));
-  }
+  return text;
 }
 
 template <class Named>
@@ -87,47 +72,74 @@ std::string names_of(const std::vector<Named>& all) {
   return fmt::format("{}", fmt::join(names, ", "));
 }
 
-void refuse_extras(const CLI::App& app, const Command& command) {
-  const std::vector<std::string> extras = app.remaining();
-  if (extras.empty()) return;
-  const std::string& word = extras.front();
-  if (!command.subcommands.empty() && !word.starts_with('-')) {
-    usage_error(fmt::format("unknown command {}; valid commands: {}", text::quote(word),
-                            names_of(command.subcommands)));
+/// Adds the words that were given for an option to its `values`.
+void add_values(const Option& option, std::span<const std::string_view> words,
+                std::vector<std::string>& values) {
+  for (const std::string_view word : words) {
+    if (option.kind != Kind::list) {
+      values.emplace_back(word);
+      continue;
+    }
+    for (const auto part : std::views::split(word, ',')) {
+      const std::string_view item = text::trim({part.begin(), part.end()});
+      if (!item.empty()) values.emplace_back(item);
+    }
   }
-  usage_error(fmt::format("{} does not take {}; valid options: {}, --help", command.name,
-                          text::quote(word), names_of(options_of(command))));
+  if (option.kind == Kind::flag) {
+    if (!values.empty()) usage_error(fmt::format("{} takes no value", option.name));
+    return;
+  }
+  // An unset shell variable must not widen a selection to everything.
+  if (values.empty()) usage_error(fmt::format("{} needs a value. {}", option.name, option.help));
+  if (option.kind == Kind::value && values.size() > 1) {
+    usage_error(fmt::format("{} may be given only once", option.name));
+  }
 }
 
-/// The command that was asked for. Fills `values` with the options on the way to it.
-const Command& resolve(const CLI::App& root, const Command& table, Arguments::Values& values) {
-  const CLI::App* app = &root;
-  const Command* command = &table;
-  while (true) {
-    refuse_extras(*app, *command);
-    collect(*app, *command, values);
-    if (app->get_subcommands().empty()) return *command;
-    app = app->get_subcommands().front();
-    command = &*std::ranges::find(command->subcommands, app->get_name(), &Command::name);
+Invocation parse(const Command& table, std::span<char* const> line) {
+  Invocation found{&table, table.name};
+  for (auto next = line.begin(); next != line.end() && !found.values.contains("--help");) {
+    const Command& command = *found.command;
+    const std::string_view word = *next++;
+    if (!command.subcommands.empty() && !word.starts_with('-')) {
+      const auto child = std::ranges::find(command.subcommands, word, &Command::name);
+      if (child == command.subcommands.end()) {
+        usage_error(fmt::format("unknown command {}; valid commands: {}", text::quote(word),
+                                names_of(command.subcommands)));
+      }
+      found.command = &*child;
+      found.path += ' ' + child->name;
+      continue;
+    }
+    const std::vector<Option> options = options_of(command);
+    const std::size_t sign = word.find('=');
+    const auto option =
+        std::ranges::find(options, word == "-h" ? "--help" : word.substr(0, sign), &Option::name);
+    if (option == options.end()) {
+      usage_error(fmt::format("{} does not take {}; valid options: {}", command.name,
+                              text::quote(word), names_of(options)));
+    }
+    std::vector<std::string_view> words;
+    if (sign != std::string_view::npos) words.push_back(word.substr(sign + 1));
+    if (option->kind != Kind::flag && words.empty() && next != line.end())
+      words.emplace_back(*next++);
+    // Further words belong to a list, as in "--dtype f16, bf16".
+    const bool takes_many = option->kind == Kind::list || option->kind == Kind::repeated;
+    while (takes_many && next != line.end() && **next != '-') words.emplace_back(*next++);
+    add_values(*option, words, found.values[option->name]);
   }
+  return found;
 }
 
 Status run(int argc, char** argv) {
   const Command table = program();
-  CLI::App app(table.help, table.name);
-  describe(app, table);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::CallForHelp&) {
-    print(app.help());
+  Invocation invocation = parse(table, std::span(argv, argc).subspan(std::min(argc, 1)));
+  const Command& command = *invocation.command;
+  const Arguments arguments(std::move(invocation.values));
+  if (arguments.has("--help")) {
+    print(help_for(command, invocation.path));
     return Status::done;
-  } catch (const CLI::ParseError& error) {
-    usage_error(fmt::format("{}; --help lists the options and their values", error.what()));
   }
-
-  Arguments::Values values;
-  const Command& command = resolve(app, table, values);
-  const Arguments arguments(std::move(values));
   if (arguments.has("--version")) {
     arguments.json() ? print_json({{"version", JITCCL_VERSION}})
                      : print("jitccl " JITCCL_VERSION "\n");

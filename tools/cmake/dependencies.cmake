@@ -80,10 +80,6 @@ find_package(nlohmann_json 3.11 QUIET)
 jitccl_dependency(json FOUND nlohmann_json::nlohmann_json HEADER nlohmann/json.hpp LEAST 3.11
                   PACKAGE nlohmann-json3-dev REPOSITORY nlohmann/json TAG v3.11.3)
 
-find_package(CLI11 2.1 QUIET)
-jitccl_dependency(cli11 FOUND CLI11::CLI11 HEADER CLI/CLI.hpp LEAST 2.1 PACKAGE libcli11-dev
-                  REPOSITORY CLIUtils/CLI11 TAG v2.1.2)
-
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 if(XXHASH_INCLUDE_DIR)
   add_library(jitccl_system_xxhash INTERFACE IMPORTED)
