@@ -1,6 +1,7 @@
 #include "jit/jit.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <atomic>
 #include <jitccl/error.hpp>
@@ -17,11 +18,7 @@ namespace {
 constexpr std::string_view kKeyVersion = "jitccl kernel 1";
 
 std::string option_line(const Target& target) {
-  std::string line;
-  for (const std::string& option : compile_options(target)) {
-    line += (line.empty() ? "" : " ") + option;
-  }
-  return line;
+  return fmt::format("{}", fmt::join(compile_options(target), " "));
 }
 
 cache::Digest content_of(const Source& source, const Target& target) {

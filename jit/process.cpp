@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -142,9 +143,9 @@ std::vector<std::string> llvm_program_names(std::string_view stem) {
 }
 
 std::string list_paths(std::span<const fs::path> paths) {
-  std::string list;
-  for (const fs::path& path : paths) list += (list.empty() ? "" : ", ") + path.string();
-  return list.empty() ? "no folder" : list;
+  if (paths.empty()) return "no folder";
+  const std::vector<std::string> names(paths.begin(), paths.end());
+  return fmt::format("{}", fmt::join(names, ", "));
 }
 
 }  // namespace jitccl::jit

@@ -1,6 +1,7 @@
 #include "runtime/custom/code.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <climits>
@@ -39,11 +40,11 @@ bool Code::has_dtype() const {
 }
 
 std::string Code::constants() const {
-  std::string list;
+  std::vector<std::string> list;
   for (const auto& [kind, parameter, value] : template_parameters) {
-    if (value) list += fmt::format("{}{}={}", list.empty() ? "" : ",", parameter, *value);
+    if (value) list.push_back(fmt::format("{}={}", parameter, *value));
   }
-  return list;
+  return fmt::format("{}", fmt::join(list, ","));
 }
 
 CodeRef make_code(Role role, std::string_view text, jit::Origin origin) {
@@ -76,7 +77,7 @@ CodeRef read_code(Role role, const std::filesystem::path& file) {
 CodeRef with_constant(const Code& code, std::string_view constant, int value) {
   Code changed = code;
   std::vector<TemplateParameter*> matches;
-  std::string valid;
+  std::vector<std::string_view> valid;
   for (TemplateParameter& parameter : changed.template_parameters) {
     if (parameter.kind != TemplateParameter::constant) continue;
     if (parameter.name == constant) {
@@ -84,11 +85,12 @@ CodeRef with_constant(const Code& code, std::string_view constant, int value) {
       break;
     }
     if (text::fold(parameter.name) == text::fold(constant)) matches.push_back(&parameter);
-    valid += (valid.empty() ? "" : ", ") + parameter.name;
+    valid.emplace_back(parameter.name);
   }
   if (matches.size() != 1) {
+    if (valid.empty()) valid.emplace_back("none");
     refuse(fmt::format("{} has no constant {}. Valid values: {}", code.describe(),
-                       text::quote(constant), valid.empty() ? "none" : valid));
+                       text::quote(constant), fmt::join(valid, ", ")));
   }
   matches.front()->value = value;
   return sealed(std::move(changed));

@@ -1,6 +1,7 @@
 #include "runtime/python/tensor.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <jitccl/error.hpp>
@@ -43,9 +44,7 @@ constexpr std::array kKnown{Known{brain, 16, DType::bf16},  Known{real, 16, DTyp
 
 template <class Number>
 std::string listed(std::span<const Number> numbers) {
-  std::string text;
-  for (const Number number : numbers) text += fmt::format("{}{}", text.empty() ? "" : ", ", number);
-  return fmt::format("({}{})", text, numbers.size() == 1 ? "," : "");
+  return fmt::format("({}{})", fmt::join(numbers, ", "), numbers.size() == 1 ? "," : "");
 }
 
 std::string place(int type, int index) {
@@ -209,13 +208,11 @@ const Tensor& Tensor::expect(Extents extents) const { return expect_any({&extent
 const Tensor& Tensor::expect_any(std::span<const Extents> shapes) const {
   const auto is_own = [&](Extents shape) { return std::ranges::equal(extents(), shape); };
   if (!dtype_ || std::ranges::any_of(shapes, is_own)) return *this;
-  std::string choices;
+  std::vector<std::string> choices;
   for (const Extents shape : shapes) {
-    const std::string choice = listed(shape);
-    if (choices.find(choice) == std::string::npos)
-      choices += fmt::format("{}{}", choices.empty() ? "" : " or ", choice);
+    if (std::ranges::count(choices, listed(shape)) == 0) choices.push_back(listed(shape));
   }
-  refuse(fmt::format("has shape {}, and needs {}", listed(extents()), choices));
+  refuse(fmt::format("has shape {}, and needs {}", listed(extents()), fmt::join(choices, " or ")));
 }
 
 const Tensor& Tensor::expect(std::size_t rows, std::size_t columns) const {

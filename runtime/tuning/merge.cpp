@@ -1,6 +1,7 @@
 #include "runtime/tuning/merge.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>

@@ -1,6 +1,7 @@
 #include "tools/cli/command.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "jit/text.hpp"
 

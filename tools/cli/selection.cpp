@@ -1,6 +1,7 @@
 #include "tools/cli/selection.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <numeric>

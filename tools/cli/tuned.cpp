@@ -1,6 +1,7 @@
 #include "tools/cli/tuned.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "runtime/device/survey.hpp"
 #include "runtime/log.hpp"
