@@ -235,6 +235,13 @@ fetch_python() {
   pip_install "$stage/part" --no-compile --root-user-action=ignore "${packages[@]}"
 }
 
+# Debian's DLPack is too old. Its makers ship the header in this wheel.
+fetch_dlpack() {
+  pip_install "$toolchain/python" --root-user-action=ignore --no-deps --no-compile \
+    --target "$stage/wheel" apache-tvm-ffi==0.1.16 &&
+    mv "$stage/wheel/tvm_ffi/include/dlpack" "$stage/part"
+}
+
 fetch_python_linters() {
   create_venv "$stage/part" && pip_install "$stage/part" 'ruff==0.14.*' 'mypy==1.18.*'
 }
@@ -268,5 +275,8 @@ fi
 has_disassemblers || install_part cuda/bin "nvdisasm and cuobjdump (show SASS)" fetch_disassemblers
 if lacks_python python; then install_part python "Python with pytest and PyTorch" fetch_python; fi
 if $for_tests && lacks_pytorch; then go_on_without "PyTorch and Transformers"; fi
+if $for_tests && [[ ! -e $toolchain/dlpack/dlpack.h ]]; then
+  install_part dlpack "DLPack's header" fetch_dlpack
+fi
 if lacks_python lint; then install_part lint "ruff and mypy" fetch_python_linters; fi
 say "set-up is done"

@@ -8,7 +8,7 @@ nanobind_add_module(jitccl_python NB_SUPPRESS_WARNINGS NOMINSIZE
                     core.cpp ctrl_c.cpp module.cpp operations.cpp ordinary.cpp tensor.cpp)
 target_compile_options(jitccl_python PRIVATE ${JITCCL_WARNINGS})
 target_compile_definitions(jitccl_python PRIVATE JITCCL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(jitccl_python PRIVATE jitccl_runtime jitccl_fmt)
+target_link_libraries(jitccl_python PRIVATE jitccl_runtime jitccl_dlpack jitccl_fmt)
 target_link_options(jitccl_python PRIVATE LINKER:--exclude-libs,ALL)
 
 # BUILD/python is the package as a wheel has it, to be put on PYTHONPATH.

@@ -51,7 +51,7 @@ bool is_plain_tensor(const Torch& torch, nb::handle value) {
   Input input;
   input.take(value);
   if (!input.problem.empty() || !input.view || torch.is_neg(value).is(Py_True)) return false;
-  const nb::dlpack::dltensor& view = *input.view;
+  const DLTensor& view = *input.view;
   const nb::object storage = torch.storage(value);
   const auto start = nb::cast<std::uintptr_t>(torch.storage_start(storage));
   const std::uintptr_t end = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset +

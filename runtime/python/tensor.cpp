@@ -15,32 +15,26 @@ namespace {
 
 namespace nb = nanobind;
 
-// DLPack's codes.
-enum Code : std::uint8_t {
-  integer = 0,
-  natural = 1,
-  real = 2,
-  brain = 4,
-  boolean = 6,
-  e4m3 = 10,
-  e4m3_fnuz = 11,
-  e5m2 = 12,
-  e5m2_fnuz = 13
-};
-
 struct Known {
   std::uint8_t code;
   std::uint8_t bits;
   DType dtype;
 };
 
-constexpr std::array kKnown{Known{brain, 16, DType::bf16},  Known{real, 16, DType::f16},
-                            Known{real, 32, DType::f32},    Known{integer, 32, DType::i32},
-                            Known{e4m3, 8, DType::f8_e4m3}, Known{e4m3_fnuz, 8, DType::f8_e4m3},
-                            Known{e5m2, 8, DType::f8_e5m2}, Known{e5m2_fnuz, 8, DType::f8_e5m2},
-                            Known{integer, 8, DType::i8},   Known{natural, 8, DType::u8},
-                            Known{boolean, 8, DType::u8},   Known{integer, 16, DType::i16},
-                            Known{integer, 64, DType::i64}, Known{real, 64, DType::f64}};
+constexpr std::array kKnown{Known{kDLBfloat, 16, DType::bf16},
+                            Known{kDLFloat, 16, DType::f16},
+                            Known{kDLFloat, 32, DType::f32},
+                            Known{kDLInt, 32, DType::i32},
+                            Known{kDLFloat8_e4m3fn, 8, DType::f8_e4m3},
+                            Known{kDLFloat8_e4m3fnuz, 8, DType::f8_e4m3},
+                            Known{kDLFloat8_e5m2, 8, DType::f8_e5m2},
+                            Known{kDLFloat8_e5m2fnuz, 8, DType::f8_e5m2},
+                            Known{kDLInt, 8, DType::i8},
+                            Known{kDLUInt, 8, DType::u8},
+                            Known{kDLBool, 8, DType::u8},
+                            Known{kDLInt, 16, DType::i16},
+                            Known{kDLInt, 64, DType::i64},
+                            Known{kDLFloat, 64, DType::f64}};
 
 template <class Number>
 std::string listed(std::span<const Number> numbers) {
@@ -48,14 +42,12 @@ std::string listed(std::span<const Number> numbers) {
 }
 
 std::string place(int type, int index) {
-  if (type == nb::device::cpu::value) return "the CPU";
-  const bool is_gpu = type == nb::device::cuda::value || type == nb::device::rocm::value;
+  if (type == kDLCPU) return "the CPU";
+  const bool is_gpu = type == kDLCUDA || type == kDLROCM;
   return is_gpu ? fmt::format("GPU {}", index) : fmt::format("a device of DLPack's type {}", type);
 }
 
-using View = nb::dlpack::dltensor;
-
-bool is_dense(const View& view) {
+bool is_dense(const DLTensor& view) {
   if (view.strides == nullptr || std::count(view.shape, view.shape + view.ndim, 0) != 0)
     return true;
   std::int64_t step = 1;
@@ -65,35 +57,30 @@ bool is_dense(const View& view) {
   return true;
 }
 
-/// DLPack 1.3's table of a tensor type's C functions, which spares a capsule for each tensor.
-struct Exchange {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const Exchange* older;
-  std::array<void*, 3> others;
-  int (*borrow)(void* object, View* view);
-};
-
-/// Null if the type has none.
-const Exchange* exchange_of(nb::handle type) {
+/// A tensor type's table of C functions, which spares a capsule for each tensor. It is null if the
+/// type has none.
+const DLPackExchangeAPI* exchange_of(nb::handle type) {
   static nb::handle last_type;  // Its reference is kept, so no other type can take its address.
-  static const Exchange* last = nullptr;
+  static const DLPackExchangeAPI* last = nullptr;
   if (type.is(last_type)) return last;
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
-  const auto* table =
-      static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  while (table != nullptr && table->major != 1) table = table->older;
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION)
+    header = header->prev_api;
+  const auto* table = reinterpret_cast<const DLPackExchangeAPI*>(header);
   std::exchange(last_type, type.inc_ref()).dec_ref();
-  return last = table != nullptr && table->borrow != nullptr ? table : nullptr;
+  return last = table != nullptr && table->dltensor_from_py_object_no_sync != nullptr ? table
+                                                                                      : nullptr;
 }
 
 }  // namespace
 
 void Input::take(nb::handle object) {
   if (object.is_none()) return;
-  if (const Exchange* exchange = exchange_of(object.type())) {
-    if (exchange->borrow(object.ptr(), &view.emplace()) != 0) {
+  if (const DLPackExchangeAPI* exchange = exchange_of(object.type())) {
+    if (exchange->dltensor_from_py_object_no_sync(object.ptr(), &view.emplace()) != 0) {
       const nb::python_error error;
       const std::string reason = nb::str(error.value()).c_str();
       problem = fmt::format("cannot be read: {}", reason.substr(0, reason.find('\n')));
@@ -108,45 +95,43 @@ void Input::take(nb::handle object) {
     problem = fmt::format("must be a tensor, not {}", nb::inst_name(object).c_str());
     return;
   }
-  view = View{const_cast<void*>(owner.data()),
-              {owner.device_type(), owner.device_id()},
-              static_cast<std::int32_t>(owner.ndim()),
-              owner.dtype(),
-              const_cast<std::int64_t*>(owner.shape_ptr()),
-              const_cast<std::int64_t*>(owner.stride_ptr())};
+  view = DLTensor{const_cast<void*>(owner.data()),
+                  {static_cast<DLDeviceType>(owner.device_type()), owner.device_id()},
+                  static_cast<std::int32_t>(owner.ndim()),
+                  {owner.dtype().code, owner.dtype().bits, owner.dtype().lanes},
+                  const_cast<std::int64_t*>(owner.shape_ptr()),
+                  const_cast<std::int64_t*>(owner.stride_ptr())};
 }
 
 int device_type(const Communicator& comm) {
   const jit::Target& target = EngineAccess::of(comm).device->info().target;
-  if (target.is_simulated) return nb::device::cpu::value;
-  return vendor(target.family) == jit::Vendor::amd ? nb::device::rocm::value
-                                                   : nb::device::cuda::value;
+  if (target.is_simulated) return kDLCPU;
+  return vendor(target.family) == jit::Vendor::amd ? kDLROCM : kDLCUDA;
 }
 
 Bytes bytes_at(const Communicator& comm, const Buffer& buffer, void* data, std::size_t bytes) {
   const nb::capsule owner(new Buffer(buffer),
                           [](void* it) noexcept { delete static_cast<Buffer*>(it); });
   const int type = device_type(comm);
-  const int index =
-      type == nb::device::cpu::value ? 0 : EngineAccess::of(comm).device->info().index;
+  const int index = type == kDLCPU ? 0 : EngineAccess::of(comm).device->info().index;
   return {data, {bytes}, owner, {}, nb::dtype<std::uint8_t>(), type, index};
 }
 
 Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& array) : role_(role) {
   if (!array.problem.empty()) refuse(array.problem);
   if (!array.view) return;
-  const View& view = *array.view;
+  const DLTensor& view = *array.view;
   const DeviceInfo& device = EngineAccess::of(comm).device->info();
   const int type = device_type(comm);
   // Pinned memory is the CPU's too.
-  const bool is_pinned = view.device.device_type == nb::device::cuda_host::value ||
-                         view.device.device_type == nb::device::rocm_host::value;
-  const int its_type = is_pinned ? nb::device::cpu::value : view.device.device_type;
+  const bool is_pinned =
+      view.device.device_type == kDLCUDAHost || view.device.device_type == kDLROCMHost;
+  const int its_type = is_pinned ? kDLCPU : view.device.device_type;
   if (its_type != type || (!device.target.is_simulated && view.device.device_id != device.index)) {
     refuse(fmt::format("is on the wrong device: it is on {}, and the communicator on {}",
                        place(its_type, view.device.device_id), place(type, device.index)));
   }
-  const nb::dlpack::dtype given = view.dtype;
+  const DLDataType given = view.dtype;
   const auto* const known = std::ranges::find_if(kKnown, [&](const Known& one) {
     return one.code == given.code && one.bits == given.bits && given.lanes == 1;
   });
@@ -171,7 +156,9 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& arr
     refuse("has a shape but no memory");
   }
   dtype_ = known->dtype;
-  is_foreign_fp8_ = known->code == (device.target.family == jit::Family::gfx942 ? e4m3 : e4m3_fnuz);
+  is_foreign_fp8_ =
+      known->code ==
+      (device.target.family == jit::Family::gfx942 ? kDLFloat8_e4m3fn : kDLFloat8_e4m3fnuz);
 }
 
 Tensor::Tensor(const Communicator& comm, std::string_view role, const Output& array)

@@ -2,6 +2,7 @@
 
 // A caller's tensor, taken through DLPack and checked. That needs no GIL.
 
+#include <dlpack/dlpack.h>
 #include <nanobind/ndarray.h>
 
 #include <jitccl/communicator.hpp>
@@ -16,7 +17,7 @@ struct Input {
   /// Takes anything, so that `Tensor` can say what is wrong. This needs the GIL.
   void take(nanobind::handle object);
 
-  std::optional<nanobind::dlpack::dltensor> view;
+  std::optional<DLTensor> view;
   nanobind::ndarray<nanobind::ro> owner;  ///< Unless the view is borrowed.
   std::string problem;                    ///< Why what is not None has no view.
   bool is_read_only = false;

@@ -64,3 +64,10 @@ jitccl_dependency(xxhash NEEDS "xxHash 0.8"
   HEADER xxhash.h HAS "XXH_VERSION_MINOR +([89]|[1-9][0-9])" WHEEL pyarrow/include/arrow/vendored/xxhash
   URL https://github.com/Cyan4973/xxHash/archive/v0.8.3.tar.gz
   SHA256 aae608dfe8213dfd05d909a57718ef82f30722c392344583d3f39050c7f29a80)
+
+if(JITCCL_BUILD_PYTHON)
+  jitccl_dependency(dlpack NEEDS "DLPack 1.3"
+    HEADER dlpack/dlpack.h HAS dlpack_exchange_api WHEEL tvm_ffi/include
+    URL https://github.com/dmlc/dlpack/archive/v1.3.tar.gz
+    SHA256 f3d567f885f6c142183afc91a58873b31d0e0b36faa2e45c232b98c74596404f)
+endif()
