@@ -58,3 +58,5 @@ if(JITCCL_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+include(tools/cmake/precompiled.cmake)

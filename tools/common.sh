@@ -32,6 +32,17 @@ run() {
   "$@"
 }
 
+# timed NAME COMMAND... runs the command, and then prints how long it took. The command runs without
+# `set -e`, so it must check its own steps.
+timed() {
+  local start=$SECONDS status=0
+  "${@:2}" || status=$?
+  timings+=("$1: $((SECONDS - start)) s")
+  say "${timings[-1]}"
+  return "$status"
+}
+timings=()
+
 has_program() { command -v "$1" >/dev/null; }
 
 # has_library NAME FOLDER...: is NAME.so.* in the loader's reach, or in one of the folders?

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tools/lint.sh [--build FOLDER] [FILE...]
 # Runs clang-format, clang-tidy, shellcheck, ruff and mypy on the files; by default, on all.
-# clang-tidy takes its compile commands from FOLDER, by default build/.
+# clang-tidy keeps its compile commands and precompiled headers in FOLDER/lint, by default build/lint.
 
 caller=$PWD
 # shellcheck source=tools/common.sh
@@ -55,8 +55,11 @@ tidy=(clang-tidy-22 --quiet --extra-arg=-Wno-unknown-warning-option
   --extra-arg=-Wno-deprecated-declarations)
 
 tidy_host() {
-  [[ -e $build/compile_commands.json ]] || configure_tests "$build" || return
-  printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" "${tidy[@]}" -p "$build"
+  # clang cannot read g++'s precompiled headers, so it gets a build folder of its own.
+  [[ -e $build/lint/build.ninja ]] ||
+    configure_tests "$build/lint" -DCMAKE_CXX_COMPILER=clang++-22 -DJITCCL_WERROR=ON || return
+  cmake --build "$build/lint" --target jitccl_pch_{optimised,plain} || return
+  printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" "${tidy[@]}" -p "$build/lint"
 }
 
 # What NVRTC knows without a header, and clang does not.
@@ -129,7 +132,7 @@ check() {
   if ! has_program "$2"; then
     warn "$2 is missing; tools/setup.sh --tests installs it"
     failed+=("$1")
-  elif ! "${@:3}"; then
+  elif ! timed "$1" "${@:3}"; then
     failed+=("$1")
   fi
 }
