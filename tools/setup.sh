@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: tools/setup.sh [--tests]
+# Usage: tools/setup.sh [--tests | --libraries]
 # Installs whatever is missing to build and run jitccl; with --tests, also the linters, MPI,
 # a Python with PyTorch, and the vendors' headers that the tests compare with.
+# With --libraries, it installs only what compiling the tests needs, so that a build can start early.
 # System packages come through apt, and everything else goes into .toolchain/.
 # If the variable CI is set, whatever cannot be installed is an error.
 
@@ -9,7 +10,12 @@
 source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
 
 for_tests=false
-if [[ $* == --tests ]]; then for_tests=true; else no_arguments "$@"; fi
+libraries_only=false
+case $* in
+  --tests) for_tests=true ;;
+  --libraries) libraries_only=true ;;
+  *) no_arguments "$@" ;;
+esac
 
 # Each row is a package and what it provides, so a copy from anywhere else counts as well.
 required=(
@@ -18,10 +24,14 @@ required=(
   "nlohmann-json3-dev <nlohmann/json.hpp>"
   "libboost-context-dev <boost/context/fiber.hpp>"
 )
+mpi=("libopenmpi-dev mpicxx" "openmpi-bin mpirun")
 optional=("clang-22 clang-22" "lld-22 ld.lld-22" "llvm-22 llvm-objdump-22")
 if $for_tests; then
   optional+=("clang-format-22 clang-format-22" "clang-tidy-22 clang-tidy-22" "shellcheck shellcheck"
-    "libopenmpi-dev mpicxx" "openmpi-bin mpirun" "pkgconf pkg-config")
+    "${mpi[@]}" "pkgconf pkg-config")
+elif $libraries_only; then
+  # MPI brings gfortran, for which apt may upgrade g++. That must not happen during a build.
+  optional=("${mpi[@]}")
 fi
 
 # In CI, the tests that need the missing part would fail much later and less clearly.
@@ -265,6 +275,7 @@ exec 9>"$toolchain/.lock"
 flock 9 || warn "could not lock $toolchain"
 
 install_packages
+if $libraries_only; then exit; fi
 has_nvrtc || install_part cuda/lib "NVRTC (compiles for NVIDIA GPUs)" fetch_nvrtc
 has_hiprtc || install_part rocm "hipRTC (compiles for gfx942, as clang 22 also does)" fetch_hiprtc
 link_cxx_runtime
