@@ -3,7 +3,8 @@ set(pytest "${Python_EXECUTABLE}" -m pytest -q -rs -p no:cacheprovider "${CMAKE_
 set(common "PYTHONPATH=${PROJECT_BINARY_DIR}/python;JITCCL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache")
 
 jitccl_test(python_sim ${pytest})
-set_tests_properties(python_sim PROPERTIES LABELS sim ENVIRONMENT "JITCCL_DEVICE=sim:sm90;${common}")
+set_tests_properties(python_sim PROPERTIES LABELS sim COST 1000
+  ENVIRONMENT "JITCCL_DEVICE=sim:sm90;${common}")
 
 jitccl_test(python_gpu ${pytest})
 set_tests_properties(python_gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu

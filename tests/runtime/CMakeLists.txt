@@ -13,11 +13,12 @@ jitccl_test_program(test_runtime
 
 jitccl_test(runtime test_runtime --test-suite=host)
 
-# Runs SUITES on a device, as JITCCL_DEVICE names it. They are skipped where it is missing.
+# Runs SUITES on a device, as JITCCL_DEVICE names it. They are skipped where it is missing. The
+# variable `selection` may narrow them to some cases.
 function(jitccl_device_test device suites)
   string(REGEX MATCH "^[a-z]+" first "${suites}")
   string(REPLACE ":" "_" name "${first}_${device}")
-  jitccl_test(${name} test_runtime --test-suite=${suites})
+  jitccl_test(${name} test_runtime --test-suite=${suites} ${selection})
   set_tests_properties(${name} PROPERTIES ${ARGN}
     ENVIRONMENT "JITCCL_DEVICE=${device};JITCCL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache")
 endfunction()
@@ -32,15 +33,24 @@ foreach(device cuda cuda:sm80 hip)
   jitccl_device_test(${device} "gemm,gemm hardware" LABELS gpu RESOURCE_LOCK gpu)
 endforeach()
 
-# Each family gets a seed of its own, since three of them run the same binaries.
+# The collectives of sm80 and gfx1250 simulate as the same binaries as those of sm90. So these two
+# each run another quarter of a fixed shuffle of the cases, and every family has a seed of its own.
+# doctest's closing count includes the cases outside the range.
+set(shuffle --order-by=rand --rand-seed=1)
+set(device_cases_sm80 ${shuffle} --first=1 --last=24)
+set(device_cases_gfx1250 ${shuffle} --first=25 --last=48)
 set(seed 0)
 foreach(family sm80 sm90 gfx942 gfx1250)
   math(EXPR seed "${seed} + 1")
   foreach(suite device gemm)
+    set(selection ${${suite}_cases_${family}})
     jitccl_device_test(sim:${family} ${suite} LABELS sim
                        ENVIRONMENT_MODIFICATION JITCCL_SIM_SEED=set:${seed})
   endforeach()
 endforeach()
+unset(selection)
+# The longest tests start first, so that no core idles at the end.
+set_tests_properties(device_sim_sm90 device_sim_gfx942 PROPERTIES COST 1000)
 
 # jitccl_example_test(NAME [ARGS...]) runs an example on the simulator, and on a GPU if there is one.
 function(jitccl_example_test name)
