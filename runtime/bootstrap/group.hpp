@@ -9,7 +9,7 @@
 #include <optional>
 #include <type_traits>
 
-#include "runtime/bootstrap/deadline.hpp"
+#include "runtime/base/deadline.hpp"
 #include "runtime/bootstrap/launcher.hpp"
 #include "runtime/bootstrap/mesh.hpp"
 #include "runtime/bootstrap/status_board.hpp"

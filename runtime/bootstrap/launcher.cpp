@@ -1,4 +1,5 @@
 #include "runtime/bootstrap/launcher.hpp"
+#include "runtime/base/environment.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>

@@ -39,9 +39,6 @@ using Lookup = std::function<std::optional<std::string>(const char* variable)>;
 using Ancestry = std::function<std::vector<Variables>()>;
 std::vector<Variables> own_ancestry();
 
-/// Names a job that its launcher does not.
-inline constexpr const char* kJobVariable = "JITCCL_JOB";
-
 /// Whether the variables of any launcher are there.
 bool has_launcher(const Lookup& lookup);
 /// Reads what torchrun, mpirun or srun told this process; of nested launchers, the innermost.

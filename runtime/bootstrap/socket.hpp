@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "cache/unique_fd.hpp"
-#include "runtime/bootstrap/deadline.hpp"
+#include "runtime/base/deadline.hpp"
 #include "runtime/bootstrap/wire.hpp"
 
 namespace jitccl::bootstrap {

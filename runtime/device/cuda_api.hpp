@@ -2,8 +2,8 @@
 
 // The part of the CUDA driver API that HIP does not mirror.
 
+#include "runtime/base/environment.hpp"
 #include "runtime/device/gpu_api.hpp"
-#include "runtime/environment.hpp"
 #include "templates/gemm_abi.cuh"
 
 namespace jitccl::cuda {

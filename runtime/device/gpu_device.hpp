@@ -3,7 +3,7 @@
 #include <memory>
 #include <utility>
 
-#include "runtime/bootstrap/this_process.hpp"
+#include "runtime/base/this_process.hpp"
 #include "runtime/device/backend.hpp"
 #include "runtime/device/gpu_api.hpp"
 

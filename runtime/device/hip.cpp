@@ -7,9 +7,9 @@
 #include <mutex>
 
 #include "cache/key.hpp"
+#include "runtime/base/log.hpp"
 #include "runtime/device/gpu_device.hpp"
 #include "runtime/device/hip_api.hpp"
-#include "runtime/log.hpp"
 
 namespace jitccl::hip {
 namespace {

@@ -2,8 +2,8 @@
 
 // The part of the HIP runtime API that the CUDA driver does not mirror.
 
+#include "runtime/base/environment.hpp"
 #include "runtime/device/gpu_api.hpp"
-#include "runtime/environment.hpp"
 
 namespace jitccl::hip {
 

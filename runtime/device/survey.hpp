@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "jit/target.hpp"
-#include "runtime/environment.hpp"
+#include "runtime/base/environment.hpp"
 
 namespace jitccl {
 

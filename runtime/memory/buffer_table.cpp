@@ -8,7 +8,7 @@
 #include <list>
 #include <mutex>
 
-#include "runtime/log.hpp"
+#include "runtime/base/log.hpp"
 
 namespace jitccl {
 namespace {

@@ -10,8 +10,8 @@
 
 #include "jit/shared_library.hpp"
 #include "jit/text.hpp"
-#include "runtime/bootstrap/deadline.hpp"
-#include "runtime/bootstrap/this_process.hpp"
+#include "runtime/base/deadline.hpp"
+#include "runtime/base/this_process.hpp"
 #include "runtime/memory/nvshmem_api.hpp"
 
 namespace jitccl {

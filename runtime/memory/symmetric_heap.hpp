@@ -2,9 +2,9 @@
 
 #include <optional>
 
+#include "runtime/base/environment.hpp"
 #include "runtime/bootstrap/group.hpp"
 #include "runtime/device/device.hpp"
-#include "runtime/environment.hpp"
 
 namespace jitccl {
 

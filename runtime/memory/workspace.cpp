@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "runtime/log.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/log.hpp"
+#include "runtime/base/names.hpp"
 
 namespace jitccl {
 namespace {

@@ -22,9 +22,6 @@ struct Channel {
 
 /// The memory through which ranks signal and stage, mapped by all.
 struct Workspace {
-  static constexpr std::size_t kMinBytes = std::size_t{2} << 20;
-  static constexpr std::size_t kMaxBytes = std::size_t{4} << 30;
-
   Region region;
   Transport transport = Transport::automatic;
   Channel all;

@@ -1,8 +1,8 @@
 #include <fmt/core.h>
 
-#include "runtime/ops/collectives.hpp"
-#include "runtime/ops/transfer.hpp"
-#include "runtime/ops/usual_rules.hpp"
+#include <bit>
+
+#include "runtime/ops/across_nodes.hpp"
 
 namespace jitccl {
 namespace {
@@ -13,53 +13,18 @@ constexpr std::size_t kMaxHidden = 16384;
 /// Of a launch. It keeps NormArgs::row_reciprocal exact.
 constexpr std::size_t kMaxPositions = std::size_t{1} << 26;
 
-constexpr std::array kMethods{
-    Method{push, 1, "all_reduce_rmsnorm_push", Work::message},
-    Method{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message},
-    Method{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message},
-    Method{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
-};
-
-constexpr auto published_rules(int threads, int blocks) {
-  return std::array{Rule{2, 896 * kKiB, push, threads, blocks},
-                    Rule{2, kAnySize, one_stage, threads, blocks, Reach::registered},
-                    Rule{4, 448 * kKiB, push, threads, blocks},
-                    Rule{8, 224 * kKiB, push, threads, blocks},
-                    Rule{8, 1 * kMiB, push_two_stage, threads, blocks},
-                    Rule{8, kAnySize, two_stage, threads, blocks}};
-}
-constexpr auto kNvidiaRules = published_rules(512, 64);
-constexpr auto kGfx942Rules = published_rules(512, 80);
-constexpr auto kGfx1250Rules = published_rules(256, 512);
-constexpr std::array kSharedNvidiaRules{
-    Rule{2, 128 * kKiB, push, 160, 512},
-    Rule{2, 256 * kKiB, push, 288, 512},
-    Rule{2, 512 * kKiB, push, 512, 512},
-    Rule{2, kAnySize, one_stage, 512, 512, Reach::registered},
-    Rule{2, 1 * kMiB, push, 512, 512},
-    Rule{8, 16 * kKiB, push, 96, 512},
-    Rule{4, 64 * kKiB, push, 160, 512},
-    Rule{4, 128 * kKiB, push, 288, 512},
-    Rule{8, 32 * kKiB, push, 160, 512},
-    Rule{8, 64 * kKiB, push_two_stage, 288, 512},
-    Rule{8, 256 * kKiB, push_two_stage, 512, 512},
-    Rule{4, 1 * kMiB, one_stage, 512, 512, Reach::registered},
-    Rule{8, kAnySize, two_stage, 512, 512},
-};
-
-RuleTable rules(jit::Family family, Placement placement) {
-  constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
-  return table_for(family, placement,
-                   {{kNvidiaRules, kOrigin},
-                    kSharedNvidiaRules,
-                    {kGfx942Rules, kOrigin},
-                    {kGfx1250Rules, kOrigin}});
-}
-
 using Extents = std::array<Extent, 8>;
 
-Extents check_tensors(const void* input, void* output, std::size_t tokens, std::size_t hidden,
-                      DType dtype, const RmsNorm& norm) {
+std::pair<std::size_t, std::size_t> sides_of(const Call& call) {
+  return {call.shape.extents()[0], call.shape.extents()[1]};
+}
+
+Extents check_tensors(const Call& call) {
+  const void* const input = call.input;
+  void* const output = call.output;
+  const DType dtype = call.dtype;
+  const auto [tokens, hidden] = sides_of(call);
+  const auto& norm = std::get<RmsNorm>(call.more);
   const Operation& op = kAllReduceRmsNorm;
   if (hidden == 0 || hidden % 8 != 0 || hidden > kMaxHidden) {
     refuse(op, fmt::format("the hidden size must be a multiple of 8 from 8 to {}, not {}",
@@ -136,35 +101,31 @@ T* advanced(T* data, std::size_t bytes) {
   return data == nullptr ? nullptr : reinterpret_cast<T*>(reinterpret_cast<Byte*>(data) + bytes);
 }
 
-}  // namespace
-
-const Operation kAllReduceRmsNorm{Op::all_reduce_rmsnorm,
-                                  "all_reduce_rmsnorm",
-                                  kFloatDTypes,
-                                  {},
-                                  kMethods,
-                                  rules,
-                                  {.args_type = "NormArgs", .has_dtype = true}};
-
-void check_norm_tensors(const void* input, void* output, std::size_t tokens, std::size_t hidden,
-                        DType dtype, const RmsNorm& norm) {
-  check_tensors(input, output, tokens, hidden, dtype, norm);
+u64 facts(const Call& call) {
+  const auto& norm = std::get<RmsNorm>(call.more);
+  return fingerprint(
+      {std::bit_cast<u32>(norm.epsilon), u64{norm.one_plus_weight}, u64{norm.residual != nullptr}});
 }
 
-std::array<Poison, 4> norm_outputs(jit::Family family, void* output, std::size_t tokens,
-                                   std::size_t hidden, DType dtype, const RmsNorm& norm) {
-  const std::size_t bytes = part_of(kAllReduceRmsNorm, {tokens, hidden}, 0, 1, dtype).total();
-  return {poison_of(family, output, bytes, dtype),
-          poison_of(family, norm.residual_out, bytes, dtype),
+Outputs outputs(const Engine& engine, const Call& call) {
+  const jit::Family family = engine.topology.family;
+  const auto [tokens, hidden] = sides_of(call);
+  const auto& norm = std::get<RmsNorm>(call.more);
+  const std::size_t bytes = part_of(kAllReduceRmsNorm, call.shape, 0, 1, call.dtype).total();
+  return {poison_of(family, call.output, bytes, call.dtype),
+          poison_of(family, norm.residual_out, bytes, call.dtype),
           poison_of(family, norm.fp8_output, tokens * hidden, DType::f8_e4m3),
           poison_of(family, norm.token_scales, tokens * sizeof(float), DType::f32)};
 }
 
-void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output, std::size_t tokens,
-                                std::size_t hidden, DType dtype, const RmsNorm& norm,
-                                Stream stream) {
+void within_node(Engine& engine, const Call& call) {
+  const void* const input = call.input;
+  void* const output = call.output;
+  const DType dtype = call.dtype;
+  const auto [tokens, hidden] = sides_of(call);
+  const auto& norm = std::get<RmsNorm>(call.more);
   const Operation& op = kAllReduceRmsNorm;
-  const Extents extents = check_tensors(input, output, tokens, hidden, dtype, norm);
+  const Extents extents = check_tensors(call);
   Channel& channel = engine.workspace.all;
   const std::size_t row_bytes = hidden * size_of(dtype);
   Place source = engine.buffers.find(input, tokens * row_bytes);
@@ -182,9 +143,8 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
   const Algorithm algorithm = chosen.method->algorithm;
   const Kernel& kernel =
       engine.kernels.get({op.id, algorithm, dtype, ReduceOp::sum, channel.world});
-  const bool pushes = algorithm == push || algorithm == push_two_stage;
-  // In place, one stage would overwrite an input that peers are still reading.
-  if (pushes || (algorithm == one_stage && in_place)) source = {};
+  const bool pushes = chosen.method->input == Path::mailbox;
+  if (pushes || (chosen.method->input == Path::direct_unless_in_place && in_place)) source = {};
 
   const std::size_t capacity = capacity_of(chosen, engine, width, !source);
   if (capacity == 0)
@@ -197,7 +157,7 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
       std::array<const void*, 5>{input, output, norm.residual, norm.residual_out, norm.weight},
       [](const void* data) { return reinterpret_cast<std::uintptr_t>(data) % kPackBytes == 0; });
 
-  const auto outputs = norm_outputs(engine.topology.family, output, tokens, hidden, dtype, norm);
+  const Outputs written = outputs(engine, call);
 
   std::size_t done = 0;
   do {
@@ -228,11 +188,33 @@ void enqueue_all_reduce_rmsnorm(Engine& engine, const void* input, void* output,
         .epsilon = norm.epsilon,
         .one_plus_weight = norm.one_plus_weight,
     };
-    std::ranges::copy(outputs, args.poison);
-    engine.sequencer.enlist(args.sum.team, channel, kernel, chosen, mark, stream);
-    engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream, extents);
+    if (done + rows == tokens) std::copy_n(written.begin(), std::size(args.poison), args.poison);
+    engine.sequencer.enlist(args.sum.team, channel, kernel, chosen, mark, call.stream);
+    engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, call.stream, extents);
     done += rows;
   } while (done < tokens);
 }
+
+void over_rails(Engine& engine, const Call& call) {
+  multinode::Multinode& nodes = *engine.multinode;
+  const Operation& op = kAllReduceRmsNorm;
+  check_tensors(call);
+  const Rows whole = part_of(op, call.shape, 0, 1, call.dtype);
+  across_nodes::begin(engine, op, call.dtype, {.algorithm = std::get<RmsNorm>(call.more).algorithm},
+                      call.stream);
+  void* const sum = across_nodes::room_for_sum(engine, op, whole.bytes, call.stream);
+  across_nodes::sum_to_all(engine, call.input, sum, whole.bytes, call.dtype, ReduceOp::sum,
+                           nodes.mark_of(op, call.dtype, whole, sides_of(call).second),
+                           call.stream);
+  Call of_sum = call;
+  of_sum.input = sum;
+  within_node(nodes.local(), of_sum);
+  nodes.watchdog().seal(call.stream);
+}
+
+}  // namespace
+
+const Implementation ops::kAllReduceRmsNorm{Implementation::all_ranks, facts, outputs, within_node,
+                                            over_rails};
 
 }  // namespace jitccl

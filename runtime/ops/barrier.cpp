@@ -1,32 +1,24 @@
-#include "runtime/engine.hpp"
-#include "runtime/ops/collectives.hpp"
+#include "runtime/engine/barrier.hpp"
+#include "runtime/ops/across_nodes.hpp"
 
 namespace jitccl {
 namespace {
 
-constexpr std::array kMethods{Method{Algorithm::push, 1, "barrier", Work::message}};
-constexpr std::array kRules{Rule{8, kAnySize, Algorithm::push, 64, 1}};
+Outputs outputs(const Engine& /*engine*/, const Call& /*call*/) { return {}; }
 
-RuleTable rules(jit::Family /*family*/, Placement /*placement*/) {
-  return {kRules, "a barrier having one form"};
+void within_node(Engine& engine, const Call& call) { enqueue_barrier(engine, call.stream); }
+
+void over_rails(Engine& engine, const Call& call) {
+  multinode::Multinode& nodes = *engine.multinode;
+  nodes.watchdog().follow(call.stream);
+  within_node(engine, call);
+  nodes.along_rail(nodes.mark_of(kBarrier, DType::u8, {}, 0), call.stream, {});
+  nodes.watchdog().seal(call.stream);
 }
 
 }  // namespace
 
-const Operation kBarrier{Op::barrier, "barrier", {}, {}, kMethods, rules, {}};
-
-const Kernel& barrier_kernel(Engine& engine) {
-  return engine.kernels.get(
-      {.op = Op::barrier, .algorithm = Algorithm::push, .world = engine.topology.world});
-}
-
-void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark, const Poison& output) {
-  const Kernel& kernel = barrier_kernel(engine);
-  const Plan chosen = plan(kBarrier, engine.topology, {});
-  CollectiveArgs args{.poison = {output}};
-  engine.sequencer.enlist(args.team, engine.workspace.all, kernel, chosen, mark, stream);
-  engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream,
-                          std::array{Extent{output.data, output.bytes}});
-}
+const Implementation ops::kBarrier{Implementation::all_ranks, no_facts, outputs, within_node,
+                                   over_rails};
 
 }  // namespace jitccl

@@ -1,46 +1,51 @@
-#include "runtime/ops/collectives.hpp"
+#include "runtime/engine/barrier.hpp"
+#include "runtime/ops/across_nodes.hpp"
 #include "runtime/ops/transfer.hpp"
-#include "runtime/ops/usual_rules.hpp"
 
 namespace jitccl {
 namespace {
 
-using enum Algorithm;
+Rows whole_of(const Call& call) { return {1, byte_count(kBroadcast, call.count(), call.dtype)}; }
+/// Only the root needs an input.
+const void* input_of(const Call& call) { return call.input != nullptr ? call.input : call.output; }
 
-constexpr std::array kMethods{Method{push, 1, "broadcast_push", Work::message},
-                              Method{two_stage, 2, "broadcast_two_stage", Work::slice}};
-constexpr std::array kSharedRules{
-    Rule{8, 16 * kKiB, push, 96, 512},      Rule{8, 128 * kKiB, push, 288, 512},
-    Rule{4, 1 * kMiB, push, 384, 512},      Rule{8, 256 * kKiB, push, 384, 512},
-    Rule{8, kAnySize, two_stage, 256, 512},
-};
+Outputs outputs(const Engine& engine, const Call& call) {
+  return one_output(engine, call, whole_of(call).bytes);
+}
+
+void within_node(Engine& engine, const Call& call) {
+  const int root = std::get<Root>(call.more).rank;
+  check_rank(kBroadcast, "root", root, engine.topology.world);
+  Transfer transfer(engine, kBroadcast, input_of(call), call.output, call.dtype, whole_of(call));
+  transfer.pass_input_through_output();  // The other ranks may have given no input.
+  transfer.enqueue(call.options, call.stream, root);
+}
+
+void over_rails(Engine& engine, const Call& call) {
+  multinode::Multinode& nodes = *engine.multinode;
+  const int root = std::get<Root>(call.more).rank;
+  const Rows whole = whole_of(call);
+  check_rank(kBroadcast, "root", root, engine.world());
+  check_buffers(kBroadcast, input_of(call), call.output, call.dtype, whole, {}, engine.rank(),
+                engine.world());
+  across_nodes::begin(engine, kBroadcast, call.dtype, call.options, call.stream);
+  const int local_root = nodes.layout().place_of(root);
+  const auto cross = [&] {
+    if (engine.group.rank() != local_root) return;
+    nodes.rail().broadcast(input_of(call), call.output, whole.bytes, nodes.layout().node_of(root),
+                           call.stream);
+  };
+  enqueue_barrier(engine, call.stream);
+  nodes.along_rail(nodes.mark_of(kBroadcast, call.dtype, whole, root), call.stream,
+                   std::cref(cross));
+  within_node(
+      engine,
+      {call.how, nullptr, call.output, call.shape, call.dtype, call.stream, {}, Root{local_root}});
+}
 
 }  // namespace
 
-const Operation kBroadcast{Op::broadcast,
-                           "broadcast",
-                           kAllDTypes,
-                           {},
-                           kMethods,
-                           usual_rules<two_stage, 256 * kKiB, kSharedRules>,
-                           {}};
-
-void enqueue_broadcast(Engine& engine, const void* input, void* output, std::size_t count,
-                       DType dtype, int root, const MoveOptions& options, Stream stream) {
-  const Channel& channel = engine.workspace.all;
-  check_rank(kBroadcast, "root", root, channel.world);
-  Transfer transfer(engine, kBroadcast, input != nullptr ? input : output, output, dtype,
-                    {1, byte_count(kBroadcast, count, dtype)});
-  transfer.pass_input_through_output();  // The other ranks may have given no input.
-  std::size_t capacity = channel.mailbox_rows();
-  if (transfer.choose(options.algorithm) == two_stage) {
-    transfer.share_input();
-    transfer.share_output();
-    const bool direct = transfer.shares_input() && transfer.shares_output();
-    capacity =
-        direct ? kUnlimited : std::size_t{channel.sinks.bank_packs} / channel.world * channel.world;
-  }
-  transfer.launch(capacity, stream, root);
-}
+const Implementation ops::kBroadcast{Implementation::all_ranks, no_facts, outputs, within_node,
+                                     over_rails};
 
 }  // namespace jitccl

@@ -1,38 +1,59 @@
-#include "runtime/ops/collectives.hpp"
+#include "runtime/ops/across_nodes.hpp"
 #include "runtime/ops/transfer.hpp"
-#include "runtime/ops/usual_rules.hpp"
 
 namespace jitccl {
 namespace {
 
-using enum Algorithm;
+Rows own_part(const Call& call, int world) {
+  return part_of(kReduceScatter, call.shape, call.options.dim, world, call.dtype);
+}
 
-constexpr std::array kMethods{Method{one_stage, 1, "reduce_scatter_one_stage", Work::slice},
-                              Method{push, 1, "reduce_scatter_push", Work::message}};
-constexpr std::array kSharedRules{
-    Rule{8, 64 * kKiB, push, 288, 512},     Rule{2, 1 * kMiB, push, 512, 512},
-    Rule{4, 512 * kKiB, push, 512, 512},    Rule{8, 256 * kKiB, push, 512, 512},
-    Rule{8, kAnySize, one_stage, 512, 512},
-};
+Outputs outputs(const Engine& engine, const Call& call) {
+  return one_output(engine, call, own_part(call, engine.world()).total());
+}
+
+void within_node(Engine& engine, const Call& call) {
+  Transfer(engine, kReduceScatter, call.input, call.output, call.dtype,
+           own_part(call, engine.topology.world), {.input = true})
+      .enqueue(call.options, call.stream);
+}
+
+void over_rails(Engine& engine, const Call& call) {
+  multinode::Multinode& nodes = *engine.multinode;
+  const DType dtype = call.dtype;
+  const ReduceOp reduce = call.options.reduce;
+  Stream stream = call.stream;
+  const Rows part = own_part(call, engine.world());
+  check_buffers(kReduceScatter, call.input, call.output, dtype, part, {.input = true},
+                engine.rank(), engine.world());
+  across_nodes::begin(engine, kReduceScatter, dtype, call.options, stream);
+  const auto sum = [&](void* total, u64 mark) {
+    const auto move = [&](const Piece& piece, std::size_t step) {
+      const std::size_t count = step / size_of(dtype);
+      const Shape by_node{static_cast<std::size_t>(nodes.layout().nodes()),
+                          nodes.layout().node_size() * count};
+      const auto cross = [&] {
+        across_nodes::reduce_scatter_on_rail(engine, nodes.stage(0), count, dtype, reduce, stream);
+      };
+      nodes.rearrange(nodes.stage(0), call.input, part, piece, step, false, stream);
+      within_node(engine, {call.how,
+                           nodes.stage(0),
+                           nodes.stage(1),
+                           by_node,
+                           dtype,
+                           stream,
+                           {.reduce = reduce, .dim = 1}});
+      nodes.along_rail(mark, stream, std::cref(cross));
+      nodes.copy(across_nodes::piece_of(total, part, piece), nodes.stage(0), piece.bytes, stream);
+    };
+    nodes.in_pieces(part, std::cref(move));
+  };
+  across_nodes::finish(engine, kReduceScatter, call, part, std::cref(sum));
+}
 
 }  // namespace
 
-const Operation kReduceScatter{Op::reduce_scatter, "reduce_scatter",
-                               kReducibleDTypes,   kReductions,
-                               kMethods,           usual_rules<one_stage, 1 * kMiB, kSharedRules>,
-                               kReducing};
-
-void enqueue_reduce_scatter(Engine& engine, const void* input, void* output, const Shape& shape,
-                            DType dtype, const ReduceOptions& options, Stream stream) {
-  const Channel& channel = engine.workspace.all;
-  const Rows part = part_of(kReduceScatter, shape, options.dim, channel.world, dtype);
-  Transfer transfer(engine, kReduceScatter, input, output, dtype, part, {.input = true});
-  std::size_t capacity = channel.mailbox_rows();
-  if (transfer.choose(options) == one_stage) {
-    transfer.share_input();
-    capacity = (transfer.shares_input() ? kUnlimited : channel.sources.bank_packs) / channel.world;
-  }
-  transfer.launch(capacity, stream);
-}
+const Implementation ops::kReduceScatter{Implementation::all_ranks, shape_facts, outputs,
+                                         within_node, over_rails};
 
 }  // namespace jitccl

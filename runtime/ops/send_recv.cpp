@@ -1,21 +1,10 @@
-#include "runtime/ops/collectives.hpp"
-#include "runtime/ops/transfer.hpp"
-#include "runtime/ops/usual_rules.hpp"
+#include <fmt/core.h>
+
+#include "runtime/engine/fork.hpp"
+#include "runtime/ops/across_nodes.hpp"
 
 namespace jitccl {
 namespace {
-
-constexpr Algorithm kPush = Algorithm::push;
-constexpr Algorithm kWrite = Algorithm::write;
-
-constexpr std::array kMethods{Method{kWrite, 1, "send_recv_write", Work::message},
-                              Method{kPush, 1, "send_recv_push", Work::message}};
-constexpr std::array kSharedRules{
-    Rule{8, 8 * kKiB, kPush, 96, 512},    Rule{8, 32 * kKiB, kPush, 160, 512},
-    Rule{2, 1 * kMiB, kPush, 288, 512},   Rule{8, 64 * kKiB, kPush, 288, 512},
-    Rule{4, 512 * kKiB, kPush, 512, 512}, Rule{8, 256 * kKiB, kPush, 512, 512},
-    Rule{8, 1 * kMiB, kWrite, 160, 512},  Rule{8, kAnySize, kWrite, 256, 512},
-};
 
 /// Loading waits for every kernel in the context, and a third thread's may be waiting for this one.
 void check_may_load(Engine& engine) {
@@ -27,48 +16,56 @@ void check_may_load(Engine& engine) {
          "first");
 }
 
-}  // namespace
-
-const Operation kSendRecv{Op::send_recv,
-                          "send_recv",
-                          kAllDTypes,
-                          {},
-                          kMethods,
-                          usual_rules<kWrite, 256 * kKiB, kSharedRules>,
-                          {.args_type = "LinkArgs", .has_world = false}};
-
-void check_link_buffers(const void* input, int to, const void* output, int from, std::size_t bytes,
-                        DType dtype) {
-  if (to != kNoRank) check_buffer(kSendRecv, "input", input, bytes, dtype);
-  if (from != kNoRank) check_buffer(kSendRecv, "output", output, bytes, dtype);
-  if (to != kNoRank && from != kNoRank) check_disjoint(kSendRecv, input, bytes, output, bytes);
+/// Counts the call and checks it. Returns the size of its message.
+std::size_t begin(Engine& engine, const Call& call) {
+  const auto [to, from] = std::get<Link>(call.more);
+  check_peers(kSendRecv, to, from, engine.rank(), engine.world());
+  count_on_links(engine, {to, from});
+  const std::size_t bytes = byte_count(kSendRecv, call.count(), call.dtype);
+  if (to != kNoRank) check_buffer(kSendRecv, "input", call.input, bytes, call.dtype);
+  if (from != kNoRank) check_buffer(kSendRecv, "output", call.output, bytes, call.dtype);
+  if (to != kNoRank && from != kNoRank)
+    check_disjoint(kSendRecv, call.input, bytes, call.output, bytes);
+  return bytes;
 }
 
-void count_on_links(Engine& engine, int to, int from) {
-  if (to != kNoRank) ++engine.workspace.to[to].position;
-  if (from != kNoRank) ++engine.workspace.from[from].position;
+/// The sides of a link that lie within the node, by local rank, and those that lead out of it.
+std::pair<Link, Link> near_and_far(const Engine& engine, Link link) {
+  if (!engine.multinode) return {link, {}};
+  const multinode::Layout& layout = engine.multinode->layout();
+  Link near;
+  for (const auto side : {&Link::to, &Link::from}) {
+    if (link.*side == kNoRank || layout.node_of(link.*side) != engine.multinode->node()) continue;
+    near.*side = layout.place_of(std::exchange(link.*side, kNoRank));
+  }
+  return {near, link};
 }
 
-void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, int from,
-                       std::size_t count, DType dtype, const MoveOptions& options, Stream stream) {
+Outputs outputs(const Engine& engine, const Call& call) {
+  if (std::get<Link>(call.more).from == kNoRank) return {};
+  return one_output(engine, call, byte_count(kSendRecv, call.count(), call.dtype));
+}
+
+void launch(Engine& engine, const Call& call, Link near, std::size_t bytes, Stream stream) {
+  const auto [to, from] = near;
   const int rank = engine.group.rank();
-  check_peers(kSendRecv, to, from, rank, engine.topology.world);
+  const void* const input = call.input;
+  void* const output = call.output;
+  const DType dtype = call.dtype;
   const std::array links{to == kNoRank ? nullptr : &engine.workspace.to[to],
                          from == kNoRank ? nullptr : &engine.workspace.from[from]};
-  count_on_links(engine, to, from);
-  const std::size_t bytes = byte_count(kSendRecv, count, dtype);
-  check_link_buffers(input, to, output, from, bytes, dtype);
   if (to == rank && bytes != 0) engine.device->copy(output, input, bytes, stream);
   if (to == rank || (to == kNoRank && from == kNoRank)) return;
   check_may_load(engine);
 
   const Channel& either = links[0] != nullptr ? *links[0] : *links[1];
   Place sink = engine.buffers.find(output, bytes);
-  const Plan chosen = plan(kSendRecv, engine.topology,
-                           {bytes, sink ? Reach::registered : Reach::plain, options.algorithm});
+  const Plan chosen =
+      plan(kSendRecv, engine.topology,
+           {bytes, sink ? Reach::registered : Reach::plain, call.options.algorithm});
   const Kernel& kernel = engine.kernels.get_for_links(chosen.method->algorithm, to, from);
   std::size_t capacity = sink ? kUnlimited : either.sinks.bank_packs;
-  if (chosen.method->algorithm == kPush) {
+  if (chosen.method->input == Path::mailbox) {
     sink = {};
     capacity = either.mailbox_rows();
   }
@@ -103,5 +100,48 @@ void enqueue_send_recv(Engine& engine, const void* input, int to, void* output, 
     engine.sequencer.launch(kernel, blocks, chosen.threads, args, stream, extents);
   });
 }
+
+void within_node(Engine& engine, const Call& call) {
+  launch(engine, call, std::get<Link>(call.more), begin(engine, call), call.stream);
+}
+
+void over_rails(Engine& engine, const Call& call) {
+  multinode::Multinode& nodes = *engine.multinode;
+  const std::size_t bytes = begin(engine, call);
+  const auto [near, far] = near_and_far(engine, std::get<Link>(call.more));
+  if (far.to == kNoRank && far.from == kNoRank) {
+    launch(engine, call, near, bytes, call.stream);
+    return;
+  }
+  for (const int peer : {far.to, far.from}) {
+    if (peer == kNoRank || nodes.can_reach(peer)) continue;
+    throw Error(
+        ErrorCode::unsupported,
+        fmt::format("send_recv: rank {} cannot reach rank {}, since NCCL refuses to join ranks "
+                    "that share a GPU. Give each an NCCL_HOSTID of its own",
+                    engine.rank(), peer));
+  }
+  nodes.watchdog().follow(call.stream);
+  // The two sides must run at once, or a circle of ranks would wait on itself.
+  std::optional<Fork> fork;
+  if (near.to != kNoRank || near.from != kNoRank) {
+    launch(engine, call, near, bytes, fork.emplace(engine, call.stream).side());
+  }
+  nodes.send_recv(call.input, far.to, call.output, far.from, bytes, call.dtype, call.stream);
+  if (fork) fork->join();
+  nodes.watchdog().seal(call.stream, outputs(engine, call)[0]);
+}
+
+}  // namespace
+
+void count_on_links(Engine& engine, Link link) {
+  const auto [near, far] = near_and_far(engine, link);
+  if (near.to != kNoRank) ++engine.workspace.to[near.to].position;
+  if (near.from != kNoRank) ++engine.workspace.from[near.from].position;
+  if (engine.multinode) engine.multinode->count_on_links(far.to, far.from);
+}
+
+const Implementation ops::kSendRecv{Implementation::two_ranks, no_facts, outputs, within_node,
+                                    over_rails};
 
 }  // namespace jitccl

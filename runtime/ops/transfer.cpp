@@ -1,6 +1,6 @@
 #include "runtime/ops/transfer.hpp"
 
-#include "runtime/ops/compare.hpp"
+#include "runtime/engine/compare.hpp"
 
 namespace jitccl {
 
@@ -24,16 +24,12 @@ Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void*
   registered_output_ = engine.buffers.find(output, output_bytes);
 }
 
-Algorithm Transfer::choose(const ReduceOptions& options) {
+void Transfer::choose(const ReduceOptions& options) {
   const custom::CodeRef code = custom::Access::code(options.epilogue);
   if (code) {
     epilogue_.emplace(*code, custom::Access::arguments(options.epilogue), dtype_);
     epilogue_->add_buffers(*code, extents_[0], extents_[1]);
   }
-  return choose(options.algorithm, options.reduce, code);
-}
-
-Algorithm Transfer::choose(Algorithm wanted, ReduceOp reduce, const custom::CodeRef& code) {
   // Where only one buffer is split, peers never need to reach the other.
   const bool reachable = (registered_input_ || (split_.output && !split_.input)) &&
                          (registered_output_ || (split_.input && !split_.output));
@@ -41,18 +37,35 @@ Algorithm Transfer::choose(Algorithm wanted, ReduceOp reduce, const custom::Code
       in_place_ && split_.input == split_.output ? Reach::registered_in_place : Reach::registered;
   if (!reachable) reach = Reach::plain;
   const int world = engine_.topology.world;
-  plan_ = plan(op_, engine_.topology, {part_.total() * (split_.input ? world : 1), reach, wanted});
+  plan_ = plan(op_, engine_.topology,
+               {part_.total() * (split_.input ? world : 1), reach, options.algorithm});
   plan_.blocks = std::min(plan_.blocks, engine_.block_budget);
-  kernel_ = &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, reduce, world}, code);
-  return plan_.method->algorithm;
+  kernel_ =
+      &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, options.reduce, world}, code);
 }
 
-void Transfer::launch(std::size_t capacity, Stream stream, int root) {
+std::size_t Transfer::lay_paths() {
+  bool is_direct = true;
+  const auto reach = [&](Path path, const Place& registered) {
+    const bool may =
+        path == Path::direct || (path == Path::direct_unless_in_place && input_ != output_);
+    if (path != Path::none && !(may && registered)) is_direct = false;
+    return may ? registered : Place{};
+  };
+  source_ = reach(plan_.method->input, registered_input_);
+  sink_ = reach(plan_.method->output, registered_output_);
+  const Channel& channel = engine_.workspace.all;
+  return plan_.method->capacity({static_cast<std::size_t>(channel.world), channel.mailbox_rows(),
+                                 channel.sources.bank_packs, is_direct});
+}
+
+void Transfer::enqueue(const ReduceOptions& options, Stream stream, int root) {
+  choose(options);
+  const std::size_t capacity = lay_paths();
   Channel& channel = engine_.workspace.all;
-  const Algorithm algorithm = plan_.method->algorithm;
-  const bool uses_mailbox = algorithm == Algorithm::push || algorithm == Algorithm::push_two_stage;
-  const Window& staging = uses_mailbox ? channel.mailbox : channel.sources;
-  const Window& results = algorithm == Algorithm::read_push ? channel.mailbox : channel.sinks;
+  const Method& method = *plan_.method;
+  const Window& staging = method.input == Path::mailbox ? channel.mailbox : channel.sources;
+  const Window& results = method.output == Path::mailbox ? channel.mailbox : channel.sinks;
   const std::size_t pitch = part_.bytes * channel.world;
   u64 mark =
       fingerprint({part_.count, part_.bytes, static_cast<u64>(dtype_), static_cast<u64>(root),

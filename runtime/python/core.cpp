@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "runtime/engine.hpp"
+#include "runtime/engine/engine.hpp"
 
 namespace jitccl::python {
 namespace {

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "runtime/bootstrap/deadline.hpp"
+#include "runtime/base/deadline.hpp"
 
 namespace jitccl::python {
 namespace {

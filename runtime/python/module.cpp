@@ -11,9 +11,9 @@
 #include <cstring>
 #include <jitccl/error.hpp>
 
-#include "runtime/connect.hpp"
-#include "runtime/engine.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/api/connect.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/engine/engine.hpp"
 #include "runtime/python/operations.hpp"
 #include "runtime/python/ordinary.hpp"
 #include "runtime/python/tensor.hpp"

@@ -9,11 +9,11 @@
 #include <jitccl/error.hpp>
 
 #include "jit/text.hpp"
-#include "runtime/engine.hpp"
-#include "runtime/gemm/enqueue.hpp"
-#include "runtime/gemm/operations.hpp"
-#include "runtime/ops/arguments.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/arguments.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/engine/engine.hpp"
+#include "runtime/ops/gemm/enqueue.hpp"
 #include "runtime/python/tensor.hpp"
 
 namespace jitccl::python {
@@ -332,8 +332,9 @@ void define(nb::class_<Core>& core, const char* name,
 void define_operations(nb::class_<Core>& core) {
   core.def("count_refused_call", [](const Core& self, Text op, int to, int source) {
     ++counted_calls;
-    self.use(
-        [&](Communicator& comm) { count_refused_call(comm, parse_operation(op).id, to, source); });
+    self.use([&](Communicator& comm) {
+      count_refused_call(comm, parse_operation(op).id, {to, source});
+    });
   });
   define(core, "all_reduce", all_reduce);
   define(core, "all_gather", all_gather);

@@ -7,8 +7,8 @@
 #include <jitccl/error.hpp>
 #include <numeric>
 
-#include "runtime/engine.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/engine/engine.hpp"
 
 namespace jitccl::python {
 namespace {

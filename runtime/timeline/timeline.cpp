@@ -1,6 +1,6 @@
 #include "runtime/timeline/timeline.hpp"
 
-#include "runtime/custom/spec.hpp"
+#include "runtime/dispatch/custom/spec.hpp"
 
 namespace jitccl {
 

@@ -28,7 +28,4 @@ std::string describe(const TraceSummary& summary);
 /// In Chrome's JSON trace format.
 void write_perfetto(std::span<const RankTrace> ranks, const std::filesystem::path& path);
 
-/// Collective.
-TraceSummary write_trace(Engine& engine, const std::string& path);
-
 }  // namespace jitccl::timeline

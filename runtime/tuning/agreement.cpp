@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/log.hpp"
+#include "runtime/base/log.hpp"
 #include "runtime/tuning/file.hpp"
 
 namespace jitccl::tuning {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "runtime/base/environment.hpp"
 #include "runtime/bootstrap/group.hpp"
-#include "runtime/environment.hpp"
-#include "runtime/ops/plan.hpp"
+#include "runtime/dispatch/plan.hpp"
 
 namespace jitccl::tuning {
 

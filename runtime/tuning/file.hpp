@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <functional>
 
-#include "runtime/environment.hpp"
+#include "runtime/base/environment.hpp"
 #include "runtime/tuning/profile.hpp"
 
 namespace jitccl::tuning {

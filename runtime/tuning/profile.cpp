@@ -10,8 +10,8 @@
 #include <tuple>
 
 #include "jit/text.hpp"
-#include "runtime/gemm/tilings.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl::tuning {

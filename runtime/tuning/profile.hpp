@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "runtime/ops/plan.hpp"
+#include "runtime/dispatch/plan.hpp"
 #include "runtime/tuning/document.hpp"
 
 namespace jitccl::tuning {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "runtime/device/backend.hpp"
-#include "runtime/ops/collectives.hpp"
-#include "runtime/ops/plan.hpp"
+#include "runtime/dispatch/plan.hpp"
+#include "runtime/dispatch/registry.hpp"
 #include "templates/abi.cuh"
 #include "tests/drivers/fixture.hpp"
 

@@ -1,6 +1,6 @@
 // The declarations of NCCL against its header.
 
-#include "runtime/cluster/nccl_api.hpp"
+#include "runtime/multinode/nccl_api.hpp"
 #include "tests/drivers/abi.hpp"
 #include "tests/support/skip.hpp"
 

@@ -9,17 +9,11 @@ if(NOT JITCCL_FUZZ)
 endif()
 
 # Only what the parsers reach is compiled. The linker drops the functions that need the rest.
-set(sources
+file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}"
+     "${PROJECT_SOURCE_DIR}/runtime/dispatch/*.cpp" "${PROJECT_SOURCE_DIR}/runtime/tuning/*.cpp")
+list(APPEND sources
   cache/file_io.cpp cache/format.cpp cache/key.cpp jit/files.cpp jit/origin.cpp jit/target.cpp
-  jit/text.cpp
-  runtime/bootstrap/wire.cpp
-  runtime/custom/code.cpp runtime/custom/declaration.cpp runtime/custom/spec.cpp
-  runtime/gemm/operations.cpp runtime/gemm/tilings.cpp
-  runtime/ops/all_reduce.cpp runtime/ops/all_reduce_rmsnorm.cpp runtime/ops/arguments.cpp
-  runtime/ops/barrier.cpp runtime/ops/broadcast.cpp runtime/ops/exchange.cpp runtime/ops/names.cpp
-  runtime/ops/operation.cpp runtime/ops/reduce_scatter.cpp runtime/ops/send_recv.cpp
-  runtime/ops/warm_list.cpp
-  runtime/tuning/document.cpp runtime/tuning/merge.cpp runtime/tuning/profile.cpp)
+  jit/text.cpp runtime/base/names.cpp runtime/bootstrap/wire.cpp)
 list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/")
 add_executable(fuzzer libfuzzer.cpp parsers.cpp ${sources})
 target_include_directories(fuzzer PRIVATE

@@ -9,8 +9,8 @@
 #include "cache/format.hpp"
 #include "jit/text.hpp"
 #include "runtime/bootstrap/wire.hpp"
-#include "runtime/ops/warm_list.hpp"
 #include "runtime/tuning/profile.hpp"
+#include "runtime/tuning/warm_list.hpp"
 
 namespace jitccl {
 namespace {

@@ -10,8 +10,8 @@
 #include "cache/format.hpp"
 #include "jit/text.hpp"
 #include "runtime/bootstrap/wire.hpp"
-#include "runtime/ops/warm_list.hpp"
 #include "runtime/tuning/merge.hpp"
+#include "runtime/tuning/warm_list.hpp"
 #include "tests/fixtures/fixtures.hpp"
 
 namespace jitccl::fuzz {

@@ -72,7 +72,7 @@ TEST_CASE("odd counts and unaligned pointers work, in place or not, and spare th
 TEST_CASE("a message larger than the workspace goes through it in pieces") {
   NEEDS_DEVICE();
   Setup ranks = setup(3);
-  ranks.settings.workspace_bytes = Workspace::kMinBytes;
+  ranks.settings.workspace_bytes = kMinWorkspaceBytes;
   std::vector<Call> calls;
   for (const Algorithm algorithm : algorithms()) {
     calls.push_back(

@@ -91,7 +91,7 @@ TEST_CASE("reduce-scatter takes the other dtypes and reductions") {
 TEST_CASE("parts larger than the workspace go in pieces, by rows and within a row") {
   NEEDS_DEVICE();
   Setup ranks = setup(3);
-  ranks.settings.workspace_bytes = Workspace::kMinBytes;
+  ranks.settings.workspace_bytes = kMinWorkspaceBytes;
   std::vector<Call> calls;
   for (const Op op :
        {Op::all_gather, Op::reduce_scatter, Op::all_to_all, Op::broadcast, Op::send_recv}) {

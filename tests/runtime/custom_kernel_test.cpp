@@ -1,6 +1,6 @@
 // Users' kernel templates.
 
-#include "runtime/ops/warm_list.hpp"
+#include "runtime/tuning/warm_list.hpp"
 #include "tests/runtime/device_test.hpp"
 #include "tests/support/relay.hpp"
 #include "tests/support/temp_dir.hpp"

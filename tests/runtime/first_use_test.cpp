@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "runtime/ops/warm_list.hpp"
+#include "runtime/tuning/warm_list.hpp"
 #include "tests/runtime/device_test.hpp"
 #include "tests/support/relay.hpp"
 #include "tests/support/temp_dir.hpp"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <random>
 
-#include "runtime/gemm/plan.hpp"
-#include "runtime/gemm/tilings.hpp"
+#include "runtime/dispatch/gemm/plan.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "runtime/tuning/merge.hpp"
 #include "tests/runtime/device_test.hpp"
 

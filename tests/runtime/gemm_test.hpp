@@ -6,7 +6,7 @@
 #include <bit>
 #include <random>
 
-#include "runtime/gemm/tilings.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "tests/runtime/device_test.hpp"
 #include "tests/support/device_array.hpp"
 

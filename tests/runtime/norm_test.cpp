@@ -95,7 +95,7 @@ TEST_CASE("the fused norm takes f16 and f32, with both kinds of fp8 scale") {
 TEST_CASE("more tokens than the workspace holds go in pieces") {
   NEEDS_DEVICE();
   Setup ranks = setup(2);
-  ranks.settings.workspace_bytes = Workspace::kMinBytes;
+  ranks.settings.workspace_bytes = kMinWorkspaceBytes;
   Call call = norm(67, 4096);
   call.fp8 = Fp8::token_scales;
   expect_right(ranks, every_way(call));
@@ -104,7 +104,7 @@ TEST_CASE("more tokens than the workspace holds go in pieces") {
 TEST_CASE("the longest row fits the smallest workspace") {
   NEEDS_DEVICE();
   Setup small = setup(8);
-  small.settings.workspace_bytes = Workspace::kMinBytes;
+  small.settings.workspace_bytes = kMinWorkspaceBytes;
   expect_right(small, {{.op = Op::all_reduce_rmsnorm, .count = 16384, .dtype = DType::f32}});
 }
 

@@ -6,8 +6,8 @@
 #include <bit>
 #include <random>
 
-#include "runtime/engine.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/engine/engine.hpp"
 #include "tools/harness/elements.hpp"
 
 namespace jitccl {

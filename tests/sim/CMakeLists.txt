@@ -11,7 +11,7 @@ endforeach()
 
 # A host without Boost.Context, as under pip, switches fibers through ucontext. This program's own
 # fiber.cpp does so too, and the linker prefers it to the library's.
-add_executable(test_sim_ucontext "${PROJECT_SOURCE_DIR}/runtime/sim/fiber.cpp")
+add_executable(test_sim_ucontext "${PROJECT_SOURCE_DIR}/runtime/device/sim/fiber.cpp")
 target_link_libraries(test_sim_ucontext PRIVATE sim_cases)
 jitccl_test(sim_model_ucontext test_sim_ucontext --test-suite=model)
 

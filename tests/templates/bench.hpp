@@ -8,8 +8,8 @@
 #include <array>
 #include <jitccl/error.hpp>
 
-#include "runtime/environment.hpp"
-#include "runtime/ops/operation.hpp"
+#include "runtime/base/environment.hpp"
+#include "runtime/dispatch/operation.hpp"
 #include "tests/support/skip.hpp"
 #include "tests/support/temp_dir.hpp"
 #include "tests/templates/rules.hpp"

@@ -1,7 +1,7 @@
 // The real compilers' machine code for the GEMMs.
 
-#include "runtime/gemm/operations.hpp"
-#include "runtime/gemm/plan.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/plan.hpp"
 #include "templates/abi.cuh"
 #include "tests/templates/bench.hpp"
 

@@ -7,8 +7,8 @@
 #include <set>
 
 #include "jit/shared_library.hpp"
-#include "runtime/environment.hpp"
-#include "runtime/ops/warm_list.hpp"
+#include "runtime/base/environment.hpp"
+#include "runtime/tuning/warm_list.hpp"
 #include "tests/support/skip.hpp"
 #include "tests/tools/program.hpp"
 

@@ -1,4 +1,4 @@
-#include "runtime/environment.hpp"
+#include "runtime/base/environment.hpp"
 
 #include <doctest/doctest.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/log.hpp"
+#include "runtime/base/log.hpp"
 #include "tests/support/temp_dir.hpp"
 
 namespace jitccl {

@@ -11,7 +11,7 @@
 #include <sstream>
 
 #include "cache/unique_fd.hpp"
-#include "runtime/environment.hpp"
+#include "runtime/base/environment.hpp"
 
 namespace jitccl::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/ops/warm_list.hpp"
+#include "runtime/tuning/warm_list.hpp"
 
 #include <doctest/doctest.h>
 #include <sys/wait.h>

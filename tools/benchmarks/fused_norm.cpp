@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
 #include "tools/harness/timing.hpp"
 
 namespace jitccl {

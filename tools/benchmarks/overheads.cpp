@@ -7,9 +7,9 @@
 #include <chrono>
 
 #include "jit/files.hpp"
+#include "runtime/base/names.hpp"
 #include "runtime/device/gpu_device.hpp"
-#include "runtime/gemm/tilings.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "tools/harness/batch.hpp"
 
 namespace jitccl {

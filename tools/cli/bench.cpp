@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "jit/text.hpp"
-#include "runtime/gemm/operations.hpp"
-#include "runtime/gemm/tilings.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "tools/cli/output.hpp"
 #include "tools/cli/trial.hpp"
 #include "tools/harness/gemm_timing.hpp"

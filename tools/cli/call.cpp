@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "runtime/base/names.hpp"
 #include "runtime/device/survey.hpp"
-#include "runtime/gemm/call.hpp"
-#include "runtime/gemm/operations.hpp"
-#include "runtime/gemm/tilings.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/problem.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "templates/abi.cuh"
 #include "tools/cli/gemm_selection.hpp"
 #include "tools/cli/selection.hpp"
@@ -70,8 +70,9 @@ void plan_gemm(Call& call, const Arguments& arguments, const Selection& selectio
                       .tiling = tilings_of(selection).front()};
   if (!selection.output_dtypes.empty()) options.output_dtype = selection.output_dtypes.front();
   const GemmShape usual{kDefaultRows / topology.world * topology.world, 8192, 8192};
-  const gemm::Call product(*call.op, arguments.value("--shape", parse_gemm_shape).value_or(usual),
-                           dtype, options, topology.world);
+  const gemm::Problem product(*call.op,
+                              arguments.value("--shape", parse_gemm_shape).value_or(usual), dtype,
+                              options, topology.world);
   call.request = product.request();
   call.plan = plan(*call.op, topology, call.request);
   call.plan.threads = gemm::threads_of(call.target, call.plan.tiling);

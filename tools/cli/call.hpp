@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "runtime/custom/spec.hpp"
-#include "runtime/ops/plan.hpp"
+#include "runtime/dispatch/custom/spec.hpp"
+#include "runtime/dispatch/plan.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/output.hpp"
 

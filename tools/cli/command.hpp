@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/environment.hpp"
+#include "runtime/base/environment.hpp"
 
 namespace jitccl::cli {
 

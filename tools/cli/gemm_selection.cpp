@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "jit/text.hpp"
-#include "runtime/custom/binding.hpp"
-#include "runtime/gemm/call.hpp"
-#include "runtime/gemm/operations.hpp"
-#include "runtime/gemm/plan.hpp"
-#include "runtime/gemm/tilings.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/custom/binding.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/plan.hpp"
+#include "runtime/dispatch/gemm/problem.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 
 namespace jitccl::cli {
 namespace {
@@ -86,7 +86,7 @@ std::vector<WarmItem> expand_gemm(const Selection& selection, const jit::Target&
       for (Topology& topology : topologies_of(selection, target.family, world)) {
         topology.shared_bytes = gemm::shared_limit(target);
         try {
-          const gemm::Call call(op, gemm::kEmptyShape, dtype, options, world);
+          const gemm::Problem call(op, gemm::kEmptyShape, dtype, options, world);
           for (const auto& [kernel, code] : call.kernels(topology)) {
             items.push_back({target, kernel, code});
           }

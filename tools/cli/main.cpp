@@ -12,7 +12,7 @@
 #include <span>
 
 #include "jit/text.hpp"
-#include "runtime/log.hpp"
+#include "runtime/base/log.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/output.hpp"
 

@@ -8,10 +8,10 @@
 #include <span>
 
 #include "jit/text.hpp"
-#include "runtime/custom/binding.hpp"
-#include "runtime/gemm/operations.hpp"
-#include "runtime/gemm/tilings.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/custom/binding.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "templates/abi.cuh"
 #include "tools/cli/gemm_selection.hpp"
 

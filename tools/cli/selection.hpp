@@ -6,9 +6,9 @@
 #include <jitccl/gemm.hpp>
 #include <vector>
 
-#include "runtime/ops/plan.hpp"
-#include "runtime/ops/warm_list.hpp"
+#include "runtime/dispatch/plan.hpp"
 #include "runtime/tuning/profile.hpp"
+#include "runtime/tuning/warm_list.hpp"
 #include "tools/cli/command.hpp"
 
 namespace jitccl::cli {

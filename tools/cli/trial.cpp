@@ -6,10 +6,10 @@
 #include <numeric>
 
 #include "jit/text.hpp"
-#include "runtime/gemm/call.hpp"
-#include "runtime/gemm/operations.hpp"
-#include "runtime/ops/arguments.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/arguments.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/problem.hpp"
 #include "tools/cli/gemm_selection.hpp"
 
 namespace jitccl::cli {
@@ -146,7 +146,7 @@ std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selec
   for (const harness::Call& call : calls) {
     GemmOptions options{.layout = call.gemm.layout};
     if (!has_fp8 && !selection.output_dtypes.empty()) options.output_dtype = call.gemm.fp8_output;
-    static_cast<void>(gemm::Call(op, call.gemm.shape, call.dtype, options, world));
+    static_cast<void>(gemm::Problem(op, call.gemm.shape, call.dtype, options, world));
   }
   return calls;
 }

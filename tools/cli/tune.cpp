@@ -6,9 +6,9 @@
 #include <thread>
 
 #include "jit/text.hpp"
-#include "runtime/gemm/plan.hpp"
-#include "runtime/gemm/tilings.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/gemm/plan.hpp"
+#include "runtime/dispatch/gemm/tilings.hpp"
 #include "runtime/tuning/file.hpp"
 #include "tools/cli/output.hpp"
 #include "tools/cli/progress.hpp"

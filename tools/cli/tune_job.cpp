@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "jit/text.hpp"
+#include "runtime/base/names.hpp"
 #include "runtime/device/backend.hpp"
-#include "runtime/gemm/call.hpp"
-#include "runtime/gemm/operations.hpp"
-#include "runtime/ops/names.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/problem.hpp"
 #include "runtime/tuning/file.hpp"
 #include "tools/cli/gemm_selection.hpp"
 #include "tools/harness/stopwatch.hpp"
@@ -105,8 +105,8 @@ void check_shapes(const TuneJob& job) {
   for (const harness::Series& series : job.series) {
     for (const std::size_t rows : series.rows) {
       for (const int world : job.worlds) {
-        static_cast<void>(gemm::Call(*series.op, {rows, series.product.n, series.product.k},
-                                     job.dtype, {}, world));
+        static_cast<void>(gemm::Problem(*series.op, {rows, series.product.n, series.product.k},
+                                        job.dtype, {}, world));
       }
     }
   }

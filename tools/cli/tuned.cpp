@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "runtime/base/log.hpp"
 #include "runtime/device/survey.hpp"
-#include "runtime/log.hpp"
 #include "runtime/tuning/file.hpp"
 
 namespace jitccl::cli {

@@ -7,8 +7,8 @@
 #include <numbers>
 #include <random>
 
-#include "runtime/gemm/enqueue.hpp"
-#include "runtime/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/ops/gemm/enqueue.hpp"
 #include "templates/abi.cuh"
 #include "tools/harness/workload.hpp"
 

@@ -6,7 +6,7 @@
 #include <jitccl/communicator.hpp>
 #include <memory>
 
-#include "runtime/engine.hpp"
+#include "runtime/engine/engine.hpp"
 
 namespace jitccl::harness {
 

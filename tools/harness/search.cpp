@@ -6,7 +6,7 @@
 #include <limits>
 #include <utility>
 
-#include "runtime/gemm/plan.hpp"
+#include "runtime/dispatch/gemm/plan.hpp"
 
 namespace jitccl::harness {
 namespace {

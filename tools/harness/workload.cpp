@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/ops/names.hpp"
-#include "runtime/ops/operation.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/operation.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl::harness {

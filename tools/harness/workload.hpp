@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/ops/plan.hpp"
+#include "runtime/dispatch/plan.hpp"
 #include "tools/harness/content.hpp"
 
 namespace jitccl::harness {

@@ -1,0 +1,148 @@
+#include "runtime/dispatch/gemm/tilings.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <jitccl/error.hpp>
+
+#include "jit/text.hpp"
+#include "templates/gemm_abi.cuh"
+
+namespace jitccl::gemm {
+namespace {
+
+using jit::Family;
+
+// Offer{{m, n, k, stages, cluster}, cost, fuses}. The costs of the NVIDIA families follow timings
+// on an H100.
+constexpr std::array kSm90{
+    Offer{{128, 256, 64, 4, 2}, 1024, true}, Offer{{128, 192, 64, 4, 2}, 800, false},
+    Offer{{128, 128, 64, 6, 2}, 590, true},  Offer{{64, 128, 64, 8, 1}, 420, false},
+    Offer{{64, 64, 64, 12, 1}, 290, false},
+};
+// Two sets of sums leave no registers for a wider tile.
+constexpr std::array kSm90Fp8{
+    Offer{{128, 128, 128, 6, 2}, 590, true},
+    Offer{{64, 128, 128, 8, 1}, 420, false},
+    Offer{{64, 64, 128, 12, 1}, 290, false},
+};
+// They fit every processor of the family.
+constexpr std::array kSm80{
+    Offer{{128, 256, 32, 4, 1}, 1000, true},
+    Offer{{128, 128, 64, 3, 1}, 660, true},
+    Offer{{64, 128, 64, 4, 1}, 400, false},
+    Offer{{64, 64, 64, 6, 1}, 280, false},
+};
+// The AMD families' costs are not measured: they are those of sm80's tiles of the same shape.
+constexpr std::array kGfx942{Offer{{128, 128, 32, 3, 1}, 660, true},
+                             Offer{{64, 128, 32, 3, 1}, 400, false},
+                             Offer{{64, 64, 32, 3, 1}, 280, false}};
+constexpr std::array kGfx1250{
+    Offer{{128, 256, 64, 4, 1}, 1000, true}, Offer{{128, 128, 64, 4, 1}, 660, true},
+    Offer{{64, 128, 64, 4, 1}, 400, false}, Offer{{64, 64, 64, 4, 1}, 280, false}};
+
+/// The same bytes of depth.
+template <std::size_t N>
+constexpr std::array<Offer, N> for_fp8(std::array<Offer, N> offers) {
+  for (Offer& offer : offers) offer.tiling.k *= 2;
+  return offers;
+}
+constexpr auto kGfx942Fp8 = for_fp8(kGfx942);
+constexpr auto kGfx1250Fp8 = for_fp8(kGfx1250);
+
+bool has_tile(const Offer& offer, const Tiling& tiling) {
+  return matches(offer.tiling, {tiling.m, tiling.n, tiling.k});
+}
+
+}  // namespace
+
+std::span<const Offer> offers(Family family, bool fp8) {
+  if (family == Family::sm90) return fp8 ? std::span<const Offer>(kSm90Fp8) : kSm90;
+  if (family == Family::gfx942) return fp8 ? kGfx942Fp8 : kGfx942;
+  if (family == Family::gfx1250) return fp8 ? kGfx1250Fp8 : kGfx1250;
+  return fp8 ? std::span<const Offer>() : kSm80;
+}
+
+std::size_t shared_limit(const jit::Target& target) {
+  // A block's vote takes a word of LDS, which alignment may pad.
+  if (target.family == Family::gfx942) return 63 * kKiB;
+  if (target.family == Family::gfx1250) return 319 * kKiB;
+  // By compute capability, from the CUDA programming guide. One that it does not list gets the
+  // least.
+  const std::string_view arch = target.arch;
+  if (target.family == Family::sm90 || arch.starts_with("sm_90") || arch.starts_with("sm_10")) {
+    return 227 * kKiB;
+  }
+  return (target.is_simulated || arch == "sm_80" || arch == "sm_87" ? 163 : 99) * kKiB;
+}
+
+std::size_t shared_bytes(Family family, const Tiling& tiling, bool fp8) {
+  const std::size_t ring =
+      std::size_t{fp8 ? 1U : 2U} * tiling.stages * (tiling.m + tiling.n) * tiling.k;
+  const std::size_t tile = std::size_t{2} * tiling.m * tiling.n;
+  if (family != Family::sm90) return std::max(ring, tile);
+  // sm90 keeps a finished tile beside the stages, or half of the widest one. That and each stage
+  // have two barriers.
+  const bool halves = tiling.n == 256 && ring + tile > kSm90RoomBytes;
+  return ring + (halves ? tile / 2 : tile) + 16 * (tiling.stages + 1);
+}
+
+int threads_of(const jit::Target& target, const Tiling& tiling) {
+  const bool has_helpers = target.family == Family::sm90 && !target.is_simulated;
+  return tiling.m / 16 * wave_size(target.family) + (has_helpers ? 128 : 0);
+}
+
+bool matches(const Tiling& tiling, const Tiling& wanted) {
+  return std::ranges::all_of(
+      std::array{&Tiling::m, &Tiling::n, &Tiling::k, &Tiling::stages, &Tiling::cluster},
+      [&](auto field) { return wanted.*field == 0 || wanted.*field == tiling.*field; });
+}
+
+bool can_run(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
+  return tiling.m != 0 && tiling.n != 0 && tiling.k != 0 &&
+         std::ranges::any_of(offers(family, fp8),
+                             [&](const Offer& offer) { return has_tile(offer, tiling); }) &&
+         tiling.stages >= kMinStages && tiling.stages <= kMaxStages && tiling.cluster >= 1 &&
+         tiling.cluster <= (family == Family::sm90 ? kMaxCluster : 1) &&
+         shared_bytes(family, tiling, fp8) <= limit;
+}
+
+void refuse_tiling(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
+  const std::string what = fmt::format("{} has no {}GEMM", name(family), fp8 ? "fp8 " : "");
+  if (offers(family, fp8).empty()) throw Error(ErrorCode::unsupported, what);
+  std::string valid;
+  for (const Offer& offer : offers(family, fp8)) {
+    Tiling deepest = offer.tiling;
+    deepest.stages = kMaxStages;
+    while (deepest.stages >= kMinStages && !can_run(family, deepest, fp8, limit)) --deepest.stages;
+    if (deepest.stages < kMinStages) continue;
+    valid += fmt::format("{}{} with {} to {} stages", valid.empty() ? "" : ", ", tile_name(deepest),
+                         kMinStages, deepest.stages);
+  }
+  const auto or_any = [](int value) { return value == 0 ? "any" : std::to_string(value); };
+  throw Error(
+      ErrorCode::invalid_argument,
+      fmt::format(
+          "{} with tile {}, stages {} and cluster {}. Valid values: {}; a cluster of {}", what,
+          tiling.m == 0 ? "any" : tile_name(tiling), or_any(tiling.stages), or_any(tiling.cluster),
+          valid,
+          family == Family::sm90 ? "1, or 2 if no other rank can take the multiprocessors" : "1"));
+}
+
+std::string tile_name(const Tiling& tiling) {
+  return fmt::format("{}x{}", tiling.m, tiling.n) +
+         (tiling.k == 0 ? "" : fmt::format("x{}", tiling.k));
+}
+
+Tiling parse_tile(std::string_view text) {
+  const auto sides = text::parse_extents(text, "a side of a tile such as 128x256", 1, 1024);
+  if (sides.size() == 2 || sides.size() == 3) {
+    return {static_cast<int>(sides[0]), static_cast<int>(sides[1]),
+            sides.size() == 3 ? static_cast<int>(sides[2]) : 0};
+  }
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format("{} is no tile; write MxN or MxNxK, such as 128x256", text::quote(text)));
+}
+
+}  // namespace jitccl::gemm

@@ -1,0 +1,106 @@
+#include <algorithm>
+
+#include "runtime/dispatch/registry.hpp"
+#include "runtime/dispatch/usual_rules.hpp"
+
+namespace jitccl {
+namespace {
+
+using enum Algorithm;
+
+/// A call uses the mailbox twice, and each rank's slice is whole groups of rows.
+std::size_t mailed_slices(const Room& room) {
+  return room.mailbox_rows / kRowGroup / 2 * kRowGroup * room.world;
+}
+
+std::size_t staged_and_mailed_slices(const Room& room) {
+  const std::size_t unit = kRowGroup * room.world;
+  return std::min(mailed_slices(room), room.staging / unit * unit);
+}
+
+constexpr std::array kMethods{
+    Method{one_stage, 1, "all_reduce_one_stage", Work::message, Path::direct_unless_in_place,
+           Path::none, whole_slices},
+    Method{two_stage, 2, "all_reduce_two_stage", Work::slice, Path::direct, Path::direct,
+           whole_slices},
+    Method{Algorithm::write, 2, "all_reduce_write", Work::slice, Path::staging, Path::direct,
+           whole_slices},
+    Method{push, 1, "all_reduce_push", Work::message},
+    Method{push_two_stage, 2, "all_reduce_push_two_stage", Work::message, Path::mailbox, Path::none,
+           mailed_slices},
+    Method{read_push, 2, "all_reduce_read_push", Work::message, Path::direct, Path::mailbox,
+           staged_and_mailed_slices},
+};
+
+// Rule{up to this many ranks, up to this size, algorithm, threads, most blocks, buffers needed}
+constexpr std::array kNvidiaRules{
+    Rule{2, 1 * kMiB, push, 512, 36},
+    Rule{2, kAnySize, one_stage, 512, 36, Reach::registered},
+    Rule{2, kAnySize, two_stage, 512, 36, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 512, 36},
+    Rule{4, 512 * kKiB, push, 512, 36},
+    Rule{8, 256 * kKiB, push, 512, 36},
+    Rule{8, 1 * kMiB, push_two_stage, 512, 36},
+    Rule{8, kAnySize, two_stage, 512, 36},
+};
+// 96, 160 and 288 threads leave a wave without data when a power of two fills the grid.
+constexpr std::array kSharedNvidiaRules{
+    Rule{2, 8 * kKiB, push, 96, 512},
+    Rule{2, 128 * kKiB, push, 160, 512},
+    Rule{2, 256 * kKiB, push, 288, 512},
+    Rule{2, 512 * kKiB, push, 512, 512},
+    Rule{2, 2 * kMiB, one_stage, 256, 512, Reach::registered},
+    Rule{2, 8 * kMiB, one_stage, 512, 512, Reach::registered},
+    Rule{2, 1 * kMiB, push, 512, 512},
+    Rule{2, kAnySize, two_stage, 384, 512, Reach::registered_in_place},
+    Rule{8, 16 * kKiB, push, 96, 512},
+    Rule{4, 64 * kKiB, push, 160, 512},
+    Rule{8, 32 * kKiB, push, 160, 512},
+    Rule{8, 64 * kKiB, push_two_stage, 256, 512},
+    Rule{4, 256 * kKiB, read_push, 384, 512, Reach::registered_in_place},
+    Rule{8, 256 * kKiB, read_push, 512, 512, Reach::registered_in_place},
+    Rule{8, 256 * kKiB, push_two_stage, 512, 512},
+    Rule{4, 1 * kMiB, one_stage, 256, 512, Reach::registered},
+    Rule{4, 512 * kKiB, push_two_stage, 512, 512},
+    Rule{4, kAnySize, two_stage, 512, 512, Reach::registered_in_place},
+    Rule{8, 1 * kMiB, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{7, kAnySize, two_stage, 384, 512, Reach::registered_in_place},
+    Rule{8, kAnySize, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{8, 512 * kKiB, push_two_stage, 512, 512},
+    Rule{8, kAnySize, one_stage, 512, 512},
+};
+constexpr std::array kGfx942Rules{
+    Rule{4, 160 * kKiB - 1, one_stage, 512, 80},
+    Rule{8, 80 * kKiB - 1, one_stage, 512, 80},
+    Rule{2, kAnySize, one_stage, 512, 80, Reach::registered},
+    Rule{2, kAnySize, two_stage, 512, 80, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 512, 80},
+    Rule{7, kAnySize, two_stage, 512, 80},
+    Rule{8, 4 * kMiB, two_stage, 512, 80},
+    Rule{8, kAnySize, Algorithm::write, 512, 80},
+};
+constexpr std::array kGfx1250Rules{
+    Rule{8, 64 * kKiB - 1, push, 512, 512},
+    Rule{4, 4 * kMiB, push, 256, 512},
+    Rule{2, kAnySize, one_stage, 256, 512, Reach::registered},
+    Rule{2, kAnySize, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 256, 512},
+    Rule{8, 1 * kMiB, push_two_stage, 256, 512},
+    Rule{8, kAnySize, two_stage, 256, 512},
+};
+
+RuleTable rules(jit::Family family, Placement placement) {
+  return table_for(
+      family, placement,
+      {.nvidia = {kNvidiaRules, "vLLM's, FlashInfer's and MSCCL++'s published thresholds"},
+       .shared_nvidia = kSharedNvidiaRules,
+       .gfx942 = {kGfx942Rules, "AITER's published thresholds"},
+       .gfx1250 = {kGfx1250Rules, "AITER's and MSCCL++'s published thresholds"}});
+}
+
+}  // namespace
+
+const Operation kAllReduce{Op::all_reduce, "all_reduce", kReducibleDTypes, kReductions,
+                           kMethods,       rules,        kReducing};
+
+}  // namespace jitccl

@@ -1,0 +1,18 @@
+#include "runtime/dispatch/registry.hpp"
+#include "runtime/dispatch/usual_rules.hpp"
+
+namespace jitccl {
+namespace {
+
+constexpr std::array kMethods{Method{Algorithm::push, 1, "barrier", Work::message}};
+constexpr std::array kRules{Rule{8, kAnySize, Algorithm::push, 64, 1}};
+
+RuleTable rules(jit::Family /*family*/, Placement /*placement*/) {
+  return {kRules, "a barrier having one form"};
+}
+
+}  // namespace
+
+const Operation kBarrier{Op::barrier, "barrier", {}, {}, kMethods, rules, {}};
+
+}  // namespace jitccl

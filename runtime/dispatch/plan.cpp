@@ -1,0 +1,107 @@
+#include "runtime/dispatch/plan.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "jit/text.hpp"
+#include "runtime/base/names.hpp"
+#include "runtime/dispatch/gemm/plan.hpp"
+#include "templates/abi.cuh"
+
+namespace jitccl {
+namespace {
+
+RuleTable built_in(const Operation& op, const Topology& topology) {
+  return op.rules(topology.family, topology.placement);
+}
+
+bool admits(const Rule& rule, const Topology& topology, const Request& request) {
+  return (request.algorithm == Algorithm::automatic || request.algorithm == rule.algorithm) &&
+         topology.world <= rule.max_world && request.bytes <= rule.max_bytes &&
+         request.reach >= rule.needs;
+}
+
+/// The row and its line. An algorithm that is asked for outside its rows takes the launch shape of
+/// the largest messages.
+std::pair<const Rule&, int> find_rule(const Operation& op, const Topology& topology,
+                                      const Request& request) {
+  for (const OwnRule& rule : own_rules(op, topology)) {
+    if (admits(rule, topology, request) && request.bytes >= rule.min_bytes &&
+        (rule.reaches & bit_of(request.reach)) != 0) {
+      return {rule, rule.line};
+    }
+  }
+  const std::span<const Rule> rules = built_in(op, topology).rules;
+  for (const Rule& rule : rules) {
+    if (admits(rule, topology, request)) return {rule, 0};
+  }
+  return {rules.back(), 0};
+}
+
+}  // namespace
+
+std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology) {
+  const auto found = topology.own_rules.find(&op);
+  if (found == topology.own_rules.end()) return {};
+  return found->second;
+}
+
+Plan plan(const Operation& op, const Topology& topology, const Request& request) {
+  if (op.fusion != nullptr) return gemm::plan(op, topology, request);
+  const auto [rule, line] = find_rule(op, topology, request);
+  const Method& method =
+      op.method(request.algorithm == Algorithm::automatic ? rule.algorithm : request.algorithm);
+  std::size_t packs = request.bytes / kPackBytes;
+  if (method.work == Work::slice) packs /= topology.world;
+  if (method.work == Work::copy_per_rank) packs *= topology.world;
+  // A thread a pack, and a spare one: a last wave with no data greets the peers at no cost.
+  const std::size_t wanted = packs / rule.threads + 1;
+  const int allowed = std::min(
+      {rule.max_blocks, topology.max_blocks, op.id == Op::send_recv ? kMaxLinkBlocks : kMaxBlocks});
+  return {&method, rule.threads, static_cast<int>(std::min<std::size_t>(wanted, allowed)), &rule,
+          line};
+}
+
+std::string explain(const Operation& op, const Topology& topology, const Request& request) {
+  if (op.fusion != nullptr) return gemm::explain(op, topology, request);
+  const Plan chosen = plan(op, topology, request);
+  if (request.algorithm != Algorithm::automatic) {
+    return fmt::format("{} was asked for", name(request.algorithm));
+  }
+  const std::string call = fmt::format("{} on {} rank{}", text::format_size(request.bytes),
+                                       topology.world, topology.world == 1 ? "" : "s");
+  if (chosen.line != 0) {
+    return fmt::format(
+        "the first rule that admits {} is {}; it comes from the tuning file {}, line {}", call,
+        name(chosen.rule->algorithm), topology.tuning_file, chosen.line);
+  }
+  constexpr std::array kNeeds{"", " in registered buffers", " in two registered buffers"};
+  const Rule& rule = *chosen.rule;
+  const std::string sizes =
+      rule.max_bytes == kAnySize ? "any size" : "up to " + text::format_size(rule.max_bytes);
+  return fmt::format(
+      "the first rule that admits {} is {} for up to {} ranks and {}{}; it comes from {}", call,
+      name(rule.algorithm), rule.max_world, sizes, kNeeds[static_cast<int>(rule.needs)],
+      built_in(op, topology).origin);
+}
+
+std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology) {
+  // The choice can change only after these sizes.
+  std::vector<std::size_t> ends;
+  for (const Rule& rule : built_in(op, topology).rules) ends.push_back(rule.max_bytes);
+  for (const OwnRule& rule : own_rules(op, topology)) {
+    ends.push_back(rule.max_bytes);
+    if (rule.min_bytes != 0) ends.push_back(rule.min_bytes - 1);
+  }
+  std::vector<Algorithm> found;
+  for (const std::size_t bytes : ends) {
+    for (const Reach reach : kReaches) {
+      const Algorithm picked = plan(op, topology, {bytes, reach}).method->algorithm;
+      if (std::ranges::find(found, picked) == found.end()) found.push_back(picked);
+    }
+  }
+  return found;
+}
+
+}  // namespace jitccl

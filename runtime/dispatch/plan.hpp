@@ -1,0 +1,114 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/dispatch/operation.hpp"
+
+namespace jitccl {
+
+inline constexpr std::array kReaches{Reach::plain, Reach::registered_in_place, Reach::registered};
+/// As users spell them.
+inline constexpr std::array<std::string_view, 3> kReachNames{"plain", "registered-in-place",
+                                                             "registered"};
+
+constexpr unsigned bit_of(Reach reach) { return 1U << static_cast<unsigned>(reach); }
+inline constexpr unsigned kAnyReach = (1U << kReaches.size()) - 1;
+
+/// An algorithm and its launch shape, which for a GEMM is its tiling.
+struct Choice {
+  Algorithm algorithm = Algorithm::automatic;
+  int threads = 0;
+  int max_blocks = 0;
+  Tiling tiling{};
+
+  bool operator==(const Choice&) const = default;
+};
+
+/// A GEMM's shape, apart from its rows. Those stand wherever other operations have their bytes.
+struct Product {
+  std::size_t n = 0;
+  std::size_t k = 0;
+  bool fp8 = false;
+
+  bool operator==(const Product&) const = default;
+};
+
+/// A row that comes before the built-in ones. It has a lower bound too, and names its kinds of
+/// buffers exactly, so that it can leave to them whatever was not measured.
+struct OwnRule : Rule {
+  OwnRule() = default;
+  explicit OwnRule(const Rule& rule) : Rule(rule) {}
+  /// A row that admits every call.
+  explicit OwnRule(const Choice& choice, const Product& of = {})
+      : Rule{std::numeric_limits<int>::max(), kAnySize, choice.algorithm, choice.threads,
+             choice.max_blocks},
+        product(of),
+        tiling(choice.tiling) {}
+
+  [[nodiscard]] Choice choice() const { return {algorithm, threads, max_blocks, tiling}; }
+
+  std::size_t min_bytes = 0;
+  unsigned reaches = kAnyReach;
+  int line = 0;  ///< In the tuning file.
+  Product product{};
+  Tiling tiling{};
+};
+
+using OwnRules = std::map<const Operation*, std::vector<OwnRule>>;
+
+/// What the ranks of a communicator have agreed on.
+struct Topology {
+  jit::Family family = jit::Family::sm90;
+  int world = 1;
+  Placement placement = Placement::separate;
+  int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
+  bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
+  int ranks_in_process = 1;
+  OwnRules own_rules;            ///< A call that none of them admits goes to the built-in ones.
+  std::string tuning_file;       ///< Where they come from.
+  std::size_t shared_bytes = 0;  ///< The most that a block can have; zero for the family's usual.
+
+  /// Then loading a kernel waits for those of other ranks, which may be waiting for this one.
+  [[nodiscard]] bool shares_context() const {
+    return placement == Placement::shared && ranks_in_process > 1;
+  }
+};
+
+struct Request {
+  std::size_t bytes = 0;  ///< One rank's input.
+  Reach reach = Reach::plain;
+  Algorithm algorithm = Algorithm::automatic;
+  Product product{};
+  Tiling tiling{};
+};
+
+struct Plan {
+  const Method* method = nullptr;
+  int threads = 0;
+  int blocks = 0;
+  const Rule* rule = nullptr;  ///< The row that gave the launch shape.
+  int line = 0;                ///< Its line in the tuning file; zero for a built-in row.
+  // A GEMM has these in place of a row and a number of threads.
+  Tiling tiling{};
+  int band = 0;
+
+  [[nodiscard]] Choice choice() const {
+    if (rule == nullptr) return {.algorithm = method->algorithm, .tiling = tiling};
+    return {method->algorithm, rule->threads, rule->max_blocks};
+  }
+};
+
+std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology);
+
+/// A pure function, so that all ranks decide alike without talking.
+Plan plan(const Operation& op, const Topology& topology, const Request& request);
+/// Why `plan` decides as it does, as a sentence.
+std::string explain(const Operation& op, const Topology& topology, const Request& request);
+/// Every algorithm of a collective that `plan` can pick unasked, at any size and for any buffers.
+std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology);
+
+}  // namespace jitccl

@@ -1,0 +1,79 @@
+#include "runtime/engine/engine.hpp"
+
+#include <fmt/core.h>
+
+#include "runtime/base/deadline.hpp"
+#include "runtime/base/log.hpp"
+#include "runtime/base/names.hpp"
+
+namespace jitccl {
+namespace {
+
+/// Runs `make` on every rank, and throws on all if it fails on one.
+template <class Make>
+auto made_together(bootstrap::Group& group, std::string_view step, Make make) {
+  decltype(make()) made;
+  group.together(step, [&] { made = make(); }, group.timeout() + kSlowStart);
+  return made;
+}
+
+/// Threads share plain allocations. Between processes the back end knows which is better.
+std::vector<Transport> transports_to_try(const Settings& settings, const Topology& topology,
+                                         const DeviceInfo& device) {
+  if (settings.transport != Transport::automatic) return {settings.transport};
+  if (device.prefers_vmm && topology.ranks_in_process < topology.world) {
+    return {Transport::vmm, Transport::ipc};
+  }
+  return {Transport::ipc, Transport::vmm};
+}
+
+}  // namespace
+
+Engine::Engine(const bootstrap::Membership& membership, const Settings& settings,
+               const OpenDevice& open)
+    : group(membership, settings.timeout),
+      watchdog(group),
+      device(made_together(group, "open the device", open)),
+      tenancy(group, device->info()),
+      topology(agree_on_topology(group, device->info(), settings, tenancy)),
+      heap(settings.transport == Transport::nvshmem
+               ? std::make_unique<SymmetricHeap>(group, device, settings, topology.ranks_in_process)
+               : nullptr),
+      workspace(make_workspace({group, device, {}, heap.get()}, settings.workspace_bytes,
+                               topology.max_blocks,
+                               transports_to_try(settings, topology, device->info()))),
+      buffers({group, device, workspace.transport, heap.get()}),
+      timeline(settings.trace ? std::make_unique<Timeline>(group, *device, buffers) : nullptr),
+      kernels(group, *device, settings, timeline.get()),
+      sequencer(group, *device, workspace,
+                made_together(group, "set-up",
+                              [&] { return device->allocate_host(sizeof(Sequencer::HostMemory)); }),
+                topology, timeline ? timeline->memory(group.rank()) : nullptr) {
+  log(LogLevel::info,
+      fmt::format("rank {} of {} is on {} ({}), over {}", group.rank(), group.world(),
+                  device->info().name, device->info().target.name(), name(workspace.transport)));
+  watchdog.attach(device, sequencer.team(), workspace);
+}
+
+void Engine::refuse_call_from_callback() {
+  throw Error(ErrorCode::invalid_argument,
+              "of its own communicator, an overlap's callback may call only gemm, copy and check");
+}
+
+void Engine::refuse_call_from_child() {
+  throw Error(ErrorCode::invalid_argument,
+              "the communicator belongs to the process that made it, not to a forked child");
+}
+
+void Engine::abort() {
+  if (!birthplace.is_here()) refuse_call_from_child();
+  if (is_closed_) is_abandoned_ = true;
+  if (group.failure() == nullptr) {
+    group.collect();
+    const int name = group.name_of(group.rank());
+    group.record({ErrorCode::aborted, fmt::format("rank {} aborted the communicator", name), name});
+  }
+  watchdog.stop_kernels();
+}
+
+}  // namespace jitccl

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <jitccl/communicator.hpp>
+#include <mutex>
+
+#include "runtime/base/options.hpp"
+#include "runtime/engine/scratch.hpp"
+#include "runtime/engine/sequencer.hpp"
+#include "runtime/engine/topology.hpp"
+#include "runtime/engine/watchdog.hpp"
+
+namespace jitccl {
+
+namespace multinode {
+class Multinode;
+}
+
+/// All that one rank of a communicator owns. Operations are functions over it.
+class Engine {
+ public:
+  using OpenDevice = std::function<std::shared_ptr<Device>()>;
+
+  /// Collective. `open` runs once the ranks have met, so that all learn if it fails on one.
+  Engine(const bootstrap::Membership& membership, const Settings& settings, const OpenDevice& open);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  /// These two count the whole communicator, and `group` only this node.
+  [[nodiscard]] int rank() const { return group.name_of(group.rank()); }
+  [[nodiscard]] int world() const { return group.job_world(); }
+
+  /// Waits for the device, and frees all. Returns the failure, if nobody has collected it and
+  /// `collects` is set; otherwise it is logged. No other thread may be using the engine.
+  std::optional<Error> close(bool collects) noexcept;
+  // Any thread may call these three at any time.
+  void abort();
+  /// Unlike `check`, it does not collect the failure.
+  [[nodiscard]] bool has_failed() const { return sequencer.has_failed(); }
+  /// Throws if the communicator has failed.
+  void check() {
+    if (!birthplace.is_here()) refuse_call_from_child();
+    sequencer.check();
+  }
+
+  using Lock = std::unique_lock<std::recursive_mutex>;
+  /// Starts a call that an overlap's callback may make: keeps other threads out, and throws if the
+  /// communicator has failed.
+  [[nodiscard]] Lock begin_local() {
+    check();  // Before the lock, which in a forked child may be held for good.
+    Lock lock(mutex_);
+    return lock;
+  }
+  /// Starts any other call.
+  [[nodiscard]] Lock begin() {
+    Lock lock = begin_local();
+    if (is_in_callback) refuse_call_from_callback();
+    workspace.all.facts = 0;
+    return lock;
+  }
+  /// The ranks' calls fail unless their `facts` are the same.
+  [[nodiscard]] Lock begin_collective(u64 facts = 0) {
+    Lock lock = begin();
+    workspace.all.facts = facts;
+    // Even a call that will be refused counts. Otherwise this rank's next call could pass for the
+    // one that its peers did make.
+    ++workspace.all.position;
+    ++collective_calls;
+    return lock;
+  }
+
+  /// For communication that runs beside the caller's stream.
+  Queue& side_queue() {
+    if (!side_queue_) side_queue_ = device->make_urgent_queue();
+    return *side_queue_;
+  }
+  /// Collective: its stream, once the device is idle. Nothing else orders it after a graph's
+  /// replay.
+  Stream stream_after_all() {
+    group.while_idle("prepare", [&] { device->synchronize_all(); });
+    return side_queue().stream();
+  }
+
+  /// Keeps other threads out, even after a failure.
+  [[nodiscard]] Lock lock() { return Lock(mutex_); }
+
+  Birthplace birthplace;
+  bootstrap::Group group;
+  Watchdog watchdog;
+  std::shared_ptr<Device> device;
+  Tenancy tenancy;
+  Topology topology;
+  std::unique_ptr<SymmetricHeap> heap;  ///< For Transport::nvshmem.
+  Workspace workspace;
+  BufferTable buffers;
+  Scratch scratch;
+  std::unique_ptr<Timeline> timeline;  ///< Null unless the communicator traces.
+  KernelTable kernels;
+  Sequencer sequencer;
+  std::shared_ptr<multinode::Multinode> multinode;  ///< Null if there is one node.
+  u64 collective_calls = 0;
+  int block_budget = kMaxBlocks;  ///< Of a collective; lower while it runs beside other work.
+  bool is_in_callback = false;
+
+ private:
+  [[noreturn]] static void refuse_call_from_callback();
+  [[noreturn]] static void refuse_call_from_child();
+  void free_all();
+
+  std::atomic<bool> is_closed_ = false;
+  std::atomic<bool> is_abandoned_ = false;  ///< `abort` has ended the wait in `close`.
+  std::unique_ptr<Queue> side_queue_;
+  std::recursive_mutex mutex_;
+};
+
+/// The way between a communicator and its engine, for the library's own parts.
+struct EngineAccess {
+  static Communicator wrap(std::shared_ptr<Engine> engine) {
+    return Communicator(std::move(engine));
+  }
+  static Engine& of(const Communicator& comm) { return comm.engine(); }
+};
+
+}  // namespace jitccl

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "runtime/engine/barrier.hpp"
+#include "runtime/engine/engine.hpp"
+
+namespace jitccl {
+
+/// Runs the communicator's kernels on its side stream for a while. The side joins the caller's
+/// stream again even after an error, without which a graph capture could not end.
+class Fork {
+ public:
+  Fork(Engine& engine, Stream main) : engine_(engine), side_(engine.side_queue()), main_(main) {
+    engine.sequencer.follow(barrier_kernel(engine), main);
+    catch_up();
+    engine.sequencer.continue_on(side());
+  }
+  Fork(const Fork&) = delete;
+  Fork& operator=(const Fork&) = delete;
+  ~Fork() {
+    try {
+      join();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an earlier error is on its way.
+    }
+  }
+
+  [[nodiscard]] Stream side() const { return side_.stream(); }
+  /// The side waits for what the caller's stream holds now.
+  void catch_up() { side_.follow(main_); }
+  /// And the other way round.
+  void hand_back() { side_.lead(main_); }
+
+  void join() {
+    if (std::exchange(has_joined_, true)) return;
+    hand_back();
+    engine_.sequencer.continue_on(main_);
+  }
+
+ private:
+  Engine& engine_;
+  Queue& side_;
+  Stream main_;
+  bool has_joined_ = false;
+};
+
+}  // namespace jitccl

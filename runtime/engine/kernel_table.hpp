@@ -1,0 +1,82 @@
+#pragma once
+
+#include <deque>
+#include <jitccl/counters.hpp>
+
+#include "jit/jit.hpp"
+#include "runtime/base/environment.hpp"
+#include "runtime/bootstrap/group.hpp"
+#include "runtime/device/device.hpp"
+#include "runtime/dispatch/custom/spec.hpp"
+#include "runtime/dispatch/operation.hpp"
+#include "runtime/timeline/timeline.hpp"
+
+namespace jitccl {
+
+struct Kernel {
+  Specialization specialization;
+  std::uint64_t id = 0;  ///< The same on every rank.
+  Function entry;
+  Function gate;
+  Function compare;  ///< Only where the ranks' tensors must be the same.
+  // Only the barrier's module has these three.
+  Function roll_call;
+  Function poison;
+  Function extremum;
+  custom::CodeRef code;  ///< A user's, if it holds any.
+  std::size_t shared_bytes = 0;
+};
+
+/// The kernels that a communicator has loaded.
+class KernelTable {
+ public:
+  KernelTable(bootstrap::Group& group, Device& device, const Settings& settings, Timeline* timeline)
+      : group_(group),
+        device_(device),
+        jit_(std::make_shared<jit::Jit>(settings.jit)),
+        record_(settings.record),
+        timeline_(timeline) {}
+
+  /// Collective at the first use of a kernel, and a short search after that.
+  const Kernel& get(const Specialization& specialization, const custom::CodeRef& code = {});
+  /// The same with no other rank, for a kernel that meets none. Ranks must not share a context.
+  const Kernel& get_alone(const Specialization& specialization, const custom::CodeRef& code);
+  /// The same for send and receive, in which only the ranks `to` and `from` need take part. Each
+  /// may be negative for none.
+  const Kernel& get_for_links(Algorithm algorithm, int to, int from);
+  [[nodiscard]] bool has_link_kernels() const { return !link_kernels_.empty(); }
+  /// Collective: loads the kernels of send and receive for all pairs of ranks.
+  void prepare_links();
+
+  [[nodiscard]] Counters counters();
+  void clear() {
+    kernels_.clear();
+    own_kernels_.clear();
+    link_kernels_.clear();
+  }
+
+ private:
+  [[nodiscard]] jit::KernelSpec spec_of(const Specialization& specialization,
+                                        const custom::CodeRef& code) const;
+  Kernel load(const jit::KernelSpec& spec, const Specialization& specialization,
+              const custom::CodeRef& code);
+  void load_link_kernels();
+  void meet_for_links(int to, int from);
+  void agree_on(const jit::KernelSpec& spec);
+  jit::Binary fetch(const jit::KernelSpec& spec, const Specialization& specialization,
+                    const custom::CodeRef& code);
+
+  bootstrap::Group& group_;
+  Device& device_;
+  std::shared_ptr<jit::Jit> jit_;  ///< A compile that was abandoned keeps it alive.
+  std::optional<std::filesystem::path> record_;
+  Timeline* timeline_;  ///< Null unless kernels are traced.
+  std::deque<Kernel> kernels_;
+  std::deque<Kernel> own_kernels_;  ///< Which peers may lack.
+  std::vector<Kernel> link_kernels_;
+  // The peers known to have loaded theirs, for each direction.
+  bootstrap::RankMask receivers_ready_ = 0;
+  bootstrap::RankMask senders_ready_ = 0;
+};
+
+}  // namespace jitccl

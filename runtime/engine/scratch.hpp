@@ -1,0 +1,45 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/dispatch/operation.hpp"
+#include "runtime/memory/buffer_table.hpp"
+
+namespace jitccl {
+
+class Engine;
+struct Operation;
+
+/// The registered memory through which GEMMs gather inputs and exchange products. It is as large as
+/// the largest call so far needed, or up to half as large again.
+class Scratch {
+ public:
+  [[nodiscard]] std::size_t size() const { return current_.size(); }
+  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(current_.data()); }
+  /// A copy keeps the present memory alive, even past the communicator's end.
+  [[nodiscard]] const Buffer& buffer() const { return current_; }
+
+  /// Collective, if it has to grow.
+  void reserve(BufferTable& buffers, std::size_t bytes) {
+    if (bytes <= size()) return;
+    bytes = std::max(bytes, size() + size() / 2);
+    if (std::exchange(is_kept_, false)) kept_.push_back(current_);
+    current_ = {};
+    current_ = buffers.allocate(bytes);
+  }
+
+  /// The present memory is never given back.
+  void keep() { is_kept_ = size() != 0; }
+
+ private:
+  Buffer current_;
+  bool is_kept_ = false;
+  std::vector<Buffer> kept_;
+};
+
+/// Finds `bytes` of the engine's scratch memory for work on `stream`, if there is any. Collective
+/// if it has to grow, which moves the entries of the buffer table.
+Place reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
+                      std::optional<Stream> stream);
+
+}  // namespace jitccl

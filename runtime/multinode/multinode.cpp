@@ -1,0 +1,172 @@
+#include "runtime/multinode/multinode.hpp"
+
+#include "runtime/base/log.hpp"
+#include "runtime/engine/barrier.hpp"
+
+namespace jitccl::multinode {
+namespace {
+
+std::vector<Network*> networks_of(const Multinode::Parts& parts) {
+  std::vector networks{parts.rail.get()};
+  if (parts.everyone) networks.push_back(parts.everyone.get());
+  return networks;
+}
+
+Buffer make_stage(Engine& engine) {
+  return engine.buffers.allocate(engine.workspace.region.bytes / 2);
+}
+
+}  // namespace
+
+Multinode::Multinode(Engine& engine, Parts parts)
+    : engine_(engine),
+      parts_(std::move(parts)),
+      layout_(parts_.layout),
+      node_(layout_.node_of(parts_.rank)),
+      place_(layout_.place_of(parts_.rank)),
+      staging_{make_stage(engine), make_stage(engine)},
+      watchdog_(engine, layout_, networks_of(parts_)),
+      sent_(layout_.world()),
+      received_(layout_.world()) {
+  parts_.local->sequencer.share_failures(engine.sequencer);
+  for (int node = 0; node < layout_.nodes(); ++node) {
+    if (node == node_) continue;
+    marks_out_.push_back({node, watchdog_.said(), sizeof(Mark)});
+    marks_in_.push_back({node, watchdog_.heard(node), sizeof(Mark)});
+  }
+}
+
+Multinode::~Multinode() {
+  attempt([&] { engine_.device->synchronize_all(); });  // While the watchdog still watches.
+}
+
+void Multinode::test_rails() {
+  Stream stream = engine_.side_queue().stream();
+  along_rail(1, stream, {}, /*is_patient=*/true);
+  engine_.device->synchronize(stream);
+  engine_.sequencer.check();
+}
+
+void Multinode::pass_on_failure(Stream stream) {
+  // The roll call's kernel puts the failure in place of the mark.
+  if (!std::exchange(has_passed_on_, true)) along_rail(1, stream, {});
+}
+
+void Multinode::load_once(std::uint64_t key, Stream stream, const std::function<void()>& load) {
+  if (std::ranges::find(loaded_, key) != loaded_.end()) return;
+  // In a capture nothing runs yet, but the first replay may come while another node compiles.
+  const bool meets = engine_.device->capture_id(stream) == 0;
+  watchdog_.follow(stream);
+  if (meets) {
+    enqueue_barrier(engine_, stream);
+    along_rail(key, stream, {});
+  }
+  load();
+  along_rail(key, stream, {}, /*is_patient=*/true);
+  watchdog_.seal(stream);
+  loaded_.push_back(key);
+}
+
+u64 Multinode::mark_of(const Operation& op, DType dtype, Rows part, u64 detail) const {
+  return fingerprint({engine_.collective_calls, engine_.workspace.all.facts,
+                      static_cast<u64>(op.id), static_cast<u64>(dtype), part.count, part.bytes,
+                      detail});
+}
+
+void Multinode::along_rail(u64 mark, Stream stream, const std::function<void()>& work,
+                           bool is_patient) {
+  const Roll roll{.said = mark,
+                  .expected = mark,
+                  .nodes = static_cast<u16>(layout_.nodes()),
+                  .own = static_cast<u16>(node_),
+                  .place = static_cast<u16>(place_),
+                  .partner = layout_.nodes() == 2
+                                 ? static_cast<u32>(layout_.ranks_of(1 - node_)[place_])
+                                 : kNobody,
+                  .is_patient = is_patient};
+  const auto both = [&] {
+    parts_.rail->trade(marks_out_, marks_in_, stream);
+    if (work) work();
+  };
+  watchdog_.guard(roll, stream, std::cref(both));
+}
+
+void Multinode::all_to_all_on_rail(const std::byte* input, std::byte* output, std::size_t bytes,
+                                   Stream stream) {
+  sends_.clear();
+  receives_.clear();
+  for (int node = 0; node < layout_.nodes() && bytes != 0; ++node) {
+    sends_.push_back({node, const_cast<std::byte*>(input) + node * bytes, bytes});
+    receives_.push_back({node, output + node * bytes, bytes});
+  }
+  parts_.rail->trade(sends_, receives_, stream);
+}
+
+void Multinode::count_on_links(int to, int from) {
+  if (to != kNoRank) ++sent_[to];
+  if (from != kNoRank) ++received_[from];
+}
+
+void Multinode::send_recv(const void* input, int to, void* output, int from, std::size_t bytes,
+                          DType dtype, Stream stream) {
+  // A mark goes ahead of the data. One that went back could not keep its place among the sends.
+  const auto add = [&](std::vector<Network::Leg>& legs, int peer, Mark* mark, const void* data) {
+    legs.clear();
+    if (peer == kNoRank) return;
+    const int member = parts_.everyone ? peer : layout_.node_of(peer);
+    legs.push_back({member, mark, sizeof(Mark)});
+    if (bytes != 0) legs.push_back({member, const_cast<void*>(data), bytes});
+  };
+  add(sends_, to, watchdog_.said(), input);
+  add(receives_, from, watchdog_.heard(0), output);
+  Roll roll{.own = kNobody, .partner = static_cast<u32>(to != kNoRank ? to : from)};
+  if (to != kNoRank) roll.said = fingerprint({sent_[to], bytes, static_cast<u64>(dtype)});
+  if (from != kNoRank) {
+    roll.expected = fingerprint({received_[from], bytes, static_cast<u64>(dtype)});
+    roll.first_node = static_cast<u16>(layout_.node_of(from));
+    roll.nodes = 1;
+    roll.place = static_cast<u16>(layout_.place_of(from));
+  }
+  const auto trade = [&] {
+    (parts_.everyone ? parts_.everyone : parts_.rail)->trade(sends_, receives_, stream);
+  };
+  watchdog_.guard(roll, stream, std::cref(trade));
+}
+
+void Multinode::in_pieces(Rows part,
+                          const std::function<void(const Piece&, std::size_t)>& move) const {
+  for_each_piece(part, staging_[0].size() / layout_.world() / kPackBytes, false,
+                 [&](const Piece& piece) {
+                   move(piece, (piece.bytes + kPackBytes - 1) / kPackBytes * kPackBytes);
+                 });
+}
+
+void Multinode::rearrange(std::byte* staged, const void* whole, Rows part, const Piece& piece,
+                          std::size_t step, bool is_back, Stream stream) const {
+  if (piece.bytes == 0) return;
+  const std::size_t row_bytes = std::min(piece.bytes, part.bytes);
+  const std::size_t pitch = part.bytes * layout_.world();
+  std::byte* const first =
+      static_cast<std::byte*>(const_cast<void*>(whole)) + piece.row * pitch + piece.column;
+  const auto move = [&](std::byte* inner, std::size_t inner_pitch, std::byte* outer,
+                        std::size_t outer_pitch, std::size_t rows) {
+    engine_.device->copy_rows(
+        is_back ? RowCopy{outer, outer_pitch, inner, inner_pitch, row_bytes, rows}
+                : RowCopy{inner, inner_pitch, outer, outer_pitch, row_bytes, rows},
+        stream);
+  };
+  if (piece.bytes == row_bytes && layout_.is_in_order()) {
+    move(staged, step, first, part.bytes, layout_.world());
+    return;
+  }
+  for (const int rank : layout_.ranks()) {
+    move(std::exchange(staged, staged + step), row_bytes, first + rank * part.bytes, pitch,
+         piece.bytes / row_bytes);
+  }
+}
+
+void Multinode::copy(void* to, const void* from, std::size_t bytes, Stream stream) const {
+  if (bytes != 0) engine_.device->copy(to, from, bytes, stream);
+}
+
+}  // namespace jitccl::multinode

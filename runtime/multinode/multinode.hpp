@@ -1,0 +1,95 @@
+#pragma once
+
+#include "runtime/dispatch/pieces.hpp"
+#include "runtime/multinode/network_watchdog.hpp"
+
+namespace jitccl::multinode {
+
+/// What a rank of a communicator with several nodes has beside its node's engine, and the steps
+/// from which operations make their forms across nodes. A rail joins the ranks that have one local
+/// rank, so each rank carries only its share of what crosses the network. Messages go through two
+/// staging buffers in pieces.
+class Multinode {
+ public:
+  struct Parts {
+    Layout layout;
+    int rank;
+    std::unique_ptr<Network> rail;  ///< Its members are the nodes.
+    /// For sends between rails. Null where there is one rail, or the network cannot join all ranks.
+    std::unique_ptr<Network> everyone;
+    /// A communicator of this rank alone, whose kernels finish a sum: an epilogue, or the norm.
+    std::unique_ptr<Engine> local;
+  };
+
+  /// Collective within the node.
+  Multinode(Engine& engine, Parts parts);
+  Multinode(const Multinode&) = delete;
+  Multinode& operator=(const Multinode&) = delete;
+  ~Multinode();
+
+  [[nodiscard]] const Layout& layout() const { return parts_.layout; }
+  [[nodiscard]] int node() const { return node_; }
+  [[nodiscard]] Network& rail() const { return *parts_.rail; }
+  [[nodiscard]] Engine& local() const { return *parts_.local; }
+  [[nodiscard]] NetworkWatchdog& watchdog() { return watchdog_; }
+  [[nodiscard]] std::byte* stage(int which) const {
+    return static_cast<std::byte*>(staging_.at(which).data());
+  }
+  [[nodiscard]] std::size_t stage_bytes() const { return staging_[0].size(); }
+
+  /// Collective: proves that the rails work.
+  void test_rails();
+  /// For a collective that is refused because the communicator has failed. Ranks that cannot read
+  /// this node's status board may be waiting in that call.
+  void pass_on_failure(Stream stream);
+  /// Runs `load` at the first call with this `key`, so that no node times out while another
+  /// compiles.
+  void load_once(std::uint64_t key, Stream stream, const std::function<void()>& load);
+
+  /// The fingerprint of the call that is under way, for `along_rail`.
+  [[nodiscard]] u64 mark_of(const Operation& op, DType dtype, Rows part, u64 detail) const;
+  /// Compares `mark` with the other nodes', and enqueues `work`, if any, which uses the rail.
+  void along_rail(u64 mark, Stream stream, const std::function<void()>& work,
+                  bool is_patient = false);
+  /// For the `work` of `along_rail`: `bytes` go to each node.
+  void all_to_all_on_rail(const std::byte* input, std::byte* output, std::size_t bytes,
+                          Stream stream);
+
+  /// Counts a send and a receive, even if they will be refused. Either rank may be kNoRank, here
+  /// and in the next call.
+  void count_on_links(int to, int from);
+  void send_recv(const void* input, int to, void* output, int from, std::size_t bytes, DType dtype,
+                 Stream stream);
+  /// Whether the network joins this rank to that one, which is on another node.
+  [[nodiscard]] bool can_reach(int peer) const {
+    return parts_.everyone || layout_.place_of(peer) == place_;
+  }
+
+  /// Calls `move(piece, step)`, where a piece of each rank's part takes `step` bytes of staging.
+  void in_pieces(Rows part, const std::function<void(const Piece&, std::size_t step)>& move) const;
+  /// Copies a piece of every part of a caller's buffer to staging memory, node after node, or back.
+  void rearrange(std::byte* staged, const void* whole, Rows part, const Piece& piece,
+                 std::size_t step, bool is_back, Stream stream) const;
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) const;
+
+ private:
+  Engine& engine_;
+  Parts parts_;
+  const Layout& layout_;
+  int node_;
+  int place_;
+  std::array<Buffer, 2> staging_;
+  NetworkWatchdog watchdog_;
+  std::vector<Network::Leg> marks_out_;
+  std::vector<Network::Leg> marks_in_;
+  // The next two are members so that a warm call allocates nothing.
+  std::vector<Network::Leg> sends_;
+  std::vector<Network::Leg> receives_;
+  std::vector<u64> loaded_;
+  // The next two count the calls so far, by peer.
+  std::vector<u64> sent_;
+  std::vector<u64> received_;
+  bool has_passed_on_ = false;
+};
+
+}  // namespace jitccl::multinode

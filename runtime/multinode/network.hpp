@@ -1,0 +1,62 @@
+#pragma once
+
+// What a cluster needs of NCCL or RCCL.
+
+#include <array>
+#include <jitccl/types.hpp>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "runtime/base/environment.hpp"
+#include "runtime/device/device.hpp"
+
+namespace jitccl::multinode {
+
+/// Some ranks that are joined over the network. Calls enqueue, and throw Error{device}.
+class Network {
+ public:
+  struct Leg {
+    int peer;
+    void* data;
+    std::size_t bytes;
+  };
+
+  virtual ~Network() = default;
+
+  virtual void all_reduce(void* data, std::size_t count, DType dtype, ReduceOp reduce,
+                          Stream stream) = 0;
+  /// In the next two, `count` and `bytes` are of one member's part.
+  virtual void reduce_scatter(const void* input, void* output, std::size_t count, DType dtype,
+                              ReduceOp reduce, Stream stream) = 0;
+  virtual void all_gather(const void* input, void* output, std::size_t bytes, Stream stream) = 0;
+  virtual void broadcast(const void* input, void* output, std::size_t bytes, int root,
+                         Stream stream) = 0;
+  /// All at once. Legs between two members match in their order.
+  virtual void trade(std::span<const Leg> sends, std::span<const Leg> receives, Stream stream) = 0;
+
+  // Any thread may call these two.
+  /// What has gone wrong in the background, if anything.
+  virtual std::optional<std::string> trouble() = 0;
+  /// Makes every call that is under way end, and later ones throw.
+  virtual void abort() = 0;
+};
+
+/// The library that makes networks.
+class NetworkMaker {
+ public:
+  using Id = std::array<char, 128>;
+
+  virtual ~NetworkMaker() = default;
+  /// The first member makes one for each network.
+  virtual Id make_id() = 0;
+  /// Collective among the members.
+  virtual std::unique_ptr<Network> connect(const Id& id, int member, int members) = 0;
+};
+
+/// NCCL or RCCL, as the device needs.
+std::unique_ptr<NetworkMaker> open_nccl(const std::shared_ptr<Device>& device,
+                                        const Settings& settings);
+
+}  // namespace jitccl::multinode

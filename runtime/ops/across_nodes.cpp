@@ -1,0 +1,158 @@
+#include "runtime/ops/across_nodes.hpp"
+
+#include "runtime/dispatch/custom/binding.hpp"
+#include "runtime/engine/barrier.hpp"
+#include "runtime/engine/compare.hpp"
+
+namespace jitccl::across_nodes {
+namespace {
+
+/// Whether NCCL would reduce otherwise than a node does.
+bool needs_own_reduction(DType dtype, ReduceOp reduce) {
+  return dtype != DType::i32 && (reduce == ReduceOp::max || reduce == ReduceOp::min);
+}
+
+}  // namespace
+
+void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions& options,
+           Stream stream) {
+  multinode::Multinode& nodes = *engine.multinode;
+  const custom::CodeRef code = custom::Access::code(options.epilogue);
+  // The nodes' steps have algorithms of their own, so one that is asked for is only checked.
+  const Algorithm algorithm =
+      options.algorithm == Algorithm::automatic ? op.methods.front().algorithm : options.algorithm;
+  const Specialization call{op.id, algorithm, dtype, options.reduce};
+  validate(call, code);
+  if (dtype == DType::i32 && options.reduce == ReduceOp::avg) {
+    throw Error(ErrorCode::unsupported,
+                "the average of i32 cannot be exact across nodes; take the sum, and divide it");
+  }
+  const Specialization kind = canonical(call);
+  const u64 key = fingerprint({static_cast<u64>(op.id), static_cast<u64>(kind.dtype),
+                               static_cast<u64>(kind.reduce), code ? code->digest.low : 0});
+  const auto load = [&] {
+    const bool sums_to_all = op.id == Op::all_reduce || op.id == Op::all_reduce_rmsnorm;
+    prepare_within_node(engine, sums_to_all ? Op::reduce_scatter : op.id, dtype,
+                        {.reduce = options.reduce});
+    if (sums_to_all) prepare_within_node(engine, Op::all_gather, dtype, {});
+    if (op.id != Op::all_reduce_rmsnorm && !code) return;
+    engine.group.while_idle("load the kernel that finishes a sum", [&] {
+      prepare_within_node(nodes.local(), code ? Op::all_reduce : op.id, dtype,
+                          {.epilogue = options.epilogue});
+    });
+  };
+  nodes.load_once(key, stream, std::cref(load));
+  nodes.watchdog().follow(stream);
+}
+
+void reduce_scatter_on_rail(Engine& engine, std::byte* output, std::size_t count, DType dtype,
+                            ReduceOp reduce, Stream stream) {
+  multinode::Multinode& nodes = *engine.multinode;
+  if (!needs_own_reduction(dtype, reduce)) {
+    nodes.rail().reduce_scatter(nodes.stage(1), output, count, dtype, reduce, stream);
+    return;
+  }
+  const std::size_t bytes = count * size_of(dtype);
+  if (bytes == 0) return;
+  nodes.all_to_all_on_rail(nodes.stage(1), nodes.stage(0), bytes, stream);
+  // By DType.
+  constexpr std::array kTypes{ExtremumArgs::of_f32, ExtremumArgs::of_f16, ExtremumArgs::of_bf16};
+  const ExtremumArgs args{
+      reinterpret_cast<Pack*>(nodes.stage(0)), reinterpret_cast<Pack*>(output),
+      static_cast<u32>(bytes / kPackBytes),    static_cast<u32>(nodes.layout().nodes()),
+      kTypes.at(static_cast<int>(dtype)),      reduce == ReduceOp::min};
+  engine.device->launch({.function = barrier_kernel(engine).extremum.get(),
+                         .blocks = std::min(static_cast<int>(args.packs / kMaxThreads) + 1,
+                                            engine.topology.max_blocks),
+                         .threads = kMaxThreads,
+                         .args = std::as_bytes(std::span(&args, 1)),
+                         .stream = stream,
+                         .may_start_early = false});
+}
+
+void sum_to_all(Engine& engine, const void* input, void* output, std::size_t bytes, DType dtype,
+                ReduceOp reduce, u64 mark, Stream stream) {
+  multinode::Multinode& nodes = *engine.multinode;
+  const std::size_t size = nodes.layout().node_size();
+  const bool is_exact = needs_own_reduction(dtype, reduce);
+  // Then the nodes share a slice out among themselves, in whole packs.
+  const std::size_t shares = is_exact ? nodes.layout().nodes() : 1;
+  const std::size_t unit = size * shares * kPackBytes;
+  const Rows whole{1, bytes};
+  for_each_piece(whole, nodes.stage_bytes() / unit * size * shares, false, [&](const Piece& piece) {
+    // Each element is summed on one rail and handed to the others, so all ranks get the same bits.
+    const std::size_t slice = (piece.bytes + unit - 1) / unit * shares * kPackBytes;
+    const std::size_t count = slice / size_of(dtype);
+    const bool is_ragged = slice * size != piece.bytes;
+    std::byte* const from = piece_of(input, whole, piece);
+    std::byte* const to = piece_of(output, whole, piece);
+    const auto sum = [&] {
+      if (!is_exact) {
+        nodes.rail().all_reduce(nodes.stage(1), count, dtype, reduce, stream);
+        return;
+      }
+      std::byte* const own = nodes.stage(1) + nodes.node() * slice / shares;
+      reduce_scatter_on_rail(engine, own, count / shares, dtype, reduce, stream);
+      nodes.rail().all_gather(own, nodes.stage(1), slice / shares, stream);
+    };
+    if (is_ragged) nodes.copy(nodes.stage(0), from, piece.bytes, stream);
+    enqueue_within_node(engine, {ops::kReduceScatter,
+                                 is_ragged ? nodes.stage(0) : from,
+                                 nodes.stage(1),
+                                 count * size,
+                                 dtype,
+                                 stream,
+                                 {.reduce = reduce}});
+    nodes.along_rail(mark, stream, std::cref(sum));
+    enqueue_within_node(engine, {ops::kAllGather, nodes.stage(1), is_ragged ? nodes.stage(0) : to,
+                                 count, dtype, stream});
+    if (is_ragged) nodes.copy(to, nodes.stage(0), piece.bytes, stream);
+  });
+}
+
+void* room_for_sum(Engine& engine, const Operation& op, std::size_t bytes, Stream stream) {
+  Engine& local = engine.multinode->local();
+  reserve_scratch(local, op, bytes, stream);
+  // Freeing it would wait for the device, on which a peer may be waiting for this rank.
+  local.scratch.keep();
+  return local.scratch.data();
+}
+
+void finish(Engine& engine, const Operation& op, const Call& call, Rows part,
+            const std::function<void(void* output, u64 mark)>& sum) {
+  multinode::Multinode& nodes = *engine.multinode;
+  const auto& [how, input, result, shape, dtype, stream, options, more] = call;
+  const Epilogue& epilogue = options.epilogue;
+  const Extent output{result, part.total()};
+  void* total = result;
+  u64 mark = nodes.mark_of(op, dtype, part, static_cast<u64>(options.reduce));
+  const custom::CodeRef code = custom::Access::code(epilogue);
+  if (code) {
+    custom::Binding binding(*code, custom::Access::arguments(epilogue), dtype);
+    const bool reads_output = std::ranges::count(binding.extents, output.data, &Extent::data) != 0;
+    binding.add_buffers(*code, {}, output);
+    if (reads_output) total = room_for_sum(engine, op, output.bytes, stream);
+    // The node's own kernels know nothing of the epilogue, so a barrier compares it.
+    mark = fingerprint({mark, code->digest.low});
+    if (op.id == Op::all_reduce) mark = fingerprint({mark, binding.shape, binding.scalars});
+    enqueue_barrier(engine, stream, mark);
+    if (op.id == Op::all_reduce) {
+      enqueue_comparison(engine, barrier_kernel(engine),
+                         std::span(binding.extents).first(kMaxSlots), stream,
+                         /*for_roll_call=*/true);
+    }
+  }
+  sum(total, mark);
+  if (code) {
+    enqueue_within_node(nodes.local(), {ops::kAllReduce,
+                                        total,
+                                        result,
+                                        output.bytes / size_of(dtype),
+                                        dtype,
+                                        stream,
+                                        {.epilogue = epilogue}});
+  }
+  nodes.watchdog().seal(stream, one_output(engine, call, output.bytes)[0]);
+}
+
+}  // namespace jitccl::across_nodes

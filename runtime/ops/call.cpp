@@ -1,0 +1,79 @@
+#include "runtime/ops/call.hpp"
+
+#include "runtime/base/log.hpp"
+#include "runtime/dispatch/custom/binding.hpp"
+#include "runtime/multinode/multinode.hpp"
+#include "runtime/ops/across_nodes.hpp"
+
+namespace jitccl {
+
+void submit(Engine& engine, const Call& call) {
+  const Implementation& how = call.how;
+  try {
+    const auto lock = how.scope == Implementation::all_ranks
+                          ? engine.begin_collective(how.facts(call))
+                      : how.scope == Implementation::two_ranks ? engine.begin()
+                                                               : engine.begin_local();
+    enqueue(engine, call);
+  } catch (const std::exception&) {  // A callback may pass the failure on as its own kind.
+    if (engine.group.failure() == nullptr || !engine.birthplace.is_here()) throw;
+    engine.watchdog.stop_kernels();
+    const auto lock = engine.lock();
+    attempt([&] {
+      for (const Poison& output : how.outputs(engine, call)) {
+        engine.sequencer.poison(output, call.stream);
+      }
+    });
+    if (engine.multinode && how.scope == Implementation::all_ranks) {
+      attempt([&] { engine.multinode->pass_on_failure(call.stream); });
+    }
+    throw;
+  }
+}
+
+void count_refused_call(Communicator& comm, Op op, Link link) {
+  Engine& engine = EngineAccess::of(comm);
+  // After a failure no more calls pair, and the failure is left for the caller to collect.
+  if (engine.has_failed() || op == Op::gemm) return;
+  if (op == Op::send_recv) {
+    const auto lock = engine.begin();
+    count_on_links(engine, link);
+  } else {
+    static_cast<void>(engine.begin_collective());
+  }
+}
+
+void prepare(Engine& engine, Op op, DType dtype, const ReduceOptions& options) {
+  if (!engine.multinode) {
+    prepare_within_node(engine, op, dtype, options);
+    return;
+  }
+  Stream stream = engine.stream_after_all();
+  across_nodes::begin(engine, operation(op), dtype, options, stream);
+  engine.device->synchronize(stream);
+  engine.sequencer.check();
+}
+
+void prepare_within_node(Engine& engine, Op op, DType dtype, const ReduceOptions& options) {
+  if (op == Op::send_recv) {
+    engine.kernels.prepare_links();
+    return;
+  }
+  const auto algorithms = options.algorithm == Algorithm::automatic
+                              ? reachable_algorithms(operation(op), engine.topology)
+                              : std::vector{options.algorithm};
+  for (const Algorithm algorithm : algorithms) {
+    engine.kernels.get({op, algorithm, dtype, options.reduce, engine.topology.world},
+                       custom::Access::code(options.epilogue));
+  }
+}
+
+u64 shape_facts(const Call& call) {
+  const auto extents = call.shape.extents();
+  const int dim = call.options.dim;
+  u64 facts = fingerprint({static_cast<u64>(dim < 0 ? dim + std::ssize(extents) : dim)});
+  for (const std::size_t extent : extents) facts = fingerprint({facts, extent});
+  return facts;
+}
+
+}  // namespace jitccl

@@ -1,0 +1,122 @@
+#pragma once
+
+// A call as a value. The C++, C and Python interfaces fill one in and submit it.
+
+#include <variant>
+
+#include "runtime/dispatch/registry.hpp"
+#include "runtime/engine/engine.hpp"
+
+namespace jitccl {
+
+struct Implementation;
+
+// What only some operations take.
+struct Root {
+  int rank;
+};
+struct Link {
+  int to = kNoRank;
+  int from = kNoRank;
+};
+struct GemmArguments {
+  const Operation* op;
+  const void* weight;
+  GemmShape shape;
+  GemmOptions options;
+};
+struct KernelArguments {
+  CustomKernel kernel;
+  LaunchOptions options;
+};
+struct OverlapArguments {
+  const ChunkWork* work;  ///< It is called before the call returns.
+  OverlapOptions options{};
+  GemmShape shape{};
+};
+
+struct Call {
+  const Implementation& how;
+  const void* input = nullptr;
+  void* output = nullptr;
+  Shape shape = 0;  ///< Of the input.
+  DType dtype = DType::u8;
+  Stream stream = nullptr;
+  ReduceOptions options{};
+  std::variant<std::monostate, Root, Link, RmsNorm, GemmArguments, KernelArguments,
+               OverlapArguments>
+      more{};
+
+  /// For an operation that takes a count in place of a shape.
+  [[nodiscard]] std::size_t count() const { return shape.extents().front(); }
+};
+
+/// The outputs of a call. Those that it does not have are empty.
+using Outputs = std::array<Poison, kMaxSlots>;
+
+/// How an operation runs. Each file of ops/ defines that of its own.
+struct Implementation {
+  enum Scope { own_rank, two_ranks, all_ranks };
+
+  Scope scope;
+  /// A fingerprint of what the ranks must agree on, beyond the sizes of their messages.
+  u64 (*facts)(const Call& call);
+  /// It throws for arguments that the call refuses, and which say nothing of the outputs' sizes.
+  Outputs (*outputs)(const Engine& engine, const Call& call);
+  // These two check the call, plan it and enqueue it.
+  void (*within_node)(Engine& engine, const Call& call);
+  void (*across_nodes)(Engine& engine, const Call& call);
+};
+
+namespace ops {
+
+extern const Implementation kAllReduce;
+extern const Implementation kAllGather;
+extern const Implementation kReduceScatter;
+extern const Implementation kAllToAll;
+extern const Implementation kBroadcast;
+extern const Implementation kSendRecv;
+extern const Implementation kBarrier;
+extern const Implementation kAllReduceRmsNorm;
+extern const Implementation kPlainGemm;
+extern const Implementation kGemmWithCollective;
+extern const Implementation kUsersKernel;
+extern const Implementation kOverlapAllGather;
+extern const Implementation kOverlapReduceScatter;
+extern const Implementation kOverlapAllGatherGemm;
+extern const Implementation kOverlapGemmReduceScatter;
+
+}  // namespace ops
+
+/// Counts a caller's call and enqueues it. If the communicator has failed, this throws, and poisons
+/// the outputs as a kernel would have, for a caller that goes on regardless.
+void submit(Engine& engine, const Call& call);
+/// Counts a call that C or Python refuses before it can be submitted.
+void count_refused_call(Communicator& comm, Op op, Link link = {});
+
+// These two are for a call that is a step of another.
+inline void enqueue(Engine& engine, const Call& call) {
+  (engine.multinode ? call.how.across_nodes : call.how.within_node)(engine, call);
+}
+inline void enqueue_within_node(Engine& engine, const Call& call) {
+  call.how.within_node(engine, call);
+}
+
+/// Collective: loads the kernels that a collective can need.
+void prepare(Engine& engine, Op op, DType dtype, const ReduceOptions& options);
+void prepare_within_node(Engine& engine, Op op, DType dtype, const ReduceOptions& options);
+/// Counts a send and a receive, as even one that is refused has to be.
+void count_on_links(Engine& engine, Link link);
+
+// The rest serve the implementations.
+inline u64 no_facts(const Call& /*call*/) { return 0; }
+/// For a shape that is joined or split.
+u64 shape_facts(const Call& call);
+inline u64 gemm_facts(GemmShape shape, DType dtype) {
+  return fingerprint({shape.m, shape.n, shape.k, static_cast<u64>(dtype)});
+}
+inline Outputs one_output(const Engine& engine, const Call& call, std::size_t bytes) {
+  return {poison_of(engine.topology.family, call.output, bytes, call.dtype)};
+}
+
+}  // namespace jitccl

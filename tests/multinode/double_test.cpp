@@ -1,0 +1,214 @@
+// Several nodes on the simulator, as threads, with a double of the network.
+
+#include <latch>
+#include <thread>
+
+#include "runtime/device/backend.hpp"
+#include "runtime/multinode/assembly.hpp"
+#include "tests/multinode/cases.hpp"
+#include "tests/multinode/network_double.hpp"
+#include "tests/support/device_array.hpp"
+
+namespace jitccl::test {
+namespace {
+
+/// Runs a rank for each letter of `nodes`, on the node of that name. A blank names none.
+void run_job(Setup ranks, std::string_view nodes, const std::function<void(Rank&)>& body,
+             bool has_network = true, bool shares_gpus = false) {
+  const std::string group = Communicator::unique_group();
+  const auto world = static_cast<int>(nodes.size());
+  std::latch all_done(world);
+  harness::run_threads(world, [&](int index) {
+    Settings settings = ranks.settings;
+    settings.workspace_bytes = kMinWorkspaceBytes;
+    if (nodes[index] != ' ') settings.node = nodes[index];
+    multinode::Sources sources{[&](int local_rank) {
+      const BackendChoice choice = choose_backend(settings.device, settings);
+      const int place = shares_gpus ? nodes[index] - 'a' : local_rank;
+      const auto device = choice.backend->open({.family = choice.family, .local_rank = place});
+      return ranks.intercept ? ranks.intercept(index, device) : device;
+    }};
+    if (has_network) sources.open_network = open_network_double;
+    Rank rank(
+        multinode::assemble(bootstrap::Membership{group, index, world, index}, settings, sources));
+    CHECK_NOTHROW(body(rank));
+    all_done.arrive_and_wait();
+  });
+}
+
+/// Ranks 0 and 1 reach each other's memory, and so do 2 and 3.
+Setup on_two_islands() {
+  struct Islander : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    void enable_access_to(Device& peer) override {
+      if (peer.info().index / 2 != info().index / 2)
+        throw Error(ErrorCode::device, "no peer access");
+    }
+    Memory import_memory(const MemoryHandle& /*handle*/, int /*fd*/) override {
+      throw Error(ErrorCode::device, "no peer access");
+    }
+  };
+  Setup ranks = setup(4);
+  ranks.intercept = [](int, const std::shared_ptr<Device>& real) {
+    return std::make_shared<Islander>(real);
+  };
+  return ranks;
+}
+
+TEST_CASE("every collective works across nodes, however the ranks lie on them") {
+  for (const auto& [nodes, size] : {std::pair("aabb", 2), {"abcabc", 2}, {"aab", 1}}) {
+    CAPTURE(nodes);
+    run_job(setup(0), nodes, [expected = size](Rank& rank) {
+      CHECK(rank.comm.node_size() == expected);
+      expect_right(rank, exact_calls(rank.world()));
+    });
+  }
+}
+
+TEST_CASE("large messages, float sums, epilogues, the norm and the GEMMs work across nodes") {
+  run_job(setup(0), "aabb", [](Rank& rank) {
+    expect_right(rank, large_calls(rank.world()));
+    expect_one_sum(rank);
+    expect_composites(rank);
+  });
+}
+
+TEST_CASE("a node's ranks may share a GPU, though one is slow to load and to wait") {
+  struct Slow : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    static void dawdle() { std::this_thread::sleep_for(std::chrono::milliseconds(50)); }
+    std::vector<Function> load(std::string_view image,
+                               std::span<const std::string> names) override {
+      dawdle();
+      return DeviceProxy::load(image, names);
+    }
+    void synchronize_all() override {
+      dawdle();
+      DeviceProxy::synchronize_all();
+    }
+  };
+  run_job(with_fault<Slow>(setup(0), 1), "aabb", expect_composites, /*has_network=*/true,
+          /*shares_gpus=*/true);
+}
+
+TEST_CASE("ranks that give an epilogue different arguments are told so") {
+  const Epilogue scale("[](float x, i64 i, float by) { return x * by; }");
+  for (const int first_to_differ : {2, 3}) {
+    run_job(with_short_deadline(setup(0)), "aabb", [&](Rank& rank) {
+      const Buffer data = rank.comm.allocate(64);
+      const Error error = error_of([&] {
+        rank.comm.all_reduce(data.data(), data.data(), 32, DType::bf16, rank.stream,
+                             {.epilogue = scale(rank.index() < first_to_differ ? 1.0F : 2.0F)});
+        rank.comm.synchronize(rank.stream);
+      });
+      CHECK_MESSAGE(error.code() == ErrorCode::mismatch, error.what());
+    });
+  }
+}
+
+TEST_CASE("ranks whose epilogues have different tensors are told so, within a node or not") {
+  const Epilogue add("[](float x, i64 i, Tensor<float> bias) { return x + bias[i]; }");
+  for (const int first_to_differ : {2, 3}) {
+    run_job(setup(0), "aabb", [&](Rank& rank) {
+      std::vector values(1001, 1.0F);
+      const DeviceArray data(rank, values);
+      const DeviceArray bias(rank, values);
+      const auto call = [&] {
+        rank.comm.all_reduce(data.data(), data.data(), values.size(), DType::f32, rank.stream,
+                             {.epilogue = add(bias.ref())});
+        rank.comm.synchronize(rank.stream);
+      };
+      call();
+      if (rank.index() >= first_to_differ) values.back() = 2;
+      bias.write(values);
+      const Error error = error_of(call);
+      CHECK_MESSAGE(error.code() == ErrorCode::mismatch, std::string(error.what()));
+    });
+  }
+}
+
+TEST_CASE("a refused send_recv with one side in the node counts on that side too") {
+  run_job(setup(0), "aabb", [](Rank& rank) {
+    rank.comm.prepare(Op::send_recv, DType::i32);
+    const Buffer data = rank.comm.allocate(64);
+    if (rank.index() == 0) {
+      CHECK_THROWS(rank.comm.send_recv(data.data(), 1, data.data(), 2, 4, DType::i32, rank.stream));
+    }
+    if (rank.index() >= 2) return;
+    const Error error = error_of([&] {
+      rank.index() == 0 ? rank.comm.send(data.data(), 4, DType::i32, 1, rank.stream)
+                        : rank.comm.recv(data.data(), 4, DType::i32, 0, rank.stream);
+      rank.comm.synchronize(rank.stream);
+    });
+    CHECK(error.code() == ErrorCode::mismatch);
+  });
+}
+
+TEST_CASE("a late rank is named on every node") {
+  // A rail waits half as long again, in real time. The simulator's clock can lag by a second.
+  Setup ranks = setup(0);
+  ranks.settings.timeout = std::chrono::seconds(3);
+  ranks.settings.max_blocks = 1;  // The lag grows with the threads simulated, above all under TSan.
+  for (const auto& [nodes, op] :
+       {std::pair("aabbcc", Op::all_reduce), {"aabb", Op::all_gather}, {"aabb", Op::broadcast}}) {
+    run_job(ranks, nodes, [which = op](Rank& rank) { expect_late_rank_named(rank, which); });
+  }
+}
+
+TEST_CASE("a node or a rank that passes another count or dtype is named") {
+  const auto expect = [](Op op, int first, bool differs_in_count) {
+    run_job(with_short_deadline(setup(0)), "aabb",
+            [&](Rank& rank) { expect_other_call_named(rank, op, first, differs_in_count); });
+  };
+  expect(Op::reduce_scatter, 2, false);
+  expect(Op::all_reduce, 2, true);
+  expect(Op::all_reduce, 3, true);
+}
+
+TEST_CASE("an abort reaches every node") { run_job(setup(0), "aabb", expect_abort_heard); }
+
+TEST_CASE("no node times out while another loads its kernels") {
+  struct Slow : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    std::vector<Function> load(std::string_view image,
+                               std::span<const std::string> names) override {
+      if (names[0].starts_with("broadcast_push"))
+        std::this_thread::sleep_for(std::chrono::seconds(2));
+      return DeviceProxy::load(image, names);
+    }
+  };
+  run_job(with_fault<Slow>(with_short_deadline(setup(0)), 1), "ab",
+          [](Rank& rank) { expect_right(rank, {{.op = Op::broadcast, .count = 8}}); });
+}
+
+TEST_CASE("GPUs that cannot reach each other form smaller nodes") {
+  run_job(on_two_islands(), "    ", [](Rank& rank) {
+    CHECK(rank.comm.node_size() == 2);
+    expect_right(rank, {{.count = 100, .dtype = DType::i32}});
+  });
+  const Error error =
+      error_of([] { run_job(on_two_islands(), "    ", [](Rank&) {}, /*has_network=*/false); });
+  CHECK(mentions(error, "no peer access"));
+  CHECK_MESSAGE(mentions(error, "NCCL cannot stand in"), error.what());
+}
+
+TEST_CASE("a missing NCCL or NVSHMEM is named, with the variable that points to it") {
+  struct Nvidia : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    [[nodiscard]] const DeviceInfo& info() const override { return nvidia; }
+    DeviceInfo nvidia{.backend = "cuda"};
+  };
+  Setup ranks = setup(2);
+  ranks.settings.nccl = ranks.settings.nvshmem = "/no/such/library";
+  const Error nccl =
+      error_of([&] { multinode::open_nccl(std::make_shared<Nvidia>(nullptr), ranks.settings); });
+  CHECK(nccl.code() == ErrorCode::not_found);
+  CHECK(mentions(nccl, "JITCCL_NCCL"));
+  ranks.settings.transport = Transport::nvshmem;
+  const Error nvshmem = error_of([&] { harness::run_ranks(ranks, [](Rank&) {}); });
+  CHECK(nvshmem.code() == ErrorCode::not_found);
+  CHECK(mentions(nvshmem, "JITCCL_NVSHMEM"));
+}
+
+}  // namespace
+}  // namespace jitccl::test
