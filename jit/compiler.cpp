@@ -38,8 +38,9 @@ std::vector<std::string> compile_options(const Target& target) {
                                    "-fhip-fp32-correctly-rounded-divide-sqrt",
                                    "-ffp-contract=off",
                                    "-Werror=return-type"};
-  // A new clang's default is newer than the first runtimes that served this processor can load.
-  if (target.family == Family::gfx942) options.emplace_back("-mcode-object-version=5");
+  if (const auto more = capabilities(target.family).compiler_option; !more.empty()) {
+    options.emplace_back(more);
+  }
   return options;
 }
 

@@ -183,9 +183,9 @@ Binary Jit::get(const KernelSpec& spec) {
   bool compiled = false;
   Refusals refusals;
 
-  // Few hipRTCs know gfx1250, and to ask one is to load it. So a clang's entry is looked for too
-  // before any compiler is probed.
-  if (!state.config.may_compile || spec.target.family == Family::gfx1250) {
+  // Few hipRTCs may know the family, and to ask one is to load it. So a clang's entry is looked for
+  // too before any compiler is probed.
+  if (!state.config.may_compile || !capabilities(spec.target.family).is_widely_known) {
     Refusals ignored;
     state.try_compilers(spec.target, ignored, [&](const Compiler& compiler) {
       entry = state.store.find(key_of(content, compiler));

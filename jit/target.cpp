@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <jitccl/error.hpp>
 #include <optional>
 
@@ -13,19 +14,18 @@ namespace {
 
 constexpr int kMaxMajor = 29;  // Beyond this a number is a slip of the keys, not a future GPU.
 
-struct Traits {
-  std::string_view name;
-  Vendor vendor;
-  int wave_size;
+constexpr std::size_t kKiB = 1024;
+
+/// Processors with more shared memory than their family promises, by the start of their names. The
+/// figures are the CUDA programming guide's.
+struct Processor {
+  std::string_view prefix;
+  Family family;
+  std::size_t shared_bytes;
 };
-
-// In the order of Family.
-constexpr std::array<Traits, kFamilies.size()> kTraits{{{"sm80", Vendor::nvidia, 32},
-                                                        {"sm90", Vendor::nvidia, 32},
-                                                        {"gfx942", Vendor::amd, 64},
-                                                        {"gfx1250", Vendor::amd, 32}}};
-
-const Traits& traits(Family family) { return kTraits.at(static_cast<std::size_t>(family)); }
+constexpr std::array kRoomyProcessors{
+    Processor{"sm_80", Family::sm80, 163 * kKiB}, Processor{"sm_87", Family::sm80, 163 * kKiB},
+    Processor{"sm_90", Family::sm80, 227 * kKiB}, Processor{"sm_10", Family::sm80, 227 * kKiB}};
 
 Target or_refuse(const std::optional<Target>& target, std::string_view what) {
   if (target) return *target;
@@ -77,9 +77,49 @@ std::optional<Target> processor_target(std::string_view text) {
 
 }  // namespace
 
-std::string_view name(Family family) { return traits(family).name; }
-Vendor vendor(Family family) { return traits(family).vendor; }
-int wave_size(Family family) { return traits(family).wave_size; }
+// A family without a case, or a row without a value, must not build.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wswitch"
+#pragma GCC diagnostic error "-Wmissing-field-initializers"
+const Capabilities& capabilities(Family family) {
+  using enum Capabilities::Fp8;
+  // clang-format off
+  // name, vendor, wave, fp8, shared memory, PDL, TMA, cluster, option, widely known
+  static constexpr Capabilities kSm80{"sm80", Vendor::nvidia, 32, ocp, 99 * kKiB, false, false, 1, "", true};
+  static constexpr Capabilities kSm90{"sm90", Vendor::nvidia, 32, ocp, 227 * kKiB, true, true, 2, "", true};
+  // On AMD, a block's vote takes a word of LDS, which alignment may pad. A new clang's default code
+  // object is newer than the first runtimes that served gfx942 can load.
+  static constexpr Capabilities kGfx942{"gfx942", Vendor::amd, 64, fnuz, 63 * kKiB, false, false, 1, "-mcode-object-version=5", true};
+  static constexpr Capabilities kGfx1250{"gfx1250", Vendor::amd, 32, ocp, 319 * kKiB, false, false, 1, "", false};
+  switch (family) {
+    case Family::sm80: return kSm80;
+    case Family::sm90: return kSm90;
+    case Family::gfx942: return kGfx942;
+    case Family::gfx1250: return kGfx1250;
+  }
+  // clang-format on
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format("{} is no family", static_cast<int>(family)));
+}
+#pragma GCC diagnostic pop
+
+std::size_t Target::shared_bytes() const {
+  // The simulator stands for the family's first processor.
+  for (const Processor& processor : kRoomyProcessors) {
+    if (processor.family == family && (is_simulated || arch.starts_with(processor.prefix))) {
+      return processor.shared_bytes;
+    }
+  }
+  return capabilities(family).shared_bytes;
+}
+
+std::size_t most_shared_bytes(Family family) {
+  std::size_t most = capabilities(family).shared_bytes;
+  for (const Processor& processor : kRoomyProcessors) {
+    if (processor.family == family) most = std::max(most, processor.shared_bytes);
+  }
+  return most;
+}
 
 std::string Target::name() const {
   if (is_simulated) return fmt::format("sim:{}", jit::name(family));
@@ -88,8 +128,9 @@ std::string Target::name() const {
 }
 
 std::string Target::primitives() const {
-  return is_simulated ? fmt::format("sim_wave{}", wave_size(family))
-                      : std::string(jit::name(family));
+  return is_simulated
+             ? fmt::format("sim_wave{}{}", wave_size(family), has_fnuz(family) ? "_fnuz" : "")
+             : std::string(jit::name(family));
 }
 
 std::string Target::code_name() const {

@@ -13,9 +13,47 @@ inline constexpr std::array kFamilies{Family::sm80, Family::sm90, Family::gfx942
 
 enum class Vendor { nvidia, amd };
 
-std::string_view name(Family family);
-Vendor vendor(Family family);
-int wave_size(Family family);
+/// A table with a row for each family, in their order. One with a row too few does not compile.
+template <class Row>
+class ByFamily {
+ public:
+  template <class... Rows>
+    requires(sizeof...(Rows) == kFamilies.size())
+  constexpr explicit ByFamily(const Rows&... rows) : rows_{rows...} {}
+
+  constexpr const Row& operator[](Family family) const {
+    return rows_.at(static_cast<std::size_t>(family));
+  }
+
+ private:
+  std::array<Row, kFamilies.size()> rows_;
+};
+
+/// What a family can do. Code asks for one of these, and never for a family by name.
+struct Capabilities {
+  enum Fp8 { ocp, fnuz };
+
+  std::string_view name;
+  Vendor vendor;
+  int wave_size;
+  Fp8 fp8;
+  /// The most shared memory for a block that every processor of the family allows.
+  std::size_t shared_bytes;
+  /// Programmatic dependent launch: a kernel may start early, and waits for the one before itself.
+  bool has_pdl;
+  /// Its GEMM loads through tensor maps, with a warpgroup beside those that multiply.
+  bool has_tma;
+  int max_cluster;
+  std::string_view compiler_option;  ///< One more than its vendor's, if any.
+  /// Whether most installations of the vendor's in-process compiler know it.
+  bool is_widely_known;
+};
+
+const Capabilities& capabilities(Family family);
+inline std::string_view name(Family family) { return capabilities(family).name; }
+inline Vendor vendor(Family family) { return capabilities(family).vendor; }
+inline int wave_size(Family family) { return capabilities(family).wave_size; }
+inline bool has_fnuz(Family family) { return capabilities(family).fp8 == Capabilities::fnuz; }
 
 /// A family, and the processor that its templates are compiled for.
 struct Target {
@@ -29,8 +67,13 @@ struct Target {
   [[nodiscard]] std::string primitives() const;
   /// The same for targets that share their binaries, as simulated families of one wave width do.
   [[nodiscard]] std::string code_name() const;
+  /// The most shared memory that a block can have.
+  [[nodiscard]] std::size_t shared_bytes() const;
   bool operator==(const Target&) const = default;
 };
+
+/// The most shared memory that a block can have on any processor of the family.
+std::size_t most_shared_bytes(Family family);
 
 /// No longer text names a target or a family.
 inline constexpr std::size_t kMaxTargetBytes = 128;

@@ -1,25 +1,79 @@
 #pragma once
 
+// The one table of dtypes, and what follows from it.
+
+#include <algorithm>
 #include <array>
 #include <jitccl/types.hpp>
-#include <span>
+#include <string_view>
 
 #include "jit/target.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
 
-inline constexpr std::array kAllDTypes{DType::f32,     DType::f16,     DType::bf16, DType::i32,
-                                       DType::f8_e4m3, DType::f8_e5m2, DType::i8,   DType::u8,
-                                       DType::i16,     DType::i64,     DType::f64};
-inline constexpr std::span kReducibleDTypes = std::span(kAllDTypes).first<4>();
-inline constexpr std::span kFloatDTypes = std::span(kAllDTypes).first<3>();
+/// An enumerator's name, then its other spellings.
+using Spellings = std::array<std::string_view, 6>;
+
+struct DTypeFacts {
+  enum Kind { real, integer, fp8 };
+
+  DType dtype;
+  std::size_t bytes;
+  Kind kind;
+  bool is_reducible;
+  Spellings spellings;
+};
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wmissing-field-initializers"
+inline constexpr std::array kDTypeTable{
+    DTypeFacts{DType::f32, 4, DTypeFacts::real, true, {"f32", "fp32", "float32", "float"}},
+    DTypeFacts{DType::f16, 2, DTypeFacts::real, true, {"f16", "fp16", "float16", "half"}},
+    DTypeFacts{DType::bf16, 2, DTypeFacts::real, true, {"bf16", "bfloat16"}},
+    DTypeFacts{DType::i32, 4, DTypeFacts::integer, true, {"i32", "int32", "int", "s32"}},
+    DTypeFacts{DType::f8_e4m3,
+               1,
+               DTypeFacts::fp8,
+               false,
+               {"f8_e4m3", "fp8", "e4m3", "fp8e4m3", "float8e4m3fn", "f8"}},
+    DTypeFacts{
+        DType::f8_e5m2, 1, DTypeFacts::fp8, false, {"f8_e5m2", "e5m2", "fp8e5m2", "float8e5m2"}},
+    DTypeFacts{DType::i8, 1, DTypeFacts::integer, false, {"i8", "int8"}},
+    DTypeFacts{DType::u8, 1, DTypeFacts::integer, false, {"u8", "uint8", "byte", "bool"}},
+    DTypeFacts{DType::i16, 2, DTypeFacts::integer, false, {"i16", "int16"}},
+    DTypeFacts{DType::i64, 8, DTypeFacts::integer, false, {"i64", "int64"}},
+    DTypeFacts{DType::f64, 8, DTypeFacts::real, false, {"f64", "fp64", "float64", "double"}},
+};
+#pragma GCC diagnostic pop
+
+/// Throws Error{invalid_argument} for a number that is no dtype.
+const DTypeFacts& facts_of(DType dtype);
+
+/// The dtypes whose rows pass a test.
+template <auto Test>
+inline constexpr auto kDTypesThat = [] {
+  std::array<DType, std::ranges::count_if(kDTypeTable, Test)> chosen{};
+  std::size_t count = 0;
+  for (const DTypeFacts& row : kDTypeTable) {
+    if (Test(row)) chosen.at(count++) = row.dtype;
+  }
+  return chosen;
+}();
+
+constexpr bool is_any(const DTypeFacts& /*row*/) { return true; }
+constexpr bool is_reducible(const DTypeFacts& row) { return row.is_reducible; }
+constexpr bool is_reducible_real(const DTypeFacts& row) {
+  return row.is_reducible && row.kind == DTypeFacts::real;
+}
+inline constexpr auto kAllDTypes = kDTypesThat<is_any>;
+inline constexpr auto kReducibleDTypes = kDTypesThat<is_reducible>;
+inline constexpr auto kFloatDTypes = kDTypesThat<is_reducible_real>;
 
 /// An output of a call, with the byte that makes it implausible on this family.
 inline Poison poison_of(jit::Family family, const void* data, std::size_t bytes, DType dtype) {
   // All ones is a NaN of every floating-point type but FNUZ, which has only one.
-  const bool is_fnuz =
-      family == jit::Family::gfx942 && (dtype == DType::f8_e4m3 || dtype == DType::f8_e5m2);
+  const bool is_fnuz = facts_of(dtype).kind == DTypeFacts::fp8 && has_fnuz(family);
   return {const_cast<void*>(data), data != nullptr ? bytes : 0, is_fnuz ? u8{0x80} : u8{0xFF}};
 }
 

@@ -7,27 +7,19 @@
 #include <jitccl/error.hpp>
 
 #include "jit/text.hpp"
+#include "runtime/base/dtypes.hpp"
 
 namespace jitccl {
 namespace {
 
-/// An enumerator's name, then its other spellings. A table has a row for each, in their order.
-using Spellings = std::array<std::string_view, 6>;
-
-constexpr std::array kDTypes{
-    Spellings{"f32", "fp32", "float32", "float"},
-    Spellings{"f16", "fp16", "float16", "half"},
-    Spellings{"bf16", "bfloat16"},
-    Spellings{"i32", "int32", "int", "s32"},
-    Spellings{"f8_e4m3", "fp8", "e4m3", "fp8e4m3", "float8e4m3fn", "f8"},
-    Spellings{"f8_e5m2", "e5m2", "fp8e5m2", "float8e5m2"},
-    Spellings{"i8", "int8"},
-    Spellings{"u8", "uint8", "byte", "bool"},
-    Spellings{"i16", "int16"},
-    Spellings{"i64", "int64"},
-    Spellings{"f64", "fp64", "float64", "double"},
-};
-constexpr std::array<std::size_t, kDTypes.size()> kSizes{4, 2, 2, 4, 1, 1, 1, 1, 2, 8, 8};
+// A table has a row for each enumerator, in their order.
+constexpr auto kDTypes = [] {
+  std::array<Spellings, kDTypeTable.size()> all;
+  for (const DTypeFacts& row : kDTypeTable)
+    all.at(static_cast<std::size_t>(row.dtype)) = row.spellings;
+  return all;
+}();
+static_assert(std::ranges::is_sorted(kDTypeTable, {}, &DTypeFacts::dtype));
 constexpr std::array kReductions{
     Spellings{"sum", "add"},
     Spellings{"avg", "average", "mean"},
@@ -84,7 +76,10 @@ Enum parse(const std::array<Spellings, N>& table, std::string_view text, std::st
 
 }  // namespace
 
-std::size_t size_of(DType dtype) { return kSizes[row_of(dtype, kSizes.size(), "dtype")]; }
+const DTypeFacts& facts_of(DType dtype) {
+  return kDTypeTable[row_of(dtype, kDTypeTable.size(), "dtype")];
+}
+std::size_t size_of(DType dtype) { return facts_of(dtype).bytes; }
 
 std::string_view name(DType dtype) { return kDTypes[row_of(dtype, kDTypes.size(), "dtype")][0]; }
 std::string_view name(ReduceOp reduce) {

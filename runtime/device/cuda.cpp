@@ -66,7 +66,7 @@ class CudaDevice final : public gpu::GpuDevice {
   }
 
   void describe(void* map, const Matrix& matrix) override {
-    if (info().target.family != jit::Family::sm90) return;
+    if (!capabilities(info().target.family).has_tma) return;
     const Current current(*this);
     const std::array<std::uint64_t, 2> extents{matrix.row_bytes, matrix.rows};
     const std::array<std::uint32_t, 2> box{128, static_cast<std::uint32_t>(matrix.box_rows)};
@@ -81,8 +81,7 @@ class CudaDevice final : public gpu::GpuDevice {
     const Current current(*this);
     std::array<LaunchAttribute, 2> attributes;
     unsigned count = 0;
-    // Only sm90 kernels wait for their predecessor themselves.
-    if (info().target.family == jit::Family::sm90 && launch.may_start_early) {
+    if (capabilities(info().target.family).has_pdl && launch.may_start_early) {
       attributes[count++] = {.id = kLaunchProgrammaticSerialization, .value = {1}};
     }
     if (launch.cluster > 1) {

@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <functional>
 #include <jitccl/error.hpp>
+#include <vector>
 
 #include "jit/text.hpp"
 #include "runtime/base/names.hpp"
@@ -37,8 +37,10 @@ void require_among(const Operation& op, Enum value, std::span<const Enum> valid)
          [](Enum other) { return name(other); });
 }
 
-std::string capitalized(std::string_view word) {
-  return fmt::format("{:c}{}", std::toupper(word.front()), word.substr(1));
+std::vector<const Operation*> those_that(bool multiply) {
+  std::vector<const Operation*> chosen(kOperations.begin(), kOperations.end());
+  std::erase_if(chosen, [&](const Operation* op) { return (op->fusion != nullptr) != multiply; });
+  return chosen;
 }
 
 }  // namespace
@@ -53,7 +55,13 @@ const Method& Operation::method(Algorithm algorithm) const {
 std::span<const Operation* const> operations() { return kOperations; }
 
 std::span<const Operation* const> collectives() {
-  return operations().first(static_cast<std::size_t>(Op::gemm));
+  static const auto kChosen = those_that(false);
+  return kChosen;
+}
+
+std::span<const Operation* const> gemms() {
+  static const auto kChosen = those_that(true);
+  return kChosen;
 }
 
 const Operation& operation(Op id) {
@@ -72,19 +80,15 @@ const Operation& parse_operation(std::string_view text) {
 }
 
 Specialization canonical(Specialization specialization) {
-  constexpr Specialization kUsual;
-  const Operation& op = operation(specialization.op);
-  if (op.fusion != nullptr) return gemm::canonical(specialization);
-  if (!op.signature.has_dtype) specialization.dtype = kUsual.dtype;
-  if (op.reductions.empty()) specialization.reduce = kUsual.reduce;
-  if (!op.signature.has_world) specialization.world = 2;
-  return specialization;
+  return operation(specialization.op).dispatcher->canonical(specialization);
 }
 
 DType result_dtype(const Specialization& specialization) {
-  return operation(specialization.op).fusion != nullptr
-             ? gemm::canonical(specialization).gemm.output
-             : specialization.dtype;
+  return operation(specialization.op).dispatcher->result_dtype(specialization);
+}
+
+jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization) {
+  return operation(specialization.op).dispatcher->kernel_spec(target, specialization);
 }
 
 void validate(const Specialization& specialization) {
@@ -97,47 +101,7 @@ void validate(const Specialization& specialization) {
                 fmt::format("{} does not take {} ranks. Valid values: 1 to {}", op.name,
                             specialization.world, kMaxRanks));
   }
-  if (op.fusion != nullptr) gemm::validate(specialization);
-}
-
-jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization) {
-  const auto& [id, algorithm, dtype, reduce, world, form] = specialization;
-  const Operation& op = operation(id);
-  if (op.fusion != nullptr) return gemm::kernel_spec(target, specialization);
-  const Method& method = op.method(algorithm);
-  const Signature& signature = op.signature;
-  jit::KernelSpec spec{
-      .target = target,
-      .op = std::string(op.name),
-      .title = fmt::format("{}, {} ({}-stage)", op.name, name(algorithm), method.stages),
-      .name = fmt::format("{}_{}", op.name, name(algorithm)),
-      .header = fmt::format("collectives/{}.cuh", method.function),
-      .function = fmt::format("jitccl::{}", method.function),
-      .args_type = fmt::format("jitccl::{}", signature.args_type),
-      .max_threads = kMaxThreads,
-      // Half a multiprocessor a block leaves room for a second communicator, or the next call.
-      .min_blocks = 2,
-  };
-  const auto add = [&](std::string_view title, std::string_view suffix,
-                       const std::string& argument) {
-    spec.title += title;
-    spec.name += suffix;
-    spec.template_arguments.push_back(argument);
-  };
-  if (!signature.pattern.empty()) add("", "", fmt::format("jitccl::{}", signature.pattern));
-  if (signature.has_dtype) {
-    add(fmt::format(": {}", name(dtype)), fmt::format("_{}", name(dtype)),
-        fmt::format("jitccl::{}", name(dtype)));
-  }
-  if (signature.has_reduction) {
-    add(fmt::format(" {}", name(reduce)), fmt::format("_{}", name(reduce)),
-        "jitccl::" + capitalized(name(reduce)));
-  }
-  if (signature.has_world) {
-    add(fmt::format(", {} rank{}", world, world == 1 ? "" : "s"), fmt::format("_w{}", world),
-        fmt::format("/*World=*/{}", world));
-  }
-  return spec;
+  op.dispatcher->validate(specialization);
 }
 
 std::string warm_command(const jit::Target& target, const Specialization& specialization) {
@@ -149,7 +113,7 @@ std::string warm_command(const jit::Target& target, const Specialization& specia
   if (op.signature.has_dtype) line += fmt::format(" --dtype {}", name(dtype));
   if (op.signature.has_reduction) line += fmt::format(" --reduce {}", name(reduce));
   if (op.signature.has_world) line += fmt::format(" --world {}", world);
-  return op.fusion != nullptr ? line + gemm::warm_options(specialization) : line;
+  return line + op.dispatcher->warm_options(specialization);
 }
 
 }  // namespace jitccl

@@ -103,6 +103,29 @@ struct Fusion {
   Op collective;  ///< Of the unfused pair.
 };
 
+struct Operation;
+struct Plan;
+struct Request;
+struct Specialization;
+struct Topology;
+
+/// How one kind of operation is planned and compiled. The functions of the same names, in this file
+/// and in plan.hpp, go through it.
+struct Dispatcher {
+  Plan (*plan)(const Operation& op, const Topology& topology, const Request& request);
+  std::string (*explain)(const Operation& op, const Topology& topology, const Request& request);
+  Specialization (*canonical)(Specialization specialization);
+  DType (*result_dtype)(const Specialization& specialization);
+  /// Checks what `validate` does not check for all kinds.
+  void (*validate)(const Specialization& specialization);
+  jit::KernelSpec (*kernel_spec)(const jit::Target& target, const Specialization& specialization);
+  /// The options of `jitccl warm` that only this kind has.
+  std::string (*warm_options)(const Specialization& specialization);
+};
+
+/// For collectives, which go by tables of rules.
+extern const Dispatcher kByRules;
+
 /// All that the tools and the runtime know about an operation.
 struct Operation {
   Op id;
@@ -114,14 +137,16 @@ struct Operation {
   RuleTable (*rules)(jit::Family family, Placement placement);
   Signature signature;
   const Fusion* fusion = nullptr;  ///< Only GEMMs have one, and they have no rules.
+  const Dispatcher* dispatcher = &kByRules;
 
   /// Throws, with the valid values, if the operation has no such algorithm.
   [[nodiscard]] const Method& method(Algorithm algorithm) const;
 };
 
 std::span<const Operation* const> operations();
-/// Those that are no GEMM.
+/// Those that are no GEMM, and the others.
 std::span<const Operation* const> collectives();
+std::span<const Operation* const> gemms();
 const Operation& operation(Op id);
 /// Accepts the usual spellings; throws with the valid values.
 const Operation& parse_operation(std::string_view text);

@@ -1,12 +1,15 @@
+// The dispatcher of the collectives: the first rule that admits a call plans it, and the
+// operation's signature says how its template is instantiated.
+
 #include "runtime/dispatch/plan.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "jit/text.hpp"
 #include "runtime/base/names.hpp"
-#include "runtime/dispatch/gemm/plan.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
@@ -39,16 +42,7 @@ std::pair<const Rule&, int> find_rule(const Operation& op, const Topology& topol
   return {rules.back(), 0};
 }
 
-}  // namespace
-
-std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology) {
-  const auto found = topology.own_rules.find(&op);
-  if (found == topology.own_rules.end()) return {};
-  return found->second;
-}
-
-Plan plan(const Operation& op, const Topology& topology, const Request& request) {
-  if (op.fusion != nullptr) return gemm::plan(op, topology, request);
+Plan plan_by_rules(const Operation& op, const Topology& topology, const Request& request) {
   const auto [rule, line] = find_rule(op, topology, request);
   const Method& method =
       op.method(request.algorithm == Algorithm::automatic ? rule.algorithm : request.algorithm);
@@ -63,9 +57,9 @@ Plan plan(const Operation& op, const Topology& topology, const Request& request)
           line};
 }
 
-std::string explain(const Operation& op, const Topology& topology, const Request& request) {
-  if (op.fusion != nullptr) return gemm::explain(op, topology, request);
-  const Plan chosen = plan(op, topology, request);
+std::string explain_by_rules(const Operation& op, const Topology& topology,
+                             const Request& request) {
+  const Plan chosen = plan_by_rules(op, topology, request);
   if (request.algorithm != Algorithm::automatic) {
     return fmt::format("{} was asked for", name(request.algorithm));
   }
@@ -84,6 +78,74 @@ std::string explain(const Operation& op, const Topology& topology, const Request
       "the first rule that admits {} is {} for up to {} ranks and {}{}; it comes from {}", call,
       name(rule.algorithm), rule.max_world, sizes, kNeeds[static_cast<int>(rule.needs)],
       built_in(op, topology).origin);
+}
+
+std::string capitalized(std::string_view word) {
+  return fmt::format("{:c}{}", std::toupper(word.front()), word.substr(1));
+}
+
+Specialization canonical_by_signature(Specialization specialization) {
+  constexpr Specialization kUsual;
+  const Operation& op = operation(specialization.op);
+  if (!op.signature.has_dtype) specialization.dtype = kUsual.dtype;
+  if (op.reductions.empty()) specialization.reduce = kUsual.reduce;
+  if (!op.signature.has_world) specialization.world = 2;
+  return specialization;
+}
+
+jit::KernelSpec spec_by_signature(const jit::Target& target, const Specialization& specialization) {
+  const auto& [id, algorithm, dtype, reduce, world, form] = specialization;
+  const Operation& op = operation(id);
+  const Method& method = op.method(algorithm);
+  const Signature& signature = op.signature;
+  jit::KernelSpec spec{
+      .target = target,
+      .op = std::string(op.name),
+      .title = fmt::format("{}, {} ({}-stage)", op.name, name(algorithm), method.stages),
+      .name = fmt::format("{}_{}", op.name, name(algorithm)),
+      .header = fmt::format("collectives/{}.cuh", method.function),
+      .function = fmt::format("jitccl::{}", method.function),
+      .args_type = fmt::format("jitccl::{}", signature.args_type),
+      .max_threads = kMaxThreads,
+      // Half a multiprocessor a block leaves room for a second communicator, or the next call.
+      .min_blocks = 2,
+  };
+  const auto add = [&](std::string_view title, std::string_view suffix,
+                       const std::string& argument) {
+    spec.title += title;
+    spec.name += suffix;
+    spec.template_arguments.push_back(argument);
+  };
+  if (!signature.pattern.empty()) add("", "", fmt::format("jitccl::{}", signature.pattern));
+  if (signature.has_dtype) {
+    add(fmt::format(": {}", name(dtype)), fmt::format("_{}", name(dtype)),
+        fmt::format("jitccl::{}", name(dtype)));
+  }
+  if (signature.has_reduction) {
+    add(fmt::format(" {}", name(reduce)), fmt::format("_{}", name(reduce)),
+        "jitccl::" + capitalized(name(reduce)));
+  }
+  if (signature.has_world) {
+    add(fmt::format(", {} rank{}", world, world == 1 ? "" : "s"), fmt::format("_w{}", world),
+        fmt::format("/*World=*/{}", world));
+  }
+  return spec;
+}
+
+}  // namespace
+
+const Dispatcher kByRules{plan_by_rules,
+                          explain_by_rules,
+                          canonical_by_signature,
+                          [](const Specialization& kernel) { return kernel.dtype; },
+                          [](const Specialization& /*kernel*/) {},
+                          spec_by_signature,
+                          [](const Specialization& /*kernel*/) { return std::string(); }};
+
+std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology) {
+  const auto found = topology.own_rules.find(&op);
+  if (found == topology.own_rules.end()) return {};
+  return found->second;
 }
 
 std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology) {

@@ -105,9 +105,13 @@ struct Plan {
 std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology);
 
 /// A pure function, so that all ranks decide alike without talking.
-Plan plan(const Operation& op, const Topology& topology, const Request& request);
+inline Plan plan(const Operation& op, const Topology& topology, const Request& request) {
+  return op.dispatcher->plan(op, topology, request);
+}
 /// Why `plan` decides as it does, as a sentence.
-std::string explain(const Operation& op, const Topology& topology, const Request& request);
+inline std::string explain(const Operation& op, const Topology& topology, const Request& request) {
+  return op.dispatcher->explain(op, topology, request);
+}
 /// Every algorithm of a collective that `plan` can pick unasked, at any size and for any buffers.
 std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology);
 

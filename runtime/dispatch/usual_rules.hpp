@@ -6,19 +6,16 @@
 
 namespace jitccl {
 
-struct RuleTables {
-  RuleTable nvidia;
-  std::span<const Rule> shared_nvidia;
-  RuleTable gfx942;
-  RuleTable gfx1250;
-};
+/// A family's rules for an operation.
+struct FamilyRules {
+  RuleTable separate;
+  std::span<const Rule> shared;  ///< For ranks on one GPU. If empty, the others serve.
 
-inline RuleTable table_for(jit::Family family, Placement placement, const RuleTables& tables) {
-  if (family == jit::Family::gfx942) return tables.gfx942;
-  if (family == jit::Family::gfx1250) return tables.gfx1250;
-  if (placement == Placement::shared) return {tables.shared_nvidia, "timings on a shared H100"};
-  return tables.nvidia;
-}
+  [[nodiscard]] RuleTable table_for(Placement placement) const {
+    if (placement == Placement::separate || shared.empty()) return separate;
+    return {shared, "timings on a shared H100"};
+  }
+};
 
 /// The table of an operation that has a push form and one for large messages. On separate GPUs it
 /// takes all-reduce's published launch shapes, and pushes up to `PushBytes`, or on gfx942, where no
@@ -33,9 +30,10 @@ RuleTable usual_rules(jit::Family family, Placement placement) {
   static constexpr auto kGfx942 = kTable(PushBytes / 8, 512, 80);
   static constexpr auto kGfx1250 = kTable(PushBytes, 256, 512);
   constexpr std::string_view kOrigin = "the published thresholds for all-reduce at like traffic";
-  return table_for(
-      family, placement,
-      {{kNvidia, kOrigin}, SharedNvidiaRules, {kGfx942, kOrigin}, {kGfx1250, kOrigin}});
+  constexpr FamilyRules kOfNvidia{{kNvidia, kOrigin}, SharedNvidiaRules};
+  constexpr jit::ByFamily<FamilyRules> kAll{kOfNvidia, kOfNvidia, FamilyRules{{kGfx942, kOrigin}},
+                                            FamilyRules{{kGfx1250, kOrigin}}};
+  return kAll[family].table_for(placement);
 }
 
 }  // namespace jitccl

@@ -7,6 +7,7 @@
 #include "jit/shared_library.hpp"
 #include "jit/text.hpp"
 #include "runtime/base/deadline.hpp"
+#include "runtime/base/dtypes.hpp"
 #include "runtime/base/log.hpp"
 #include "runtime/multinode/nccl_api.hpp"
 #include "runtime/multinode/network.hpp"
@@ -56,6 +57,7 @@ struct Api {
 
 // By DType and ReduceOp.
 constexpr std::array kTypes{kF32, kF16, kBf16, kI32};
+static_assert(kTypes.size() == static_cast<std::size_t>(kReducibleDTypes.back()) + 1);
 constexpr std::array kReductions{kSum, kAvg, kMax, kMin};
 
 struct Context {

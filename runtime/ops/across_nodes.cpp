@@ -1,5 +1,8 @@
 #include "runtime/ops/across_nodes.hpp"
 
+#include <fmt/core.h>
+
+#include "runtime/base/names.hpp"
 #include "runtime/dispatch/custom/binding.hpp"
 #include "runtime/engine/barrier.hpp"
 #include "runtime/engine/compare.hpp"
@@ -9,7 +12,8 @@ namespace {
 
 /// Whether NCCL would reduce otherwise than a node does.
 bool needs_own_reduction(DType dtype, ReduceOp reduce) {
-  return dtype != DType::i32 && (reduce == ReduceOp::max || reduce == ReduceOp::min);
+  return facts_of(dtype).kind == DTypeFacts::real &&
+         (reduce == ReduceOp::max || reduce == ReduceOp::min);
 }
 
 }  // namespace
@@ -23,9 +27,11 @@ void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions
       options.algorithm == Algorithm::automatic ? op.methods.front().algorithm : options.algorithm;
   const Specialization call{op.id, algorithm, dtype, options.reduce};
   validate(call, code);
-  if (dtype == DType::i32 && options.reduce == ReduceOp::avg) {
-    throw Error(ErrorCode::unsupported,
-                "the average of i32 cannot be exact across nodes; take the sum, and divide it");
+  if (facts_of(dtype).kind == DTypeFacts::integer && options.reduce == ReduceOp::avg) {
+    throw Error(
+        ErrorCode::unsupported,
+        fmt::format("the average of {} cannot be exact across nodes; take the sum, and divide it",
+                    name(dtype)));
   }
   const Specialization kind = canonical(call);
   const u64 key = fingerprint({static_cast<u64>(op.id), static_cast<u64>(kind.dtype),
@@ -57,6 +63,7 @@ void reduce_scatter_on_rail(Engine& engine, std::byte* output, std::size_t count
   nodes.all_to_all_on_rail(nodes.stage(1), nodes.stage(0), bytes, stream);
   // By DType.
   constexpr std::array kTypes{ExtremumArgs::of_f32, ExtremumArgs::of_f16, ExtremumArgs::of_bf16};
+  static_assert(kTypes.size() == kFloatDTypes.size());
   const ExtremumArgs args{
       reinterpret_cast<Pack*>(nodes.stage(0)), reinterpret_cast<Pack*>(output),
       static_cast<u32>(bytes / kPackBytes),    static_cast<u32>(nodes.layout().nodes()),

@@ -172,8 +172,7 @@ OwnRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) 
     wanted.stages = stages;
     wanted.cluster = cluster;
     // A rule is passed over on a processor with too little shared memory for it.
-    const std::size_t most =
-        gemm::shared_limit(jit::parse_target(family == jit::Family::sm80 ? "sm90" : name(family)));
+    const std::size_t most = most_shared_bytes(family);
     for (const gemm::Offer& offer : gemm::offers(family, product.fp8)) {
       const Tiling tiling{offer.tiling.m, offer.tiling.n, offer.tiling.k, stages, cluster};
       if (gemm::matches(tiling, wanted) && gemm::can_run(family, tiling, product.fp8, most))

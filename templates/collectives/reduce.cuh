@@ -75,8 +75,9 @@ JITCCL_DEVICE Pack result_of(const CollectiveArgs& args, u32 index, const Packs<
   }
 }
 
-/// A mailbox for elements on their way to a reduction, which need not keep a NaN's payload.
+/// A mailbox for elements on their way to a reduction. It keeps every bit, except of the dtypes in
+/// which its reserved words are NaNs, whose payloads need not be kept.
 template <class T, int World>
-using MailboxOf = Mailbox<World, kSame<T, i32>>;
+using MailboxOf = Mailbox<World, !(kSame<T, f32> || kSame<T, f16> || kSame<T, bf16>)>;
 
 }  // namespace jitccl

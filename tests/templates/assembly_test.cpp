@@ -158,8 +158,10 @@ TEST_CASE("on AMD, shuffles, exact roots and fp8 need no device library") {
     if (!bench.amd()) return;
     jit::Config config = bench.config;
     const jit::KernelSpec spec = add_probes(config.templates, bench.target);
-    config.templates.at(spec.header) = R"(using namespace jitccl;
-static_assert(kFp8IsFnuz == (kWaveSize == 64));
+    config.templates.at(spec.header) =
+        fmt::format("static_assert(jitccl::kFp8IsFnuz == {} && jitccl::kWaveSize == {});\n",
+                    has_fnuz(bench.target.family), wave_size(bench.target.family)) +
+        R"(using namespace jitccl;
 JITCCL_DEVICE void nothing(Window window) {
   auto* const word = reinterpret_cast<u32*>(window.base[0]) + thread_index();
   const float value = bit_cast<float>(load(word));

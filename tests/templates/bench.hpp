@@ -30,9 +30,8 @@ struct Bench {
 
   [[nodiscard]] Findings kernel(const Specialization& specialization) const {
     jit::Jit jit(config);
-    const bool pushes = specialization.algorithm == Algorithm::push ||
-                        specialization.algorithm == Algorithm::push_two_stage ||
-                        specialization.algorithm == Algorithm::read_push;
+    const Method& method = operation(specialization.op).method(specialization.algorithm);
+    const bool pushes = method.input == Path::mailbox || method.output == Path::mailbox;
     const bool has_data = specialization.op != Op::barrier;
     return check_kernel(jit, kernel_spec(target, canonical(specialization)),
                         {.has_data = has_data,

@@ -64,7 +64,7 @@ void time_gemm_compiles(jit::Config config) {
   for (const char* arch : {"sm90", "sm80"}) {
     const jit::Target target = jit::parse_target(arch);
     std::vector<double> compiles;
-    for (const Operation* op : operations().subspan(collectives().size())) {
+    for (const Operation* op : jitccl::gemms()) {
       const Specialization kernel{
           op->id,      op->methods.front().algorithm,
           DType::bf16, ReduceOp::sum,

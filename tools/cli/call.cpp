@@ -63,7 +63,7 @@ void plan_gemm(Call& call, const Arguments& arguments, const Selection& selectio
   topology.max_blocks =
       arguments.integer("--multiprocessors", 1, kMaxBlocks)
           .value_or(kUsualMultiprocessors.at(static_cast<int>(topology.family)) / sharers);
-  topology.shared_bytes = gemm::shared_limit(call.target);
+  topology.shared_bytes = call.target.shared_bytes();
   const DType dtype = pick(selection.dtypes, call.op->dtypes, DType::bf16);
   GemmOptions options{.layout = or_else(selection.layouts, {WeightLayout::nk}).front(),
                       .algorithm = call.request.algorithm,

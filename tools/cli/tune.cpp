@@ -35,7 +35,7 @@ void compile_kernels(const TuneJob& job) {
       for (const Method& method : op.methods) choices.push_back({method.algorithm});
       if (op.fusion != nullptr) {
         const Topology any{
-            .family = target.family, .world = world, .shared_bytes = gemm::shared_limit(target)};
+            .family = target.family, .world = world, .shared_bytes = target.shared_bytes()};
         choices = gemm::candidates(op, any, series.product.fp8);
       }
       for (const Choice& choice : choices) {

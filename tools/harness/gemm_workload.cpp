@@ -169,7 +169,7 @@ void enqueue_gemm(Communicator& comm, Op op, const void* input, const void* weig
 }
 
 Workload gemm_workload(const Call& call, int rank, const Topology& topology) {
-  const Model model{call, topology.world, topology.family == jit::Family::gfx942};
+  const Model model{call, topology.world, has_fnuz(topology.family)};
   const GemmCall gemm = call.gemm;
   const std::size_t m = gemm.shape.m;
   const std::size_t n = gemm.shape.n;

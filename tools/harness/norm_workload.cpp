@@ -105,7 +105,7 @@ struct Model {
 }  // namespace
 
 Workload norm_workload(const Call& call, int rank, const Topology& topology) {
-  const Model model{call, topology.world, topology.family == jit::Family::gfx942};
+  const Model model{call, topology.world, has_fnuz(topology.family)};
   const std::size_t size = size_of(call.dtype);
   const std::size_t bytes = call.count * size;
   const auto input = [=](int which, std::size_t length) {

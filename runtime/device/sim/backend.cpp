@@ -35,7 +35,7 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
               .usable_multiprocessors = kMultiprocessors,
               .clock_ticks_per_ms = 1'000'000},
         host_(machine_.open(
-            {.gpu = index, .seed = seed, .overlaps_kernels = family == jit::Family::sm90})) {}
+            {.gpu = index, .seed = seed, .overlaps_kernels = capabilities(family).has_pdl})) {}
   ~SimDevice() override { machine_.close(host_); }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }

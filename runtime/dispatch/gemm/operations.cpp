@@ -7,6 +7,7 @@
 
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/arguments.hpp"
+#include "runtime/dispatch/gemm/plan.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
 
 namespace jitccl {
@@ -23,6 +24,14 @@ constexpr Fusion kScattering{"Local", "ReduceScatter", Op::reduce_scatter};
 constexpr Fusion kExchanging{"Local", "AllToAll", Op::all_to_all};
 constexpr Fusion kSumming{"Local", "AllReduce", Op::all_reduce};
 
+constexpr Dispatcher kByCosts{gemm::plan,
+                              gemm::explain,
+                              gemm::canonical,
+                              [](const Specialization& kernel) { return gemm::canonical(kernel).gemm.output; },
+                              gemm::validate,
+                              gemm::kernel_spec,
+                              gemm::warm_options};
+
 constexpr Operation describe(Op id, std::string_view name, const Fusion& fusion) {
   const bool is_plain = id == Op::gemm;
   return {.id = id,
@@ -30,13 +39,8 @@ constexpr Operation describe(Op id, std::string_view name, const Fusion& fusion)
           .dtypes = kDTypes,
           .methods = std::span(kMethods).subspan(is_plain ? 1 : 0),
           .signature = {.args_type = "GemmArgs", .has_dtype = true, .has_world = !is_plain},
-          .fusion = &fusion};
-}
-
-/// The family whose main loop a target runs.
-jit::Family loop_of(const jit::Target& target) {
-  return target.is_simulated && target.family == jit::Family::sm90 ? jit::Family::sm80
-                                                                   : target.family;
+          .fusion = &fusion,
+          .dispatcher = &kByCosts};
 }
 
 }  // namespace
@@ -80,8 +84,8 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
   const Operation& op = operation(kernel.op);
   const auto& [layout, output, tiling] = kernel.gemm;
   const bool fp8 = is_fp8(kernel.dtype);
-  if (!can_run(target.family, tiling, fp8, shared_limit(target))) {
-    refuse_tiling(target.family, tiling, fp8, shared_limit(target));
+  if (!can_run(target.family, tiling, fp8, target.shared_bytes())) {
+    refuse_tiling(target.family, tiling, fp8, target.shared_bytes());
   }
   const std::string_view loop = name(loop_of(target));
   const std::string types =

@@ -23,11 +23,10 @@ inline bool is_fp8(DType dtype) { return dtype == DType::f8_e4m3; }
 /// Whether the ranks' products are summed, so that the bias and the epilogue come after that.
 bool reduces(const Operation& op);
 
-// These serve the functions of ops/operation.hpp that have the same names.
+// These four are the GEMMs' part of a Dispatcher.
 Specialization canonical(Specialization specialization);
 void validate(const Specialization& specialization);
 jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization);
-/// The options of `jitccl warm` that only GEMMs have.
 std::string warm_options(const Specialization& specialization);
 
 /// An activation as an epilogue. One that `adds_bias` takes the bias, or an empty tensor, as its

@@ -22,7 +22,7 @@ std::size_t ceil_div(std::size_t count, std::size_t step) { return (count + step
 
 std::size_t limit_of(const Topology& topology) {
   return topology.shared_bytes != 0 ? topology.shared_bytes
-                                    : shared_limit(jit::parse_target(name(topology.family)));
+                                    : jit::parse_target(name(topology.family)).shared_bytes();
 }
 
 /// A cluster needs neighbouring multiprocessors, which other ranks' waiting blocks could split.

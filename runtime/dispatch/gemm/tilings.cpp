@@ -51,6 +51,16 @@ constexpr std::array<Offer, N> for_fp8(std::array<Offer, N> offers) {
 constexpr auto kGfx942Fp8 = for_fp8(kGfx942);
 constexpr auto kGfx1250Fp8 = for_fp8(kGfx1250);
 
+struct MainLoop {
+  std::span<const Offer> tiles;
+  std::span<const Offer> fp8_tiles;
+  Family simulated_as;  ///< The simulator has no TMA, so it may run another family's loop.
+};
+constexpr jit::ByFamily<MainLoop> kMainLoops{MainLoop{kSm80, {}, Family::sm80},
+                                             MainLoop{kSm90, kSm90Fp8, Family::sm80},
+                                             MainLoop{kGfx942, kGfx942Fp8, Family::gfx942},
+                                             MainLoop{kGfx1250, kGfx1250Fp8, Family::gfx1250}};
+
 bool has_tile(const Offer& offer, const Tiling& tiling) {
   return matches(offer.tiling, {tiling.m, tiling.n, tiling.k});
 }
@@ -58,38 +68,26 @@ bool has_tile(const Offer& offer, const Tiling& tiling) {
 }  // namespace
 
 std::span<const Offer> offers(Family family, bool fp8) {
-  if (family == Family::sm90) return fp8 ? std::span<const Offer>(kSm90Fp8) : kSm90;
-  if (family == Family::gfx942) return fp8 ? kGfx942Fp8 : kGfx942;
-  if (family == Family::gfx1250) return fp8 ? kGfx1250Fp8 : kGfx1250;
-  return fp8 ? std::span<const Offer>() : kSm80;
+  return fp8 ? kMainLoops[family].fp8_tiles : kMainLoops[family].tiles;
 }
 
-std::size_t shared_limit(const jit::Target& target) {
-  // A block's vote takes a word of LDS, which alignment may pad.
-  if (target.family == Family::gfx942) return 63 * kKiB;
-  if (target.family == Family::gfx1250) return 319 * kKiB;
-  // By compute capability, from the CUDA programming guide. One that it does not list gets the
-  // least.
-  const std::string_view arch = target.arch;
-  if (target.family == Family::sm90 || arch.starts_with("sm_90") || arch.starts_with("sm_10")) {
-    return 227 * kKiB;
-  }
-  return (target.is_simulated || arch == "sm_80" || arch == "sm_87" ? 163 : 99) * kKiB;
+Family loop_of(const jit::Target& target) {
+  return target.is_simulated ? kMainLoops[target.family].simulated_as : target.family;
 }
 
 std::size_t shared_bytes(Family family, const Tiling& tiling, bool fp8) {
   const std::size_t ring =
       std::size_t{fp8 ? 1U : 2U} * tiling.stages * (tiling.m + tiling.n) * tiling.k;
   const std::size_t tile = std::size_t{2} * tiling.m * tiling.n;
-  if (family != Family::sm90) return std::max(ring, tile);
-  // sm90 keeps a finished tile beside the stages, or half of the widest one. That and each stage
-  // have two barriers.
+  if (!capabilities(family).has_tma) return std::max(ring, tile);
+  // A loop with TMA keeps a finished tile beside the stages, or half of the widest one. That and
+  // each stage have two barriers.
   const bool halves = tiling.n == 256 && ring + tile > kSm90RoomBytes;
   return ring + (halves ? tile / 2 : tile) + 16 * (tiling.stages + 1);
 }
 
 int threads_of(const jit::Target& target, const Tiling& tiling) {
-  const bool has_helpers = target.family == Family::sm90 && !target.is_simulated;
+  const bool has_helpers = capabilities(target.family).has_tma && !target.is_simulated;
   return tiling.m / 16 * wave_size(target.family) + (has_helpers ? 128 : 0);
 }
 
@@ -104,7 +102,7 @@ bool can_run(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
          std::ranges::any_of(offers(family, fp8),
                              [&](const Offer& offer) { return has_tile(offer, tiling); }) &&
          tiling.stages >= kMinStages && tiling.stages <= kMaxStages && tiling.cluster >= 1 &&
-         tiling.cluster <= (family == Family::sm90 ? kMaxCluster : 1) &&
+         tiling.cluster <= capabilities(family).max_cluster &&
          shared_bytes(family, tiling, fp8) <= limit;
 }
 
@@ -123,11 +121,12 @@ void refuse_tiling(Family family, const Tiling& tiling, bool fp8, std::size_t li
   const auto or_any = [](int value) { return value == 0 ? "any" : std::to_string(value); };
   throw Error(
       ErrorCode::invalid_argument,
-      fmt::format(
-          "{} with tile {}, stages {} and cluster {}. Valid values: {}; a cluster of {}", what,
-          tiling.m == 0 ? "any" : tile_name(tiling), or_any(tiling.stages), or_any(tiling.cluster),
-          valid,
-          family == Family::sm90 ? "1, or 2 if no other rank can take the multiprocessors" : "1"));
+      fmt::format("{} with tile {}, stages {} and cluster {}. Valid values: {}; a cluster of {}",
+                  what, tiling.m == 0 ? "any" : tile_name(tiling), or_any(tiling.stages),
+                  or_any(tiling.cluster), valid,
+                  capabilities(family).max_cluster > 1
+                      ? "1, or 2 if no other rank can take the multiprocessors"
+                      : "1"));
 }
 
 std::string tile_name(const Tiling& tiling) {

@@ -18,8 +18,8 @@ struct Offer {
 /// Empty if the family has no such GEMM.
 std::span<const Offer> offers(jit::Family family, bool fp8);
 
-/// The most shared memory that a block can have.
-std::size_t shared_limit(const jit::Target& target);
+/// The family whose main loop a target runs.
+jit::Family loop_of(const jit::Target& target);
 std::size_t shared_bytes(jit::Family family, const Tiling& tiling, bool fp8);
 int threads_of(const jit::Target& target, const Tiling& tiling);
 

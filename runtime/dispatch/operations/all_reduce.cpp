@@ -90,12 +90,13 @@ constexpr std::array kGfx1250Rules{
 };
 
 RuleTable rules(jit::Family family, Placement placement) {
-  return table_for(
-      family, placement,
-      {.nvidia = {kNvidiaRules, "vLLM's, FlashInfer's and MSCCL++'s published thresholds"},
-       .shared_nvidia = kSharedNvidiaRules,
-       .gfx942 = {kGfx942Rules, "AITER's published thresholds"},
-       .gfx1250 = {kGfx1250Rules, "AITER's and MSCCL++'s published thresholds"}});
+  constexpr FamilyRules kNvidia{
+      {kNvidiaRules, "vLLM's, FlashInfer's and MSCCL++'s published thresholds"},
+      kSharedNvidiaRules};
+  constexpr jit::ByFamily<FamilyRules> kAll{
+      kNvidia, kNvidia, FamilyRules{{kGfx942Rules, "AITER's published thresholds"}},
+      FamilyRules{{kGfx1250Rules, "AITER's and MSCCL++'s published thresholds"}}};
+  return kAll[family].table_for(placement);
 }
 
 }  // namespace

@@ -44,11 +44,10 @@ constexpr std::array kSharedNvidiaRules{
 
 RuleTable rules(jit::Family family, Placement placement) {
   constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
-  return table_for(family, placement,
-                   {{kNvidiaRules, kOrigin},
-                    kSharedNvidiaRules,
-                    {kGfx942Rules, kOrigin},
-                    {kGfx1250Rules, kOrigin}});
+  constexpr FamilyRules kNvidia{{kNvidiaRules, kOrigin}, kSharedNvidiaRules};
+  constexpr jit::ByFamily<FamilyRules> kAll{kNvidia, kNvidia, FamilyRules{{kGfx942Rules, kOrigin}},
+                                            FamilyRules{{kGfx1250Rules, kOrigin}}};
+  return kAll[family].table_for(placement);
 }
 
 }  // namespace

@@ -146,12 +146,16 @@ Outputs outputs(const Engine& engine, const Call& call) {
 }  // namespace
 
 Function method_of(Op op) {
-  // In the order of Op.
-  constexpr std::array kFunctions{&Communicator::gemm, &Communicator::all_gather_gemm,
-                                  &Communicator::gemm_reduce_scatter,
-                                  &Communicator::gemm_all_to_all, &Communicator::gemm_all_reduce};
-  if (operation(op).fusion == nullptr) refuse(operation(op), "it is no GEMM");
-  return kFunctions.at(static_cast<int>(op) - static_cast<int>(Op::gemm));
+  constexpr std::array<std::pair<Op, Function>, 5> kFunctions{
+      {{Op::gemm, &Communicator::gemm},
+       {Op::all_gather_gemm, &Communicator::all_gather_gemm},
+       {Op::gemm_reduce_scatter, &Communicator::gemm_reduce_scatter},
+       {Op::gemm_all_to_all, &Communicator::gemm_all_to_all},
+       {Op::gemm_all_reduce, &Communicator::gemm_all_reduce}}};
+  for (const auto& [id, function] : kFunctions) {
+    if (id == op) return function;
+  }
+  refuse(operation(op), "it is no GEMM");
 }
 
 void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
