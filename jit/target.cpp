@@ -165,15 +165,6 @@ Target parse_target(std::string_view text) {
   return has_family ? with_family(target, parse_family(text.substr(0, at))) : target;
 }
 
-Target target_for_compute_capability(int major, int minor) {
-  return or_refuse(nvidia_target(major, minor),
-                   fmt::format("Compute capability {}.{}", major, minor));
-}
-
-Target target_for_gcn_arch(std::string_view gcn_arch_name) {
-  return or_refuse(amd_target(gcn_arch_name), "The AMD GPU " + text::quote(gcn_arch_name));
-}
-
 Target with_family(const Target& target, Family family) {
   if (target.family == family) return target;
   std::optional<Target> result;

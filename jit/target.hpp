@@ -83,8 +83,6 @@ Family parse_family(std::string_view text);
 /// Reads "sm90", "SM_90a", "9.0", "gfx942:sramecc+:xnack-", FAMILY@PROCESSOR ("sm80@sm90"), or
 /// sim:FAMILY.
 Target parse_target(std::string_view text);
-Target target_for_compute_capability(int major, int minor);
-Target target_for_gcn_arch(std::string_view gcn_arch_name);
 /// The processor of `target` with the templates of `family`, if they can be built for it.
 Target with_family(const Target& target, Family family);
 Target simulated(Family family);

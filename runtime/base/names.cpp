@@ -1,6 +1,7 @@
 #include "runtime/base/names.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -65,13 +66,13 @@ Enum parse(const std::array<Spellings, N>& table, std::string_view text, std::st
   const auto matches = [&](std::string_view word) {
     return !word.empty() && text::fold(word) == wanted;
   };
-  std::string valid;
+  std::array<std::string_view, N> valid;
   for (std::size_t row = 0; row < N; ++row) {
     if (std::ranges::any_of(table[row], matches)) return static_cast<Enum>(row);
-    valid += fmt::format("{}{}", row == 0 ? "" : ", ", table[row][0]);
+    valid[row] = table[row][0];
   }
-  throw Error(ErrorCode::invalid_argument,
-              fmt::format("unknown {} '{:.80}'. Valid values: {}", what, text, valid));
+  throw Error(ErrorCode::invalid_argument, fmt::format("unknown {} '{:.80}'. Valid values: {}",
+                                                       what, text, fmt::join(valid, ", ")));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "runtime/bootstrap/group.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <array>
 #include <bit>
@@ -66,14 +67,12 @@ Group::Group(const Membership& membership, Timeout timeout)
 
 Error Group::renamed(const Error& error) const {
   if (names_.empty() || names_.back() + 1 == std::ssize(names_)) return error;
-  std::string names;
-  for (const int name : names_) names += fmt::format("{}{}", names.empty() ? "" : ", ", name);
   const int culprit = name_of(error.rank());
-  return {
-      error.code(),
-      fmt::format("{} failed. Counting its node's ranks ({}) from 0: {}",
-                  culprit < 0 ? "a rank" : fmt::format("rank {}", culprit), names, error.what()),
-      culprit};
+  return {error.code(),
+          fmt::format("{} failed. Counting its node's ranks ({}) from 0: {}",
+                      culprit < 0 ? "a rank" : fmt::format("rank {}", culprit),
+                      fmt::join(names_, ", "), error.what()),
+          culprit};
 }
 
 std::vector<Message> Group::gather(std::string_view step, const std::function<Message()>& work,

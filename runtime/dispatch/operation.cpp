@@ -1,6 +1,7 @@
 #include "runtime/dispatch/operation.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <functional>
@@ -23,11 +24,10 @@ constexpr std::array kOperations{
 
 template <class Range, class Name>
 [[noreturn]] void refuse(const std::string& problem, const Range& valid, Name name_of) {
-  std::string names;
-  for (const auto& value : valid) {
-    names += fmt::format("{}{}", names.empty() ? "" : ", ", name_of(value));
-  }
-  throw Error(ErrorCode::invalid_argument, fmt::format("{}. Valid values: {}", problem, names));
+  std::vector<std::string_view> names(valid.size());
+  std::ranges::transform(valid, names.begin(), name_of);
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format("{}. Valid values: {}", problem, fmt::join(names, ", ")));
 }
 
 template <class Enum>

@@ -157,8 +157,7 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& arr
   }
   dtype_ = known->dtype;
   is_foreign_fp8_ =
-      known->code ==
-      (device.target.family == jit::Family::gfx942 ? kDLFloat8_e4m3fn : kDLFloat8_e4m3fnuz);
+      known->code == (has_fnuz(device.target.family) ? kDLFloat8_e4m3fn : kDLFloat8_e4m3fnuz);
 }
 
 Tensor::Tensor(const Communicator& comm, std::string_view role, const Output& array)

@@ -91,7 +91,6 @@ TEST_CASE("a target's name of more than 128 bytes is refused unread") {
     check_limit(target, 128, jit::parse_target);
   }
   check_limit("sm90", 128, jit::parse_family);
-  check_limit("gfx942", 128, jit::target_for_gcn_arch);
 }
 
 TEST_CASE("a value of more than 64 bytes is refused unread") {

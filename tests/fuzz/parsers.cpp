@@ -161,9 +161,6 @@ bool check_target(std::string_view input) {
     require(jit::parse_family(name(*family)) == *family, "a family round-trips");
     require(target && target->family == *family, "a family names a target of its own");
   }
-  if (const auto amd = read(jit::target_for_gcn_arch)) {
-    require(amd == target, "a device's name is a target's name");
-  }
   return target.has_value();
 }
 

@@ -28,8 +28,8 @@ TEST_CASE("targets are read in their usual spellings, and their names read back"
     CHECK(row.target.name() == row.name);
     CHECK(parse_target(row.name) == row.target);
   }
-  CHECK(target_for_compute_capability(8, 9) == parse_target("sm89"));
-  CHECK(target_for_gcn_arch("gfx942:xnack+") == parse_target("gfx942"));
+  CHECK(parse_target("8.9") == parse_target("sm89"));
+  CHECK(parse_target("gfx942:xnack+") == parse_target("gfx942"));
   CHECK(with_family(parse_target("sm80@sm90"), Family::sm90) == parse_target("sm90"));
   for (const Family family : kFamilies) CHECK(parse_family(name(family)) == family);
 }
@@ -45,8 +45,7 @@ TEST_CASE("any other target is an error that lists what is supported") {
     refused([&] { parse_target(text); });
   }
   refused([] { parse_target(std::string(1 << 20, '9')); });
-  refused([] { target_for_compute_capability(7, 5); });
-  refused([] { target_for_gcn_arch("sm90"); });
+  refused([] { parse_target("7.5"); });
 }
 
 TEST_CASE("sizes, times, flags and numbers are read as people type them") {
