@@ -28,7 +28,7 @@ class Folder {
   static std::optional<Folder> open(const std::filesystem::path& path, bool trust_group);
   static Folder create(const std::filesystem::path& path, bool trust_group);
 
-  /// The same for a folder within this one, which may not be a symbolic link.
+  /// Opens a folder within this one, which may not be a symbolic link.
   [[nodiscard]] std::optional<Folder> open_child(const std::string& name) const;
   [[nodiscard]] Folder create_child(const std::string& name) const;
 

@@ -148,7 +148,8 @@ struct Store::State {
     return entry;
   }
 
-  /// The same for threads. They hand the entry over in memory, so it holds with no disk at all.
+  /// One thread makes the entry, and the others get it. They hand the entry over in memory, so it
+  /// holds with no disk at all.
   Entry make_among_threads(const Key& key, const Make& make, Search search) {
     std::promise<Outcome> promise;
     const std::shared_future<Outcome> mine = promise.get_future().share();

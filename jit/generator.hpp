@@ -12,7 +12,7 @@ namespace jitccl::jit {
 struct Source {
   std::string file;  ///< What compile errors call `text`: "NAME.cu".
   std::string text;  ///< The short instantiation.
-  /// The same with each template inlined once, under #line directives. Compilers are given this.
+  /// The source with each template inlined once, under #line directives. Compilers are given this.
   std::string expanded;
   std::vector<std::string> includes;  ///< The templates in it, in order of first use.
   bool has_users_text = false;

@@ -65,7 +65,8 @@ struct Target {
   [[nodiscard]] std::string name() const;
   /// The file under templates/arch/ that has its primitives, without ".cuh".
   [[nodiscard]] std::string primitives() const;
-  /// The same for targets that share their binaries, as simulated families of one wave width do.
+  /// This name is equal for targets that share their binaries, as simulated families of one wave
+  /// width do.
   [[nodiscard]] std::string code_name() const;
   /// The most shared memory that a block can have.
   [[nodiscard]] std::size_t shared_bytes() const;

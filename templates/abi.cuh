@@ -65,10 +65,10 @@ struct Signals {
   alignas(128) u64 failure;
   u64 failure_is_old;  ///< No thread that has not heard of it is still running.
   u64 poison_tickets;
-  u64 contents;  ///< A hash of tensors, on its way from sync/compare.cuh to the roll call.
+  u64 contents;  ///< A hash of tensors, on its way from sync/compare.cuh to the call check.
   alignas(128) u64 running;           ///< Calls under way; more than one is an error.
   alignas(128) u64 finished;          ///< Blocks that have ended, of launches outside graphs.
-  alignas(128) u64 tickets;           ///< Those drawn in this call; see sync/tickets.cuh.
+  alignas(128) u64 tickets;           ///< Those drawn in this call; see sync/tile_scheduler.cuh.
   alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
   /// [block][bank][phase][sender]: the sender's fingerprint, until the receiver clears it. Only the
   /// rows of TeamArgs::max_blocks exist.
@@ -134,7 +134,7 @@ struct TeamArgs {
   u16 blocks;
   u16 max_blocks;
   u8 rank;          ///< In the team.
-  bool lets_ahead;  ///< The stream's next kernel may take its seats while this one waits.
+  bool uses_pdl;    ///< The stream's next kernel may become resident while this one waits.
   u8 period_shift;  ///< A period is 2^period_shift ticks, which is 16 to 32 ms.
 };
 
@@ -156,7 +156,7 @@ struct CollectiveArgs {
   u64 step;
   int root;
   u32 output_row_packs;  ///< If not zero, a reduce-scatter's output is such rows, `pitch` apart.
-  Window sources;        ///< Where the ranks' inputs meet: the inputs themselves, or workspace.
+  Window sources;        ///< Where peers find the inputs: the inputs themselves, or workspace.
   Window sinks;          ///< Where results go: the outputs themselves, or workspace.
   Poison poison[1];      ///< The whole call's output, in its last launch.
 };

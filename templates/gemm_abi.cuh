@@ -6,7 +6,7 @@
 
 namespace jitccl {
 
-/// How sm90's copy engine finds a matrix. The driver fills it in.
+/// How TMA finds a matrix. The driver fills it in.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -43,7 +43,7 @@ struct GemmArgs {
   const Pack* staged_output;
   Pack* gathered;   ///< Takes the gathered input, if not null.
   Window arrivals;  ///< [sender][slice]: the last call in which that slice of a shard was sent.
-  Slots arguments;  ///< Of the snippet.
+  Slots arguments;  ///< Of the user's epilogue.
   Poison poison[2];
 };
 

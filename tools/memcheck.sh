@@ -43,7 +43,7 @@ done
 start cuda jitccl check --world 2 --op "gemm,$fused" --dtype f8_e4m3
 start cuda test_runtime --test-case="an epilogue sees*,tickets*,a trace has*,calls on two streams*"
 start cuda example_ring tools/examples/ring.cuh
-# The roll call runs only between nodes. NCCL's own kernels are left out.
+# The call check runs only between nodes. NCCL's own kernels are left out.
 launch cuda tests/multinode/mpirun.sh compute-sanitizer 2 1 "${memcheck[@]}" \
   --kernel-name-exclude kns=nccl "$programs/test_mpi" --test-case="a node that passes*"
 

@@ -13,7 +13,7 @@ inline constexpr std::chrono::milliseconds kPollInterval{50};
 /// On top of the deadline, for steps that are slow with no rank at fault: starting a driver or a
 /// library, and another node's compile.
 inline constexpr std::chrono::minutes kSlowStart{1};
-/// Likewise, for a rank that has said that it is compiling, as long as its process runs.
+/// A rank that is compiling gets this on top of the deadline, as long as its process runs.
 inline constexpr std::chrono::minutes kCompileAllowance{15};
 
 /// The time for which this process has run. It has to be read every kPollInterval or so, because a

@@ -42,7 +42,7 @@ class Group {
   /// on all, and they stay in step. If a rank is late or gone, the group fails.
   std::vector<Message> gather(std::string_view step, const std::function<Message()>& work,
                               std::optional<Timeout> timeout = {}, RankMask ranks = kEveryRank);
-  /// The same for work with no result.
+  /// Does what `gather` does, for work with no result.
   void together(std::string_view step, const std::function<void()>& work,
                 std::optional<Timeout> timeout = {}, RankMask ranks = kEveryRank);
   /// For work that waits for the whole device, as loading a kernel does. Ranks may share one, so

@@ -25,7 +25,7 @@ pid_t peer_process(int socket);
 std::vector<pid_t> neighbours();
 /// The process, its parent, and so on.
 std::vector<pid_t> lineage(pid_t process);
-/// The same for this process, whichever PID namespace /proc shows.
+/// The lineage of this process, whichever PID namespace /proc shows.
 std::vector<pid_t> own_lineage();
 
 /// The variables that it was started with. What it has set since cannot be seen.

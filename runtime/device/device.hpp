@@ -1,6 +1,6 @@
 #pragma once
 
-// What the runtime needs of a back end. Nothing above this interface knows the vendor.
+// What the runtime needs of a back end.
 
 #include <array>
 #include <cstddef>
@@ -133,7 +133,7 @@ class Device {
 
   /// Enqueues a copy between any two addresses, of host or device.
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
-  /// The same for rows of device memory.
+  /// Enqueues a copy of rows of device memory.
   virtual void copy_rows(const RowCopy& what, Stream stream) {
     for (std::size_t row = 0; row < what.rows; ++row) {
       copy(static_cast<std::byte*>(what.to) + row * what.to_pitch,
@@ -147,7 +147,7 @@ class Device {
                                      std::span<const std::string> entry_points) = 0;
   /// Lets launches of a function have this much shared memory.
   virtual void allow_shared_memory(void* /*function*/, std::size_t /*bytes*/) {}
-  /// Fills in a TensorMap, where the family has a copy engine that needs one.
+  /// Fills in a TensorMap, if the family has TMA.
   virtual void describe(void* /*map*/, const Matrix& /*matrix*/) {}
   virtual void launch(const Launch& launch) = 0;
 

@@ -45,11 +45,11 @@ std::vector<const Operation*> those_that(bool multiply) {
 
 }  // namespace
 
-const Method& Operation::method(Algorithm algorithm) const {
-  const auto found = std::ranges::find(methods, algorithm, &Method::algorithm);
-  if (found != methods.end()) return *found;
-  refuse(fmt::format("{} has no algorithm {}", name, jitccl::name(algorithm)), methods,
-         [](const Method& other) { return jitccl::name(other.algorithm); });
+const AlgorithmRow& Operation::method(Algorithm algorithm) const {
+  const auto found = std::ranges::find(algorithms, algorithm, &AlgorithmRow::algorithm);
+  if (found != algorithms.end()) return *found;
+  refuse(fmt::format("{} has no algorithm {}", name, jitccl::name(algorithm)), algorithms,
+         [](const AlgorithmRow& other) { return jitccl::name(other.algorithm); });
 }
 
 std::span<const Operation* const> operations() { return kOperations; }

@@ -46,7 +46,7 @@ inline std::size_t a_part_for_each_rank(const Room& room) {
 }
 
 /// One algorithm of an operation, and the template that implements it.
-struct Method {
+struct AlgorithmRow {
   Algorithm algorithm;
   int stages;
   std::string_view function;  ///< Defined in collectives/<function>.cuh.
@@ -64,10 +64,10 @@ inline constexpr std::size_t kMiB = 1024 * kKiB;
 inline constexpr std::size_t kAnySize = std::numeric_limits<std::size_t>::max();
 
 /// How far peers can reach into a call's buffers. Each level allows all that those before it do.
-enum class Reach {
+enum class BufferKind {
   plain,
   registered_in_place,
-  registered,  ///< And the output is apart from the input.
+  registered,  ///< The buffers are registered, and the output is apart from the input.
 };
 
 /// One row of a dispatch table. The first row that admits a call decides it.
@@ -77,7 +77,7 @@ struct Rule {
   Algorithm algorithm;
   int threads;
   int max_blocks;
-  Reach needs = Reach::plain;
+  BufferKind needs = BufferKind::plain;
 };
 
 struct RuleTable {
@@ -100,7 +100,7 @@ inline constexpr Signature kReducing{.has_dtype = true, .has_reduction = true};
 struct Fusion {
   std::string_view prologue;
   std::string_view epilogue;
-  Op collective;  ///< Of the unfused pair.
+  Op collective;  ///< The collective that the unfused pair has.
 };
 
 struct Operation;
@@ -133,14 +133,14 @@ struct Operation {
   std::span<const DType> dtypes;
   std::span<const ReduceOp> reductions;
   /// For each stage count, the first method is the one that the stage count alone stands for.
-  std::span<const Method> methods;
+  std::span<const AlgorithmRow> algorithms;
   RuleTable (*rules)(jit::Family family, Placement placement);
   Signature signature;
   const Fusion* fusion = nullptr;  ///< Only GEMMs have one, and they have no rules.
   const Dispatcher* dispatcher = &kByRules;
 
   /// Throws, with the valid values, if the operation has no such algorithm.
-  [[nodiscard]] const Method& method(Algorithm algorithm) const;
+  [[nodiscard]] const AlgorithmRow& method(Algorithm algorithm) const;
 };
 
 std::span<const Operation* const> operations();

@@ -22,16 +22,16 @@ RuleTable built_in(const Operation& op, const Topology& topology) {
 bool admits(const Rule& rule, const Topology& topology, const Request& request) {
   return (request.algorithm == Algorithm::automatic || request.algorithm == rule.algorithm) &&
          topology.world <= rule.max_world && request.bytes <= rule.max_bytes &&
-         request.reach >= rule.needs;
+         request.buffer_kind >= rule.needs;
 }
 
 /// The row and its line. An algorithm that is asked for outside its rows takes the launch shape of
 /// the largest messages.
 std::pair<const Rule&, int> find_rule(const Operation& op, const Topology& topology,
                                       const Request& request) {
-  for (const OwnRule& rule : own_rules(op, topology)) {
+  for (const TunedRule& rule : tuned_rules(op, topology)) {
     if (admits(rule, topology, request) && request.bytes >= rule.min_bytes &&
-        (rule.reaches & bit_of(request.reach)) != 0) {
+        (rule.buffer_kinds & bit_of(request.buffer_kind)) != 0) {
       return {rule, rule.line};
     }
   }
@@ -44,12 +44,13 @@ std::pair<const Rule&, int> find_rule(const Operation& op, const Topology& topol
 
 Plan plan_by_rules(const Operation& op, const Topology& topology, const Request& request) {
   const auto [rule, line] = find_rule(op, topology, request);
-  const Method& method =
+  const AlgorithmRow& method =
       op.method(request.algorithm == Algorithm::automatic ? rule.algorithm : request.algorithm);
   std::size_t packs = request.bytes / kPackBytes;
   if (method.work == Work::slice) packs /= topology.world;
   if (method.work == Work::copy_per_rank) packs *= topology.world;
-  // A thread a pack, and a spare one: a last wave with no data greets the peers at no cost.
+  // There is a thread for each pack and a spare one, so that a last wave with no data does the
+  // handshake at no cost.
   const std::size_t wanted = packs / rule.threads + 1;
   const int allowed = std::min(
       {rule.max_blocks, topology.max_blocks, op.id == Op::send_recv ? kMaxLinkBlocks : kMaxBlocks});
@@ -96,7 +97,7 @@ Specialization canonical_by_signature(Specialization specialization) {
 jit::KernelSpec spec_by_signature(const jit::Target& target, const Specialization& specialization) {
   const auto& [id, algorithm, dtype, reduce, world, form] = specialization;
   const Operation& op = operation(id);
-  const Method& method = op.method(algorithm);
+  const AlgorithmRow& method = op.method(algorithm);
   const Signature& signature = op.signature;
   jit::KernelSpec spec{
       .target = target,
@@ -142,9 +143,9 @@ const Dispatcher kByRules{plan_by_rules,
                           spec_by_signature,
                           [](const Specialization& /*kernel*/) { return std::string(); }};
 
-std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology) {
-  const auto found = topology.own_rules.find(&op);
-  if (found == topology.own_rules.end()) return {};
+std::span<const TunedRule> tuned_rules(const Operation& op, const Topology& topology) {
+  const auto found = topology.tuned_rules.find(&op);
+  if (found == topology.tuned_rules.end()) return {};
   return found->second;
 }
 
@@ -152,14 +153,14 @@ std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology&
   // The choice can change only after these sizes.
   std::vector<std::size_t> ends;
   for (const Rule& rule : built_in(op, topology).rules) ends.push_back(rule.max_bytes);
-  for (const OwnRule& rule : own_rules(op, topology)) {
+  for (const TunedRule& rule : tuned_rules(op, topology)) {
     ends.push_back(rule.max_bytes);
     if (rule.min_bytes != 0) ends.push_back(rule.min_bytes - 1);
   }
   std::vector<Algorithm> found;
   for (const std::size_t bytes : ends) {
-    for (const Reach reach : kReaches) {
-      const Algorithm picked = plan(op, topology, {bytes, reach}).method->algorithm;
+    for (const BufferKind buffer_kind : kBufferKinds) {
+      const Algorithm picked = plan(op, topology, {bytes, buffer_kind}).method->algorithm;
       if (std::ranges::find(found, picked) == found.end()) found.push_back(picked);
     }
   }

@@ -10,13 +10,16 @@
 
 namespace jitccl {
 
-inline constexpr std::array kReaches{Reach::plain, Reach::registered_in_place, Reach::registered};
+inline constexpr std::array kBufferKinds{BufferKind::plain, BufferKind::registered_in_place,
+                                         BufferKind::registered};
 /// As users spell them.
-inline constexpr std::array<std::string_view, 3> kReachNames{"plain", "registered-in-place",
-                                                             "registered"};
+inline constexpr std::array<std::string_view, 3> kBufferKindNames{"plain", "registered-in-place",
+                                                                  "registered"};
 
-constexpr unsigned bit_of(Reach reach) { return 1U << static_cast<unsigned>(reach); }
-inline constexpr unsigned kAnyReach = (1U << kReaches.size()) - 1;
+constexpr unsigned bit_of(BufferKind buffer_kind) {
+  return 1U << static_cast<unsigned>(buffer_kind);
+}
+inline constexpr unsigned kAnyBufferKind = (1U << kBufferKinds.size()) - 1;
 
 /// An algorithm and its launch shape, which for a GEMM is its tiling.
 struct Choice {
@@ -39,11 +42,11 @@ struct Product {
 
 /// A row that comes before the built-in ones. It has a lower bound too, and names its kinds of
 /// buffers exactly, so that it can leave to them whatever was not measured.
-struct OwnRule : Rule {
-  OwnRule() = default;
-  explicit OwnRule(const Rule& rule) : Rule(rule) {}
+struct TunedRule : Rule {
+  TunedRule() = default;
+  explicit TunedRule(const Rule& rule) : Rule(rule) {}
   /// A row that admits every call.
-  explicit OwnRule(const Choice& choice, const Product& of = {})
+  explicit TunedRule(const Choice& choice, const Product& of = {})
       : Rule{std::numeric_limits<int>::max(), kAnySize, choice.algorithm, choice.threads,
              choice.max_blocks},
         product(of),
@@ -52,13 +55,13 @@ struct OwnRule : Rule {
   [[nodiscard]] Choice choice() const { return {algorithm, threads, max_blocks, tiling}; }
 
   std::size_t min_bytes = 0;
-  unsigned reaches = kAnyReach;
+  unsigned buffer_kinds = kAnyBufferKind;
   int line = 0;  ///< In the tuning file.
   Product product{};
   Tiling tiling{};
 };
 
-using OwnRules = std::map<const Operation*, std::vector<OwnRule>>;
+using TunedRules = std::map<const Operation*, std::vector<TunedRule>>;
 
 /// What the ranks of a communicator have agreed on.
 struct Topology {
@@ -68,7 +71,7 @@ struct Topology {
   int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
   bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
   int ranks_in_process = 1;
-  OwnRules own_rules;            ///< A call that none of them admits goes to the built-in ones.
+  TunedRules tuned_rules;        ///< A call that none of them admits goes to the built-in ones.
   std::string tuning_file;       ///< Where they come from.
   std::size_t shared_bytes = 0;  ///< The most that a block can have; zero for the family's usual.
 
@@ -80,14 +83,14 @@ struct Topology {
 
 struct Request {
   std::size_t bytes = 0;  ///< One rank's input.
-  Reach reach = Reach::plain;
+  BufferKind buffer_kind = BufferKind::plain;
   Algorithm algorithm = Algorithm::automatic;
   Product product{};
   Tiling tiling{};
 };
 
 struct Plan {
-  const Method* method = nullptr;
+  const AlgorithmRow* method = nullptr;
   int threads = 0;
   int blocks = 0;
   const Rule* rule = nullptr;  ///< The row that gave the launch shape.
@@ -102,7 +105,7 @@ struct Plan {
   }
 };
 
-std::span<const OwnRule> own_rules(const Operation& op, const Topology& topology);
+std::span<const TunedRule> tuned_rules(const Operation& op, const Topology& topology);
 
 /// A pure function, so that all ranks decide alike without talking.
 inline Plan plan(const Operation& op, const Topology& topology, const Request& request) {

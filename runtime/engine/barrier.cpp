@@ -13,7 +13,7 @@ void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark, const Po
   const Kernel& kernel = barrier_kernel(engine);
   const Plan chosen = plan(kBarrier, engine.topology, {});
   CollectiveArgs args{.poison = {output}};
-  engine.sequencer.enlist(args.team, engine.workspace.all, kernel, chosen, mark, stream);
+  engine.sequencer.fill_team_args(args.team, engine.workspace.all, kernel, chosen, mark, stream);
   engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, stream,
                           std::array{Extent{output.data, output.bytes}});
 }

@@ -5,11 +5,11 @@
 namespace jitccl {
 
 void enqueue_comparison(Engine& engine, const Kernel& kernel, std::span<const Extent> tensors,
-                        Stream stream, bool for_roll_call) {
+                        Stream stream, bool for_call_check) {
   if (!kernel.compare) return;
   Channel& channel = engine.workspace.all;
   CompareArgs args{.call = {.sources = channel.mailbox}};
-  if (for_roll_call) args.total = &engine.sequencer.team().home->contents;
+  if (for_call_check) args.total = &engine.sequencer.team().home->contents;
   std::size_t largest = 0;
   u64 sizes = 0;
   for (std::size_t k = 0; k < tensors.size(); ++k) {
@@ -25,7 +25,7 @@ void enqueue_comparison(Engine& engine, const Kernel& kernel, std::span<const Ex
       std::min({largest / kPackBytes / kThreads + 1, channel.mailbox_rows() / kThreads,
                 static_cast<std::size_t>(engine.topology.max_blocks)});
   const Plan plan{.threads = kThreads, .blocks = static_cast<int>(blocks)};
-  engine.sequencer.enlist(args.call.team, channel, kernel, plan, sizes, stream);
+  engine.sequencer.fill_team_args(args.call.team, channel, kernel, plan, sizes, stream);
   engine.sequencer.launch({kernel.compare.get(), plan.blocks, plan.threads,
                            std::as_bytes(std::span(&args, 1)), stream, tensors},
                           true);

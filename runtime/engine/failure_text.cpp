@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "jit/text.hpp"
-#include "templates/roll_call_abi.cuh"
+#include "templates/call_check_abi.cuh"
 
 namespace jitccl {
 namespace {

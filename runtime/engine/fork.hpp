@@ -26,7 +26,7 @@ class Fork {
   [[nodiscard]] Stream side() const { return side_.stream(); }
   /// The side waits for what the caller's stream holds now.
   void catch_up() { side_.follow(main_); }
-  /// And the other way round.
+  /// The caller's stream waits for what the side holds now.
   void hand_back() { side_.lead(main_); }
 
   void join() {

@@ -62,7 +62,7 @@ Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& spec
   };
   if (spec.companion) add(spec.companion->name, &Kernel::compare);
   if (specialization.op == Op::barrier) {
-    add("jitccl_roll_call", &Kernel::roll_call);
+    add("jitccl_call_check", &Kernel::call_check);
     add("jitccl_poison", &Kernel::poison);
     add("jitccl_extremum", &Kernel::extremum);
   }
@@ -83,7 +83,7 @@ Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& spec
 void KernelTable::load_link_kernels() {
   if (!link_kernels_.empty()) return;
   std::vector<Kernel> loaded;
-  for (const Method& method : operation(Op::send_recv).methods) {
+  for (const AlgorithmRow& method : operation(Op::send_recv).algorithms) {
     const Specialization kernel = canonical({Op::send_recv, method.algorithm});
     loaded.push_back(load(spec_of(kernel, {}), kernel, {}));
   }
@@ -98,12 +98,12 @@ void KernelTable::prepare_links() {
 const Kernel& KernelTable::get_for_links(Algorithm algorithm, int to, int from) {
   if (to >= 0 && (receivers_ready_ & bootstrap::mask_of(to)) != 0) to = -1;
   if (from >= 0 && (senders_ready_ & bootstrap::mask_of(from)) != 0) from = -1;
-  if (to >= 0 || from >= 0) meet_for_links(to, from);
+  if (to >= 0 || from >= 0) load_with_link_peers(to, from);
   return *std::ranges::find(link_kernels_, algorithm,
                             [](const Kernel& kernel) { return kernel.specialization.algorithm; });
 }
 
-void KernelTable::meet_for_links(int to, int from) {
+void KernelTable::load_with_link_peers(int to, int from) {
   // Every rank takes its links in the same order, so that no ring of ranks waits on itself.
   const int rank = group_.rank();
   std::vector<std::pair<int, int>> links;

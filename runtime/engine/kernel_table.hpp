@@ -20,7 +20,7 @@ struct Kernel {
   Function gate;
   Function compare;  ///< Only where the ranks' tensors must be the same.
   // Only the barrier's module has these three.
-  Function roll_call;
+  Function call_check;
   Function poison;
   Function extremum;
   custom::CodeRef code;  ///< A user's, if it holds any.
@@ -39,9 +39,9 @@ class KernelTable {
 
   /// Collective at the first use of a kernel, and a short search after that.
   const Kernel& get(const Specialization& specialization, const custom::CodeRef& code = {});
-  /// The same with no other rank, for a kernel that meets none. Ranks must not share a context.
+  /// Loads a kernel that waits for no peer, without the other ranks. They must not share a context.
   const Kernel& get_alone(const Specialization& specialization, const custom::CodeRef& code);
-  /// The same for send and receive, in which only the ranks `to` and `from` need take part. Each
+  /// Gets a kernel of send and receive, for which only the ranks `to` and `from` take part. Each
   /// may be negative for none.
   const Kernel& get_for_links(Algorithm algorithm, int to, int from);
   [[nodiscard]] bool has_link_kernels() const { return !link_kernels_.empty(); }
@@ -61,7 +61,7 @@ class KernelTable {
   Kernel load(const jit::KernelSpec& spec, const Specialization& specialization,
               const custom::CodeRef& code);
   void load_link_kernels();
-  void meet_for_links(int to, int from);
+  void load_with_link_peers(int to, int from);
   void agree_on(const jit::KernelSpec& spec);
   jit::Binary fetch(const jit::KernelSpec& spec, const Specialization& specialization,
                     const custom::CodeRef& code);
@@ -72,7 +72,7 @@ class KernelTable {
   std::optional<std::filesystem::path> record_;
   Timeline* timeline_;  ///< Null unless kernels are traced.
   std::deque<Kernel> kernels_;
-  std::deque<Kernel> own_kernels_;  ///< Which peers may lack.
+  std::deque<Kernel> own_kernels_;  ///< This rank loaded them alone, so peers may not have them.
   std::vector<Kernel> link_kernels_;
   // The peers known to have loaded theirs, for each direction.
   bootstrap::RankMask receivers_ready_ = 0;

@@ -8,8 +8,8 @@
 
 namespace jitccl {
 
-Place reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
-                      std::optional<Stream> stream) {
+RegisteredSlice reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
+                                std::optional<Stream> stream) {
   if (bytes == 0) return {};
   const bool capturing = stream && engine.device->capture_id(*stream) != 0;
   if (capturing && bytes > engine.scratch.size()) {
@@ -22,7 +22,7 @@ Place reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
   }
   engine.scratch.reserve(engine.buffers, bytes);
   if (capturing) engine.scratch.keep();  // A graph may be replayed at any time.
-  const Place place = engine.buffers.find(engine.scratch.data(), bytes);
+  const RegisteredSlice place = engine.buffers.find(engine.scratch.data(), bytes);
   if (!place) {
     engine.group.fail({ErrorCode::mismatch,
                        fmt::format("{}: the ranks have different shapes or options", op.name)});

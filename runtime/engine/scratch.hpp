@@ -39,7 +39,7 @@ class Scratch {
 
 /// Finds `bytes` of the engine's scratch memory for work on `stream`, if there is any. Collective
 /// if it has to grow, which moves the entries of the buffer table.
-Place reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
-                      std::optional<Stream> stream);
+RegisteredSlice reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
+                                std::optional<Stream> stream);
 
 }  // namespace jitccl

@@ -12,9 +12,9 @@ constexpr int kPoisonThreads = 256;
 
 std::atomic<int> ranks_alive = 0;  ///< In this process, of all communicators.
 
-/// A waiting kernel that lets the next one in holds twice its seats. That must not keep out a
+/// With PDL, a waiting kernel and the next are resident together. They must not keep out a
 /// kernel that a peer is waiting for: another rank's, or another communicator's.
-bool can_let_ahead(const Topology& topology, const Plan& plan) {
+bool can_use_pdl(const Topology& topology, const Plan& plan) {
   const bool is_light = plan.blocks * plan.threads <= topology.max_blocks * kMaxThreads / 2;
   const bool is_alone = ranks_alive.load(std::memory_order_relaxed) == topology.ranks_in_process;
   return !topology.contended && (is_light || is_alone);
@@ -71,8 +71,8 @@ void Sequencer::stamp(const Kernel& kernel, Activity activity, Stream stream) {
   device_.launch({kernel.gate.get(), 1, 1, std::as_bytes(std::span(&gate, 1)), stream});
 }
 
-void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan,
-                       u64 call, Stream stream) {
+void Sequencer::fill_team_args(TeamArgs& team, Channel& channel, const Kernel& kernel,
+                               const Plan& plan, u64 call, Stream stream) {
   follow(kernel, stream);
   team = channel.team;
   team.home = team_.home;
@@ -84,10 +84,10 @@ void Sequencer::enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, c
   team.timeout = team_.timeout;
   team.period_shift = team_.period_shift;
   team.blocks = static_cast<u16>(plan.blocks);
-  team.lets_ahead = can_let_ahead(topology_, plan);
+  team.uses_pdl = can_use_pdl(topology_, plan);
 }
 
-void Sequencer::enlist_alone(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered) {
+void Sequencer::fill_local_args(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered) {
   if (ordered) follow(kernel, stream);
   team = team_;
   if (!ordered || capturing_) team.finished = nullptr;
@@ -96,7 +96,7 @@ void Sequencer::enlist_alone(TeamArgs& team, const Kernel& kernel, Stream stream
 void Sequencer::poison_if_failed(const Kernel& barrier, const Poison& output, Stream stream,
                                  bool ordered) {
   PoisonArgs args{.poison = {output}};
-  enlist_alone(args.team, barrier, stream, ordered);
+  fill_local_args(args.team, barrier, stream, ordered);
   const std::array extents{Extent{output.data, output.bytes}};
   launch({.function = barrier.poison.get(),
           .threads = kPoisonThreads,

@@ -37,13 +37,14 @@ class Sequencer {
   void stamp(const Kernel& kernel, Activity activity, Stream stream);
 
   /// Completes a team's arguments for one launch. `call` is a fingerprint of the call's own.
-  void enlist(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan, u64 call,
-              Stream stream);
+  void fill_team_args(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan,
+                      u64 call, Stream stream);
 
-  /// The same for a kernel that meets no peer. Only one that is `ordered` follows other streams.
-  void enlist_alone(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered);
+  /// Completes the arguments of a kernel that waits for no peer. Only one that is `ordered` follows
+  /// other streams.
+  void fill_local_args(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered);
 
-  /// Launches a kernel whose teams have been enlisted.
+  /// Launches a kernel whose teams' arguments have been filled in.
   template <class Args>
   void launch(const Kernel& kernel, int blocks, int threads, const Args& args, Stream stream,
               std::span<const Extent> buffers) {
@@ -51,7 +52,7 @@ class Sequencer {
         {kernel.entry.get(), blocks, threads, std::as_bytes(std::span(&args, 1)), stream, buffers},
         true);
   }
-  /// A kernel is `counted` unless it was enlisted alone and not ordered.
+  /// A kernel is `counted` unless it waits for no peer and is not ordered.
   void launch(const Launch& what, bool counted) {
     device_.launch(what);
     if (counted && !capturing_) counted_blocks_ += what.blocks;
@@ -94,7 +95,7 @@ class Sequencer {
   Device& device_;
   Memory host_memory_;
   const Topology& topology_;
-  TeamArgs team_;  ///< Of all ranks.
+  TeamArgs team_;  ///< The team of all ranks.
   bool capturing_ = false;
   u64 counted_blocks_ = 0;
   Stream eager_stream_ = nullptr;

@@ -158,11 +158,11 @@ void BufferTable::reclaim() {
   if (sharing_.heap != nullptr) sharing_.heap->collect();
 }
 
-Place BufferTable::find(const void* data, std::size_t bytes) const {
+RegisteredSlice BufferTable::find(const void* data, std::size_t bytes) const {
   if (bytes > kMaxBufferBytes) return {};
   const int rank = group_.rank();
   const auto address = reinterpret_cast<std::uintptr_t>(data);
-  Place oldest;
+  RegisteredSlice oldest;
   // Buffers of the lower levels are too small.
   for (std::uint64_t levels = levels_ >> level_of(bytes) << level_of(bytes); levels != 0;
        levels &= levels - 1) {

@@ -10,7 +10,7 @@
 namespace jitccl {
 
 /// Where a caller's range lies in a registered buffer, in terms that are the same on every rank.
-struct Place {
+struct RegisteredSlice {
   const Region* region = nullptr;  ///< Null for plain memory.
   std::uint64_t buffer_id = 0;
   std::size_t offset = 0;
@@ -33,7 +33,7 @@ class BufferTable {
 
   /// Finds a range that lies in one buffer and starts on a whole pack on every rank. Of several
   /// such buffers it gives the oldest, as ages are the same on all ranks and addresses are not.
-  [[nodiscard]] Place find(const void* data, std::size_t bytes) const;
+  [[nodiscard]] RegisteredSlice find(const void* data, std::size_t bytes) const;
 
   [[nodiscard]] std::vector<Memory> own_memory() const;
   void unmap_peers();

@@ -209,7 +209,7 @@ std::optional<SymmetricHeap::Address> SymmetricHeap::locate(const std::byte* dat
   return Address{pe, data - origin_};
 }
 
-Memory SymmetricHeap::reach(Address address) const {
+Memory SymmetricHeap::buffer_kind(Address address) const {
   void* const data = library_->pointer_on(origin_ + address.offset, address.pe);
   if (data == nullptr)
     refuse(ErrorCode::device, fmt::format("cannot map the heap of PE {}", address.pe));

@@ -35,7 +35,7 @@ class SymmetricHeap {
   /// Empty unless the range lies in the heap.
   [[nodiscard]] std::optional<Address> locate(const std::byte* data, std::size_t bytes) const;
   /// Throws if this rank cannot map that peer.
-  [[nodiscard]] Memory reach(Address address) const;
+  [[nodiscard]] Memory buffer_kind(Address address) const;
 
  private:
   struct Library;

@@ -35,7 +35,7 @@ std::shared_ptr<Engine> make_node(const Roster& roster, const Layout& layout,
   const std::span<const int> names = layout.ranks_of(node);
   const bootstrap::Membership membership{
       .group = fmt::format("{}/{}/{}", roster.group, layout.node_size(), node),
-      .rank = layout.place_of(roster.rank),
+      .rank = layout.local_rank_of(roster.rank),
       .world = layout.node_size(),
       .local_rank = roster.local_rank,
       .names = {names.begin(), names.end()},
@@ -90,7 +90,7 @@ std::shared_ptr<Engine> make_multinode(const Job& job, const Roster& roster, con
   Multinode::Parts parts{layout, rank};
   job.together([&] {
     parts.rail =
-        maker->connect(all[layout.ranks()[layout.place_of(rank)]].rail, node, layout.nodes());
+        maker->connect(all[layout.ranks()[layout.local_rank_of(rank)]].rail, node, layout.nodes());
   });
   if (layout.node_size() > 1 && !shares_a_gpu) {
     job.together([&] { parts.everyone = maker->connect(all[0].everyone, rank, layout.world()); });

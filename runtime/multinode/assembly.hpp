@@ -17,7 +17,7 @@ struct Sources {
 /// Collective: for the ranks that `all_gather` reaches, on any hosts.
 std::shared_ptr<Engine> assemble(int rank, int world, const bootstrap::AllGather& all_gather,
                                  const Settings& settings, const Sources& sources);
-/// The same for ranks of one host.
+/// Makes the engine of a rank whose peers are all on this host.
 std::shared_ptr<Engine> assemble(const bootstrap::Membership& membership, const Settings& settings,
                                  const Sources& sources);
 

@@ -5,8 +5,8 @@
 
 namespace jitccl::multinode {
 
-/// Divides a job's ranks into nodes of one size, each within a host. A rank's `place` is its index
-/// in its node. The ranks at one place of all nodes form a rail, and only rails cross the network.
+/// Divides a job's ranks into nodes of one size, each within a host. A local rank is an index
+/// within a node. The ranks that have one local rank form a rail, and only rails cross the network.
 class Layout {
  public:
   /// `hosts` has, by rank, any number that stands for its host. Nodes get the largest size up to
@@ -17,7 +17,7 @@ class Layout {
   [[nodiscard]] int node_size() const { return node_size_; }
   [[nodiscard]] int nodes() const { return world() / node_size_; }
   [[nodiscard]] int node_of(int rank) const { return slots_[rank] / node_size_; }
-  [[nodiscard]] int place_of(int rank) const { return slots_[rank] % node_size_; }
+  [[nodiscard]] int local_rank_of(int rank) const { return slots_[rank] % node_size_; }
   /// All ranks, node after node.
   [[nodiscard]] std::span<const int> ranks() const { return ranks_; }
   [[nodiscard]] std::span<const int> ranks_of(int node) const {

@@ -23,7 +23,7 @@ Multinode::Multinode(Engine& engine, Parts parts)
       parts_(std::move(parts)),
       layout_(parts_.layout),
       node_(layout_.node_of(parts_.rank)),
-      place_(layout_.place_of(parts_.rank)),
+      local_rank_(layout_.local_rank_of(parts_.rank)),
       staging_{make_stage(engine), make_stage(engine)},
       watchdog_(engine, layout_, networks_of(parts_)),
       sent_(layout_.world()),
@@ -31,8 +31,8 @@ Multinode::Multinode(Engine& engine, Parts parts)
   parts_.local->sequencer.share_failures(engine.sequencer);
   for (int node = 0; node < layout_.nodes(); ++node) {
     if (node == node_) continue;
-    marks_out_.push_back({node, watchdog_.said(), sizeof(Mark)});
-    marks_in_.push_back({node, watchdog_.heard(node), sizeof(Mark)});
+    headers_out_.push_back({node, watchdog_.sent(), sizeof(CallHeader)});
+    headers_in_.push_back({node, watchdog_.received(node), sizeof(CallHeader)});
   }
 }
 
@@ -48,7 +48,7 @@ void Multinode::test_rails() {
 }
 
 void Multinode::pass_on_failure(Stream stream) {
-  // The roll call's kernel puts the failure in place of the mark.
+  // The call check's kernel puts the failure in place of the mark.
   if (!std::exchange(has_passed_on_, true)) along_rail(1, stream, {});
 }
 
@@ -75,20 +75,20 @@ u64 Multinode::mark_of(const Operation& op, DType dtype, Rows part, u64 detail) 
 
 void Multinode::along_rail(u64 mark, Stream stream, const std::function<void()>& work,
                            bool is_patient) {
-  const Roll roll{.said = mark,
-                  .expected = mark,
-                  .nodes = static_cast<u16>(layout_.nodes()),
-                  .own = static_cast<u16>(node_),
-                  .place = static_cast<u16>(place_),
-                  .partner = layout_.nodes() == 2
-                                 ? static_cast<u32>(layout_.ranks_of(1 - node_)[place_])
-                                 : kNobody,
-                  .is_patient = is_patient};
+  const CallCheck check{.sent = mark,
+                        .expected = mark,
+                        .nodes = static_cast<u16>(layout_.nodes()),
+                        .own = static_cast<u16>(node_),
+                        .local_rank = static_cast<u16>(local_rank_),
+                        .partner = layout_.nodes() == 2
+                                       ? static_cast<u32>(layout_.ranks_of(1 - node_)[local_rank_])
+                                       : kNobody,
+                        .is_patient = is_patient};
   const auto both = [&] {
-    parts_.rail->trade(marks_out_, marks_in_, stream);
+    parts_.rail->send_and_receive(headers_out_, headers_in_, stream);
     if (work) work();
   };
-  watchdog_.guard(roll, stream, std::cref(both));
+  watchdog_.guard(check, stream, std::cref(both));
 }
 
 void Multinode::all_to_all_on_rail(const std::byte* input, std::byte* output, std::size_t bytes,
@@ -99,7 +99,7 @@ void Multinode::all_to_all_on_rail(const std::byte* input, std::byte* output, st
     sends_.push_back({node, const_cast<std::byte*>(input) + node * bytes, bytes});
     receives_.push_back({node, output + node * bytes, bytes});
   }
-  parts_.rail->trade(sends_, receives_, stream);
+  parts_.rail->send_and_receive(sends_, receives_, stream);
 }
 
 void Multinode::count_on_links(int to, int from) {
@@ -109,28 +109,29 @@ void Multinode::count_on_links(int to, int from) {
 
 void Multinode::send_recv(const void* input, int to, void* output, int from, std::size_t bytes,
                           DType dtype, Stream stream) {
-  // A mark goes ahead of the data. One that went back could not keep its place among the sends.
-  const auto add = [&](std::vector<Network::Leg>& legs, int peer, Mark* mark, const void* data) {
-    legs.clear();
+  // The header goes only from sender to receiver, since a reply would break NCCL's order of sends.
+  const auto add = [&](std::vector<Network::Message>& messages, int peer, CallHeader* mark,
+                       const void* data) {
+    messages.clear();
     if (peer == kNoRank) return;
     const int member = parts_.everyone ? peer : layout_.node_of(peer);
-    legs.push_back({member, mark, sizeof(Mark)});
-    if (bytes != 0) legs.push_back({member, const_cast<void*>(data), bytes});
+    messages.push_back({member, mark, sizeof(CallHeader)});
+    if (bytes != 0) messages.push_back({member, const_cast<void*>(data), bytes});
   };
-  add(sends_, to, watchdog_.said(), input);
-  add(receives_, from, watchdog_.heard(0), output);
-  Roll roll{.own = kNobody, .partner = static_cast<u32>(to != kNoRank ? to : from)};
-  if (to != kNoRank) roll.said = fingerprint({sent_[to], bytes, static_cast<u64>(dtype)});
+  add(sends_, to, watchdog_.sent(), input);
+  add(receives_, from, watchdog_.received(0), output);
+  CallCheck check{.own = kNobody, .partner = static_cast<u32>(to != kNoRank ? to : from)};
+  if (to != kNoRank) check.sent = fingerprint({sent_[to], bytes, static_cast<u64>(dtype)});
   if (from != kNoRank) {
-    roll.expected = fingerprint({received_[from], bytes, static_cast<u64>(dtype)});
-    roll.first_node = static_cast<u16>(layout_.node_of(from));
-    roll.nodes = 1;
-    roll.place = static_cast<u16>(layout_.place_of(from));
+    check.expected = fingerprint({received_[from], bytes, static_cast<u64>(dtype)});
+    check.first_node = static_cast<u16>(layout_.node_of(from));
+    check.nodes = 1;
+    check.local_rank = static_cast<u16>(layout_.local_rank_of(from));
   }
-  const auto trade = [&] {
-    (parts_.everyone ? parts_.everyone : parts_.rail)->trade(sends_, receives_, stream);
+  const auto send_and_receive = [&] {
+    (parts_.everyone ? parts_.everyone : parts_.rail)->send_and_receive(sends_, receives_, stream);
   };
-  watchdog_.guard(roll, stream, std::cref(trade));
+  watchdog_.guard(check, stream, std::cref(send_and_receive));
 }
 
 void Multinode::in_pieces(Rows part,

@@ -62,7 +62,7 @@ class Multinode {
                  Stream stream);
   /// Whether the network joins this rank to that one, which is on another node.
   [[nodiscard]] bool can_reach(int peer) const {
-    return parts_.everyone || layout_.place_of(peer) == place_;
+    return parts_.everyone || layout_.local_rank_of(peer) == local_rank_;
   }
 
   /// Calls `move(piece, step)`, where a piece of each rank's part takes `step` bytes of staging.
@@ -77,14 +77,14 @@ class Multinode {
   Parts parts_;
   const Layout& layout_;
   int node_;
-  int place_;
+  int local_rank_;
   std::array<Buffer, 2> staging_;
   NetworkWatchdog watchdog_;
-  std::vector<Network::Leg> marks_out_;
-  std::vector<Network::Leg> marks_in_;
+  std::vector<Network::Message> headers_out_;
+  std::vector<Network::Message> headers_in_;
   // The next two are members so that a warm call allocates nothing.
-  std::vector<Network::Leg> sends_;
-  std::vector<Network::Leg> receives_;
+  std::vector<Network::Message> sends_;
+  std::vector<Network::Message> receives_;
   std::vector<u64> loaded_;
   // The next two count the calls so far, by peer.
   std::vector<u64> sent_;

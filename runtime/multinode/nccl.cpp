@@ -106,7 +106,8 @@ class NcclNetwork final : public Network {
     call([&] { return api_.broadcast(input, output, bytes, kU8, root, handle_, stream); });
   }
 
-  void trade(std::span<const Leg> sends, std::span<const Leg> receives, Stream stream) override {
+  void send_and_receive(std::span<const Message> sends, std::span<const Message> receives,
+                        Stream stream) override {
     call([&] {
       // A leg's error comes again from the group's end.
       api_.group_start();
@@ -118,7 +119,7 @@ class NcclNetwork final : public Network {
     });
   }
 
-  std::optional<std::string> trouble() override {
+  std::optional<std::string> async_error() override {
     const std::unique_lock lock(mutex_, std::try_to_lock);  // A call under way looks for itself.
     if (!lock || handle_ == nullptr) return {};
     const int status = state();

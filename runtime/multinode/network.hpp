@@ -17,7 +17,7 @@ namespace jitccl::multinode {
 /// Some ranks that are joined over the network. Calls enqueue, and throw Error{device}.
 class Network {
  public:
-  struct Leg {
+  struct Message {
     int peer;
     void* data;
     std::size_t bytes;
@@ -33,12 +33,13 @@ class Network {
   virtual void all_gather(const void* input, void* output, std::size_t bytes, Stream stream) = 0;
   virtual void broadcast(const void* input, void* output, std::size_t bytes, int root,
                          Stream stream) = 0;
-  /// All at once. Legs between two members match in their order.
-  virtual void trade(std::span<const Leg> sends, std::span<const Leg> receives, Stream stream) = 0;
+  /// Runs them as one group. Messages between two members match in their order.
+  virtual void send_and_receive(std::span<const Message> sends, std::span<const Message> receives,
+                                Stream stream) = 0;
 
   // Any thread may call these two.
   /// What has gone wrong in the background, if anything.
-  virtual std::optional<std::string> trouble() = 0;
+  virtual std::optional<std::string> async_error() = 0;
   /// Makes every call that is under way end, and later ones throw.
   virtual void abort() = 0;
 };

@@ -29,20 +29,20 @@ NetworkWatchdog::NetworkWatchdog(Engine& engine, const Layout& layout,
       layout_(layout),
       networks_(std::move(networks)),
       kernel_(barrier_kernel(engine)),
-      memory_(engine.device->allocate_host(sizeof(RollBoard))),
-      board_(new (memory_.get()) RollBoard{}),
+      memory_(engine.device->allocate_host(sizeof(CallBoard))),
+      board_(new (memory_.get()) CallBoard{}),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
-void NetworkWatchdog::launch(RollArgs::Step step, const Roll& roll, Stream stream) {
-  RollArgs args{.board = board_,
-                .roll = roll,
-                .node_size = static_cast<u32>(layout_.node_size()),
-                .step = step};
+void NetworkWatchdog::launch(CallCheckArgs::Step step, const CallCheck& check, Stream stream) {
+  CallCheckArgs args{.board = board_,
+                     .check = check,
+                     .node_size = static_cast<u32>(layout_.node_size()),
+                     .step = step};
   for (int peer = 0; peer < layout_.node_size(); ++peer) {
     args.names[peer] = static_cast<u16>(engine_.group.name_of(peer));
   }
-  engine_.sequencer.enlist_alone(args.team, kernel_, stream, false);
-  engine_.sequencer.launch({.function = kernel_.roll_call.get(),
+  engine_.sequencer.fill_local_args(args.team, kernel_, stream, false);
+  engine_.sequencer.launch({.function = kernel_.call_check.get(),
                             .args = std::as_bytes(std::span(&args, 1)),
                             .stream = stream,
                             .may_start_early = false},
@@ -60,14 +60,15 @@ void NetworkWatchdog::follow(Stream stream) {
   engine_.sequencer.follow(kernel_, stream);
 }
 
-void NetworkWatchdog::guard(const Roll& roll, Stream stream, const std::function<void()>& work) {
-  launch(RollArgs::open, roll, stream);
+void NetworkWatchdog::guard(const CallCheck& check, Stream stream,
+                            const std::function<void()>& work) {
+  launch(CallCheckArgs::open, check, stream);
   try {
     work();
   } catch (const Error& error) {
     give_up(error.what());
   }
-  launch(RollArgs::close, roll, stream);
+  launch(CallCheckArgs::close, check, stream);
   if (has_given_up_) engine_.group.check();
 }
 
@@ -76,49 +77,49 @@ bool NetworkWatchdog::is_busy() const {
   return read(board_->opened) != closed;
 }
 
-Roll NetworkWatchdog::current_roll() const {
-  std::array<u64, sizeof(Roll) / sizeof(u64)> words{};
-  for (std::size_t k = 0; k < words.size(); ++k) words[k] = read(board_->roll[k]);
-  return std::bit_cast<Roll>(words);
+CallCheck NetworkWatchdog::current_check() const {
+  std::array<u64, sizeof(CallCheck) / sizeof(u64)> words{};
+  for (std::size_t k = 0; k < words.size(); ++k) words[k] = read(board_->check[k]);
+  return std::bit_cast<CallCheck>(words);
 }
 
 Failure NetworkWatchdog::judge() const {
   if (!is_busy()) return blaming(Failure::network, kNobody);
-  if (read(board_->said.fingerprint) == Mark::kFailed) {
-    return std::bit_cast<Failure>(read(board_->said.failure));
+  if (read(board_->sent.fingerprint) == CallHeader::kFailed) {
+    return std::bit_cast<Failure>(read(board_->sent.failure));
   }
-  const Roll roll = current_roll();
+  const CallCheck check = current_check();
   std::optional<Failure> absent;
-  for (int k = 0; std::cmp_less(k, roll.nodes); ++k) {
-    const u64 fingerprint = read(board_->heard[k].fingerprint);
-    if (fingerprint == roll.expected) continue;
-    if (fingerprint != 0) return std::bit_cast<Failure>(read(board_->heard[k].failure));
+  for (int k = 0; std::cmp_less(k, check.nodes); ++k) {
+    const u64 fingerprint = read(board_->received[k].fingerprint);
+    if (fingerprint == check.expected) continue;
+    if (fingerprint != 0) return std::bit_cast<Failure>(read(board_->received[k].failure));
     if (!absent)
-      absent = blaming(Failure::timeout, layout_.ranks_of(roll.first_node + k)[roll.place]);
+      absent = blaming(Failure::timeout, layout_.ranks_of(check.first_node + k)[check.local_rank]);
   }
-  return absent.value_or(blaming(Failure::timeout, roll.partner));
+  return absent.value_or(blaming(Failure::timeout, check.partner));
 }
 
 bool NetworkWatchdog::is_doomed() const {
   if (engine_.group.failure() != nullptr) return true;
-  const Roll roll = current_roll();
-  return std::ranges::any_of(std::span(board_->heard, roll.nodes), [&](Mark& mark) {
+  const CallCheck check = current_check();
+  return std::ranges::any_of(std::span(board_->received, check.nodes), [&](CallHeader& mark) {
     const u64 fingerprint = read(mark.fingerprint);
-    return fingerprint != 0 && fingerprint != roll.expected;
+    return fingerprint != 0 && fingerprint != check.expected;
   });
 }
 
-void NetworkWatchdog::give_up(const std::optional<std::string>& trouble) {
+void NetworkWatchdog::give_up(const std::optional<std::string>& async_error) {
   const std::scoped_lock lock(mutex_);
   if (has_given_up_) return;
   // First, since an aborted receive may leave garbage on the board.
   Failure failure = judge();
-  if (trouble && failure.kind == Failure::timeout) failure.kind = Failure::network;
+  if (async_error && failure.kind == Failure::timeout) failure.kind = Failure::network;
   std::atomic_ref(board_->verdict).store(std::bit_cast<u64>(failure));
   const Error error = describe(failure, engine_.group);
-  engine_.group.record({error.code(),
-                        trouble ? fmt::format("{} {}", error.what(), *trouble) : error.what(),
-                        error.rank()});
+  engine_.group.record(
+      {error.code(), async_error ? fmt::format("{} {}", error.what(), *async_error) : error.what(),
+       error.rank()});
   has_given_up_.store(true, std::memory_order_release);
   for (Network* network : networks_) network->abort();
 }
@@ -144,14 +145,14 @@ void NetworkWatchdog::watch(const std::stop_token& stop) {
       continue;
     }
     for (Network* network : networks_) {
-      if (const auto trouble = network->trouble()) give_up(trouble);
+      if (const auto async_error = network->async_error()) give_up(async_error);
     }
     if (deadline.is_interrupted()) {
       engine_.group.record(
           bootstrap::Group::interrupted(engine_.group.name_of(engine_.group.rank())));
     }
     if (!is_doomed()) telling = Deadline(kTimeToTell);
-    const auto allowance = current_roll().is_patient != 0 ? std::chrono::minutes(0) : kSlowStart;
+    const auto allowance = current_check().is_patient != 0 ? std::chrono::minutes(0) : kSlowStart;
     if (telling.passed() || deadline.left() <= allowance) give_up({});
   }
 }

@@ -8,7 +8,7 @@
 #include "runtime/engine/engine.hpp"
 #include "runtime/multinode/layout.hpp"
 #include "runtime/multinode/network.hpp"
-#include "templates/roll_call_abi.cuh"
+#include "templates/call_check_abi.cuh"
 
 namespace jitccl::multinode {
 
@@ -23,10 +23,10 @@ class NetworkWatchdog {
   /// Collective within the node.
   NetworkWatchdog(Engine& engine, const Layout& layout, std::vector<Network*> networks);
 
-  /// Enqueues `work` between the two kernels. It has to trade `said` and `heard`.
-  void guard(const Roll& roll, Stream stream, const std::function<void()>& work);
-  [[nodiscard]] Mark* said() const { return &board_->said; }
-  [[nodiscard]] Mark* heard(int index) const { return &board_->heard[index]; }
+  /// Enqueues `work` between the two kernels. It has to trade `sent` and `received`.
+  void guard(const CallCheck& check, Stream stream, const std::function<void()>& work);
+  [[nodiscard]] CallHeader* sent() const { return &board_->sent; }
+  [[nodiscard]] CallHeader* received(int index) const { return &board_->received[index]; }
 
   // The guard's kernels keep no order among streams, and neither do copies. These two go around
   // all.
@@ -37,22 +37,22 @@ class NetworkWatchdog {
   }
 
  private:
-  void launch(RollArgs::Step step, const Roll& roll, Stream stream);
+  void launch(CallCheckArgs::Step step, const CallCheck& check, Stream stream);
   void watch(const std::stop_token& stop);
   [[nodiscard]] bool is_busy() const;
-  [[nodiscard]] Roll current_roll() const;
+  [[nodiscard]] CallCheck current_check() const;
   [[nodiscard]] Failure judge() const;
   /// Whether the call under way is known to fail, here or on another node.
   [[nodiscard]] bool is_doomed() const;
-  /// With no `trouble`, the deadline has passed.
-  void give_up(const std::optional<std::string>& trouble);
+  /// With no `async_error`, the deadline has passed.
+  void give_up(const std::optional<std::string>& async_error);
 
   Engine& engine_;
   const Layout& layout_;
   std::vector<Network*> networks_;
   const Kernel& kernel_;
   Memory memory_;
-  RollBoard* board_;
+  CallBoard* board_;
 
   std::mutex mutex_;
   std::atomic<bool> has_given_up_ = false;

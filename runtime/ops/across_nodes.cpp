@@ -23,8 +23,9 @@ void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions
   multinode::Multinode& nodes = *engine.multinode;
   const custom::CodeRef code = custom::Access::code(options.epilogue);
   // The nodes' steps have algorithms of their own, so one that is asked for is only checked.
-  const Algorithm algorithm =
-      options.algorithm == Algorithm::automatic ? op.methods.front().algorithm : options.algorithm;
+  const Algorithm algorithm = options.algorithm == Algorithm::automatic
+                                  ? op.algorithms.front().algorithm
+                                  : options.algorithm;
   const Specialization call{op.id, algorithm, dtype, options.reduce};
   validate(call, code);
   if (facts_of(dtype).kind == DTypeFacts::integer && options.reduce == ReduceOp::avg) {
@@ -146,7 +147,7 @@ void finish(Engine& engine, const Operation& op, const Call& call, Rows part,
     if (op.id == Op::all_reduce) {
       enqueue_comparison(engine, barrier_kernel(engine),
                          std::span(binding.extents).first(kMaxSlots), stream,
-                         /*for_roll_call=*/true);
+                         /*for_call_check=*/true);
     }
   }
   sum(total, mark);

@@ -10,7 +10,7 @@ namespace {
 using enum Algorithm;
 
 constexpr std::size_t kMaxHidden = 16384;
-/// Of a launch. It keeps NormArgs::row_reciprocal exact.
+/// The most positions that a launch has. It keeps NormArgs::row_reciprocal exact.
 constexpr std::size_t kMaxPositions = std::size_t{1} << 26;
 
 using Extents = std::array<Extent, 8>;
@@ -128,12 +128,13 @@ void within_node(Engine& engine, const Call& call) {
   const Extents extents = check_tensors(call);
   Channel& channel = engine.workspace.all;
   const std::size_t row_bytes = hidden * size_of(dtype);
-  Place source = engine.buffers.find(input, tokens * row_bytes);
+  RegisteredSlice source = engine.buffers.find(input, tokens * row_bytes);
   const bool in_place = input == output || input == norm.residual_out;
-  const Reach reach = in_place ? Reach::registered_in_place : Reach::registered;
+  const BufferKind buffer_kind =
+      in_place ? BufferKind::registered_in_place : BufferKind::registered;
   const std::size_t wave = wave_size(engine.topology.family);
   const std::size_t width = (row_bytes / kPackBytes + wave - 1) / wave * wave;
-  Request request{tokens * row_bytes, source ? reach : Reach::plain, norm.algorithm};
+  Request request{tokens * row_bytes, source ? buffer_kind : BufferKind::plain, norm.algorithm};
   Plan chosen = plan(op, engine.topology, request);
   // A small workspace's mailbox may not hold one row.
   if (norm.algorithm == automatic && capacity_of(chosen, engine, width, true) == 0) {
@@ -189,7 +190,7 @@ void within_node(Engine& engine, const Call& call) {
         .one_plus_weight = norm.one_plus_weight,
     };
     if (done + rows == tokens) std::copy_n(written.begin(), std::size(args.poison), args.poison);
-    engine.sequencer.enlist(args.sum.team, channel, kernel, chosen, mark, call.stream);
+    engine.sequencer.fill_team_args(args.sum.team, channel, kernel, chosen, mark, call.stream);
     engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, call.stream, extents);
     done += rows;
   } while (done < tokens);

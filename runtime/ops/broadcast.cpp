@@ -29,7 +29,7 @@ void over_rails(Engine& engine, const Call& call) {
   check_buffers(kBroadcast, input_of(call), call.output, call.dtype, whole, {}, engine.rank(),
                 engine.world());
   across_nodes::begin(engine, kBroadcast, call.dtype, call.options, call.stream);
-  const int local_root = nodes.layout().place_of(root);
+  const int local_root = nodes.layout().local_rank_of(root);
   const auto cross = [&] {
     if (engine.group.rank() != local_root) return;
     nodes.rail().broadcast(input_of(call), call.output, whole.bytes, nodes.layout().node_of(root),

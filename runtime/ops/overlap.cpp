@@ -57,7 +57,7 @@ void call_back(Engine& engine, const ChunkWork& work, Chunk chunk, int reserved 
   stamp(Activity::callback_ends);
 }
 
-std::byte* address_on(int rank, const Place& place) {
+std::byte* address_on(int rank, const RegisteredSlice& place) {
   return place.region->on[rank].get() + place.offset;
 }
 
@@ -95,7 +95,7 @@ class Scatter {
   /// The scratch memory has an inbox with a shard from each rank, and then those to be sent.
   void run_ring() {
     const int rank = engine_.group.rank();
-    const Place scratch = reserve(2 * world_ - 1);
+    const RegisteredSlice scratch = reserve(2 * world_ - 1);
     const Kernel& sum = engine_.kernels.get(kernel());
     const std::size_t rows = shape_.m / world_;
     // Peers may still be using their scratch memory for an earlier call.
@@ -122,12 +122,12 @@ class Scatter {
     for (int sender = 0; sender < world_; ++sender) {
       inbox.base[sender] = reinterpret_cast<Pack*>(address_on(rank, scratch) + sender * shard_);
     }
-    // The kernel's first meeting tells it that the peers' copies have landed.
+    // The kernel's first barrier tells it that the peers' copies have landed.
     reduce(sum, inbox, 0, 0, shape_.n, engine_.topology.max_blocks, stream_);
   }
 
   void run_pipeline(const OverlapOptions& options) {
-    const Place scratch = reserve(world_);
+    const RegisteredSlice scratch = reserve(world_);
     const Kernel& sum = engine_.kernels.get(kernel());
     const int budget = budget_of(engine_, options);
     // What one rank left free on a shared GPU, another's GEMM would take.
@@ -168,8 +168,9 @@ class Scatter {
   }
 
   /// Calls on other streams may still be using the memory, so this one follows them.
-  Place reserve(std::size_t shards) {
-    const Place place = reserve_scratch(engine_, kGemmReduceScatter, shards * shard_, stream_);
+  RegisteredSlice reserve(std::size_t shards) {
+    const RegisteredSlice place =
+        reserve_scratch(engine_, kGemmReduceScatter, shards * shard_, stream_);
     engine_.sequencer.follow(barrier_kernel(engine_), stream_);
     return place;
   }
@@ -198,9 +199,9 @@ class Scatter {
                         .poison = {poison_of(engine_.topology.family, output_, shard_, dtype_)}};
     const int wanted = static_cast<int>(bytes / kPackBytes / kMaxThreads) + 1;
     const Plan plan{.threads = kMaxThreads, .blocks = std::min(wanted, blocks)};
-    engine_.sequencer.enlist(args.team, engine_.workspace.all, sum, plan,
-                             fingerprint({mark(), step, first_column, columns}), stream);
-    args.team.lets_ahead = false;  // The next chunk's blocks would take seats beyond the budget.
+    engine_.sequencer.fill_team_args(args.team, engine_.workspace.all, sum, plan,
+                                     fingerprint({mark(), step, first_column, columns}), stream);
+    args.team.uses_pdl = false;  // With PDL, two chunks' blocks would exceed the budget.
     const std::array extents{Extent{output_, shard_}};
     engine_.sequencer.launch(sum, plan.blocks, plan.threads, args, stream, extents);
   }
@@ -272,8 +273,9 @@ void all_gather_gemm(Engine& engine, const Call& call) {
   // Peers fetch the shard from the first of these that they can reach: the input, its place in the
   // gathered input, or the scratch memory.
   const auto part = [&](int of) { return static_cast<std::byte*>(gathered) + of * shard; };
-  Place source = in_place ? Place{} : engine.buffers.find(input, shard);
-  const Place whole = source ? Place{} : engine.buffers.find(gathered, world * shard);
+  RegisteredSlice source = in_place ? RegisteredSlice{} : engine.buffers.find(input, shard);
+  const RegisteredSlice whole =
+      source ? RegisteredSlice{} : engine.buffers.find(gathered, world * shard);
   if (!source) source = whole ? whole : reserve_scratch(engine, op, shard, stream);
   const auto shard_of = [&](int of) { return address_on(of, source) + (whole ? of * shard : 0); };
   const u64 mark = fingerprint({shard, source.buffer_id, source.offset, u64{bool{whole}}});

@@ -36,7 +36,7 @@ std::pair<Link, Link> near_and_far(const Engine& engine, Link link) {
   Link near;
   for (const auto side : {&Link::to, &Link::from}) {
     if (link.*side == kNoRank || layout.node_of(link.*side) != engine.multinode->node()) continue;
-    near.*side = layout.place_of(std::exchange(link.*side, kNoRank));
+    near.*side = layout.local_rank_of(std::exchange(link.*side, kNoRank));
   }
   return {near, link};
 }
@@ -59,10 +59,10 @@ void launch(Engine& engine, const Call& call, Link near, std::size_t bytes, Stre
   check_may_load(engine);
 
   const Channel& either = links[0] != nullptr ? *links[0] : *links[1];
-  Place sink = engine.buffers.find(output, bytes);
+  RegisteredSlice sink = engine.buffers.find(output, bytes);
   const Plan chosen =
       plan(kSendRecv, engine.topology,
-           {bytes, sink ? Reach::registered : Reach::plain, call.options.algorithm});
+           {bytes, sink ? BufferKind::registered : BufferKind::plain, call.options.algorithm});
   const Kernel& kernel = engine.kernels.get_for_links(chosen.method->algorithm, to, from);
   std::size_t capacity = sink ? kUnlimited : either.sinks.bank_packs;
   if (chosen.method->input == Path::mailbox) {
@@ -76,7 +76,7 @@ void launch(Engine& engine, const Call& call, Link near, std::size_t bytes, Stre
   for_each_piece({1, bytes}, capacity, static_cast<bool>(sink), [&](const Piece& piece) {
     LinkArgs args{};
     int blocks = 0;
-    const auto enlist = [&](CollectiveArgs& side, Channel& link) {
+    const auto fill_team_args = [&](CollectiveArgs& side, Channel& link) {
       side.bytes = static_cast<u32>(piece.bytes);
       side.sources = link.mailbox;
       side.sinks = link.sinks;
@@ -84,18 +84,18 @@ void launch(Engine& engine, const Call& call, Link near, std::size_t bytes, Stre
         side.sinks = {
             {nullptr, sink.region->window(sink.offset + piece.column).base[link.team.members[1]]}};
       }
-      engine.sequencer.enlist(side.team, link, kernel, chosen, mark, stream);
+      engine.sequencer.fill_team_args(side.team, link, kernel, chosen, mark, stream);
       side.team.first_block = static_cast<u16>(std::exchange(blocks, blocks + chosen.blocks));
     };
     if (links[0] != nullptr) {
       args.send.input = static_cast<const std::byte*>(input) + piece.column;
-      enlist(args.send, *links[0]);
+      fill_team_args(args.send, *links[0]);
     }
     if (links[1] != nullptr) {
       args.receive.output = static_cast<std::byte*>(output) + piece.column;
       if (piece.is_last)
         args.receive.poison[0] = poison_of(engine.topology.family, output, bytes, dtype);
-      enlist(args.receive, *links[1]);
+      fill_team_args(args.receive, *links[1]);
     }
     engine.sequencer.launch(kernel, blocks, chosen.threads, args, stream, extents);
   });

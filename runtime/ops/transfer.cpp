@@ -33,12 +33,13 @@ void Transfer::choose(const ReduceOptions& options) {
   // Where only one buffer is split, peers never need to reach the other.
   const bool reachable = (registered_input_ || (split_.output && !split_.input)) &&
                          (registered_output_ || (split_.input && !split_.output));
-  Reach reach =
-      in_place_ && split_.input == split_.output ? Reach::registered_in_place : Reach::registered;
-  if (!reachable) reach = Reach::plain;
+  BufferKind buffer_kind = in_place_ && split_.input == split_.output
+                               ? BufferKind::registered_in_place
+                               : BufferKind::registered;
+  if (!reachable) buffer_kind = BufferKind::plain;
   const int world = engine_.topology.world;
   plan_ = plan(op_, engine_.topology,
-               {part_.total() * (split_.input ? world : 1), reach, options.algorithm});
+               {part_.total() * (split_.input ? world : 1), buffer_kind, options.algorithm});
   plan_.blocks = std::min(plan_.blocks, engine_.block_budget);
   kernel_ =
       &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, options.reduce, world}, code);
@@ -46,14 +47,14 @@ void Transfer::choose(const ReduceOptions& options) {
 
 std::size_t Transfer::lay_paths() {
   bool is_direct = true;
-  const auto reach = [&](Path path, const Place& registered) {
+  const auto buffer_kind = [&](Path path, const RegisteredSlice& registered) {
     const bool may =
         path == Path::direct || (path == Path::direct_unless_in_place && input_ != output_);
     if (path != Path::none && !(may && registered)) is_direct = false;
-    return may ? registered : Place{};
+    return may ? registered : RegisteredSlice{};
   };
-  source_ = reach(plan_.method->input, registered_input_);
-  sink_ = reach(plan_.method->output, registered_output_);
+  source_ = buffer_kind(plan_.method->input, registered_input_);
+  sink_ = buffer_kind(plan_.method->output, registered_output_);
   const Channel& channel = engine_.workspace.all;
   return plan_.method->capacity({static_cast<std::size_t>(channel.world), channel.mailbox_rows(),
                                  channel.sources.bank_packs, is_direct});
@@ -63,7 +64,7 @@ void Transfer::enqueue(const ReduceOptions& options, Stream stream, int root) {
   choose(options);
   const std::size_t capacity = lay_paths();
   Channel& channel = engine_.workspace.all;
-  const Method& method = *plan_.method;
+  const AlgorithmRow& method = *plan_.method;
   const Window& staging = method.input == Path::mailbox ? channel.mailbox : channel.sources;
   const Window& results = method.output == Path::mailbox ? channel.mailbox : channel.sinks;
   const std::size_t pitch = part_.bytes * channel.world;
@@ -94,9 +95,9 @@ void Transfer::enqueue(const ReduceOptions& options, Stream stream, int root) {
         // A failure lasts, so the last launch knows of any before it.
         .poison = {piece.is_last ? poison : Poison{}},
     };
-    engine_.sequencer.enlist(args.team, channel, *kernel_, plan_, mark, stream);
-    // The next piece's blocks would take seats beyond the budget.
-    if (engine_.block_budget < kMaxBlocks) args.team.lets_ahead = false;
+    engine_.sequencer.fill_team_args(args.team, channel, *kernel_, plan_, mark, stream);
+    // With PDL, the next piece's blocks would be resident too, beyond the budget.
+    if (engine_.block_budget < kMaxBlocks) args.team.uses_pdl = false;
     if (epilogue_) {
       engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads,
                                EpilogueArgs{args, out / size_of(dtype_), epilogue_->slots}, stream,

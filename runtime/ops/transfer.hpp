@@ -38,10 +38,10 @@ class Transfer {
   Split split_;
   std::array<Extent, 2> extents_;
   bool in_place_ = false;
-  Place registered_input_;
-  Place registered_output_;
-  Place source_;
-  Place sink_;
+  RegisteredSlice registered_input_;
+  RegisteredSlice registered_output_;
+  RegisteredSlice source_;
+  RegisteredSlice sink_;
   Plan plan_;
   const Kernel* kernel_ = nullptr;
   std::optional<custom::Binding> epilogue_;

@@ -56,7 +56,7 @@ u64 find_peers(const Engine& engine, const Code& code, const Binding& binding, K
     Window& window = *next++;
     const Extent& extent = binding.extents[index];
     if (extent.bytes == 0) continue;
-    const Place place = engine.buffers.find(extent.data, extent.bytes);
+    const RegisteredSlice place = engine.buffers.find(extent.data, extent.bytes);
     if (!place) {
       refuse_argument(code, index,
                       "must lie within a shared Buffer of this communicator, from allocate or "
@@ -109,10 +109,11 @@ void enqueue_kernel(Engine& engine, const Call& call) {
   std::ranges::copy(written_by(engine.topology.family, *code, binding, dtype), args.poison);
   const u64 places = find_peers(engine, *code, binding, args);
   const Kernel& loaded = load(engine, code, dtype);
-  engine.sequencer.enlist(args.team, channel, loaded, plan,
-                          fingerprint({binding.shape, places, options.scratch_bytes}), stream);
-  // The next kernel's seats are reckoned from the built-in kernels' small shared memory.
-  args.team.lets_ahead = false;
+  engine.sequencer.fill_team_args(args.team, channel, loaded, plan,
+                                  fingerprint({binding.shape, places, options.scratch_bytes}),
+                                  stream);
+  // PDL's occupancy is reckoned from the built-in kernels' small shared memory.
+  args.team.uses_pdl = false;
   engine.sequencer.launch(loaded, plan.blocks, plan.threads, args, stream, binding.extents);
 }
 

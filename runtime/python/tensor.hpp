@@ -23,7 +23,7 @@ struct Input {
   bool is_read_only = false;
 };
 
-/// The same for a tensor that the call writes into.
+/// What Python passes for a tensor that the call writes into.
 struct Output : Input {};
 
 /// What Python passes for a name such as "sum". Other objects become their text, for a parser to

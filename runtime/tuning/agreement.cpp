@@ -14,16 +14,16 @@ constexpr std::size_t kMaxPathBytes = 1024;
 
 struct Row {
   Op op;
-  OwnRule rule;
+  TunedRule rule;
 };
 static_assert(kMaxPathBytes + 2 + kMaxRules * sizeof(Row) <= bootstrap::Mesh::kMaxMessageBytes);
 
 // An offer is the file's path, a zero byte and the rows. A rank with no profile sends nothing.
 
-bootstrap::Message pack(const std::string& path, const OwnRules& rules) {
+bootstrap::Message pack(const std::string& path, const TunedRules& rules) {
   std::string bytes = path.substr(0, kMaxPathBytes) + '\0';
   for (const auto& [op, list] : rules) {
-    for (const OwnRule& rule : list) bytes += bootstrap::encode(Row{op->id, rule}).bytes;
+    for (const TunedRule& rule : list) bytes += bootstrap::encode(Row{op->id, rule}).bytes;
   }
   return {bytes};
 }
@@ -32,12 +32,12 @@ void unpack(const std::string& bytes, Topology& topology) {
   topology.tuning_file = bytes.substr(0, bytes.find('\0'));
   for (std::size_t at = topology.tuning_file.size() + 1; at < bytes.size(); at += sizeof(Row)) {
     const auto row = bootstrap::decode<Row>({bytes.substr(at, sizeof(Row))});
-    topology.own_rules[&operation(row.op)].push_back(row.rule);
+    topology.tuned_rules[&operation(row.op)].push_back(row.rule);
   }
 }
 
 /// Lines do not count.
-bool say_the_same(const OwnRules& one, const OwnRules& other) {
+bool say_the_same(const TunedRules& one, const TunedRules& other) {
   return std::ranges::equal(one, other, [](const auto& a, const auto& b) {
     return a.first == b.first &&
            std::ranges::equal(a.second, b.second, {}, format_rule, format_rule);
@@ -50,16 +50,17 @@ void agree_on_rules(bootstrap::Group& group, const TuningFile& file, std::string
                     Topology& topology) {
   const Machine machine = Machine::of(device, topology);
   Tuning mine;
-  const auto offers = group.gather("read the tuning file", [&] {
+  const auto tile_candidates = group.gather("read the tuning file", [&] {
     mine = load(file);
     const Profile* profile = mine.find(machine);
     return profile != nullptr ? pack(mine.source, profile->rules) : bootstrap::Message{};
   });
   for (const std::string& warning : mine.warnings) log(LogLevel::warning, warning);
 
-  const auto first = std::ranges::find_if(
-      offers, [](const bootstrap::Message& offer) { return !offer.bytes.empty(); });
-  if (first == offers.end()) {
+  const auto first = std::ranges::find_if(tile_candidates, [](const bootstrap::Message& candidate) {
+    return !candidate.bytes.empty();
+  });
+  if (first == tile_candidates.end()) {
     if (mine.source.empty()) return;
     log(LogLevel::info, fmt::format("{} has no profile for {}", mine.source, describe(machine)));
     return;
@@ -67,9 +68,9 @@ void agree_on_rules(bootstrap::Group& group, const TuningFile& file, std::string
   unpack(first->bytes, topology);
   const std::string adoption =
       fmt::format("rank {} uses the tuning of rank {}, from {}", group.rank(),
-                  first - offers.begin(), topology.tuning_file);
+                  first - tile_candidates.begin(), topology.tuning_file);
   const Profile* own = mine.find(machine);
-  if (say_the_same(own != nullptr ? own->rules : OwnRules{}, topology.own_rules)) {
+  if (say_the_same(own != nullptr ? own->rules : TunedRules{}, topology.tuned_rules)) {
     log(LogLevel::info, adoption);
   } else if (own != nullptr) {
     log(LogLevel::warning, fmt::format("{}; its own, from {}, differs", adoption, mine.source));

@@ -26,9 +26,9 @@ template <class Alike>
 std::vector<Finding> joined(std::span<const Finding> findings, Alike alike) {
   std::vector<Finding> runs;
   for (const Finding& next : findings) {
-    if (!runs.empty() && runs.back().reach == next.reach && runs.back().product == next.product &&
-        next.min_bytes != 0 && runs.back().max_bytes == next.min_bytes - 1 &&
-        alike(runs.back(), next)) {
+    if (!runs.empty() && runs.back().buffer_kind == next.buffer_kind &&
+        runs.back().product == next.product && next.min_bytes != 0 &&
+        runs.back().max_bytes == next.min_bytes - 1 && alike(runs.back(), next)) {
       runs.back().max_bytes = next.max_bytes;
     } else {
       runs.push_back(next);
@@ -37,24 +37,25 @@ std::vector<Finding> joined(std::span<const Finding> findings, Alike alike) {
   return runs;
 }
 
-bool overlaps(const OwnRule& rule, const Finding& finding) {
-  return (rule.reaches & bit_of(finding.reach)) != 0 && rule.product == finding.product &&
-         rule.min_bytes <= finding.max_bytes && finding.min_bytes <= rule.max_bytes;
+bool overlaps(const TunedRule& rule, const Finding& finding) {
+  return (rule.buffer_kinds & bit_of(finding.buffer_kind)) != 0 &&
+         rule.product == finding.product && rule.min_bytes <= finding.max_bytes &&
+         finding.min_bytes <= rule.max_bytes;
 }
 
 /// The parts of a rule that no finding covers.
-std::vector<OwnRule> remainder(const OwnRule& whole, std::span<const Finding> covered) {
-  std::vector<OwnRule> parts{whole};
+std::vector<TunedRule> remainder(const TunedRule& whole, std::span<const Finding> covered) {
+  std::vector<TunedRule> parts{whole};
   for (const Finding& finding : covered) {
-    std::vector<OwnRule> left;
-    for (OwnRule rule : parts) {
+    std::vector<TunedRule> left;
+    for (TunedRule rule : parts) {
       if (!overlaps(rule, finding)) {
         left.push_back(rule);
         continue;
       }
-      const unsigned others = rule.reaches & ~bit_of(finding.reach);
-      if (others != 0) left.emplace_back(rule).reaches = others;
-      rule.reaches = bit_of(finding.reach);
+      const unsigned others = rule.buffer_kinds & ~bit_of(finding.buffer_kind);
+      if (others != 0) left.emplace_back(rule).buffer_kinds = others;
+      rule.buffer_kinds = bit_of(finding.buffer_kind);
       if (rule.min_bytes < finding.min_bytes)
         left.emplace_back(rule).max_bytes = finding.min_bytes - 1;
       if (rule.max_bytes > finding.max_bytes)
@@ -93,7 +94,8 @@ std::string merged_list(std::string_view text, std::string_view source, const No
     const auto rule = read_rule(item, op, family, source);
     if (rule &&
         std::ranges::any_of(covered, [&](const Finding& one) { return overlaps(*rule, one); })) {
-      for (const OwnRule& part : remainder(*rule, covered)) add(with_note(format_rule(part), item));
+      for (const TunedRule& part : remainder(*rule, covered))
+        add(with_note(format_rule(part), item));
     } else {
       add(text.substr(item.begin, item.end - item.begin));
     }
@@ -102,8 +104,8 @@ std::string merged_list(std::string_view text, std::string_view source, const No
   const auto same_choice = [](const Finding& a, const Finding& b) { return a.choice == b.choice; };
   for (const Finding& finding : joined(findings, same_choice)) {
     if (!finding.choice) continue;
-    OwnRule rule(*finding.choice, finding.product);
-    rule.reaches = bit_of(finding.reach);
+    TunedRule rule(*finding.choice, finding.product);
+    rule.buffer_kinds = bit_of(finding.buffer_kind);
     rule.min_bytes = finding.min_bytes;
     rule.max_bytes = finding.max_bytes;
     add(format_rule(rule));

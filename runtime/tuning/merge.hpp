@@ -6,7 +6,7 @@ namespace jitccl::tuning {
 
 /// What was found for some sizes of one operation, on one kind of buffers.
 struct Finding {
-  Reach reach = Reach::plain;
+  BufferKind buffer_kind = BufferKind::plain;
   std::size_t min_bytes = 0;
   std::size_t max_bytes = kAnySize;
   std::optional<Choice> choice;  ///< Empty where the built-in rules do best.

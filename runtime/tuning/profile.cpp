@@ -81,9 +81,9 @@ struct Reader {
     return value(object, key, [&](std::string_view word) { return text::parse_size(word, key); });
   }
 
-  [[nodiscard]] unsigned reaches(const Node& rule) const {
+  [[nodiscard]] unsigned buffer_kinds(const Node& rule) const {
     const Node* buffers = rule.find("buffers");
-    if (buffers == nullptr || buffers->kind == Kind::null) return kAnyReach;
+    if (buffers == nullptr || buffers->kind == Kind::null) return kAnyBufferKind;
     unsigned bits = 0;
     const bool is_list = buffers->kind == Kind::array;
     for (const Node& item : is_list ? std::span(buffers->children) : std::span(buffers, 1)) {
@@ -148,18 +148,18 @@ Profile read_profile(const Node& node, Tuning& tuning) {
   return profile;
 }
 
-OwnRule read_grid(const Reader& reader, const Node& rule, jit::Family family) {
+TunedRule read_grid(const Reader& reader, const Node& rule, jit::Family family) {
   const auto parse_threads = [&](std::string_view word) {
     const auto threads = static_cast<int>(text::parse_integer(word, "threads", 1, kMaxThreads));
     check_threads(threads, family);
     return threads;
   };
   // The plan bounds the blocks further, to those that can be resident together.
-  return OwnRule(Choice{.threads = reader.value(rule, "threads", parse_threads),
-                        .max_blocks = reader.integer(rule, "blocks", kMaxBlocks)});
+  return TunedRule(Choice{.threads = reader.value(rule, "threads", parse_threads),
+                          .max_blocks = reader.integer(rule, "blocks", kMaxBlocks)});
 }
 
-OwnRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) {
+TunedRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) {
   const auto parse_fp8 = [](std::string_view word) { return text::parse_flag(word, "fp8"); };
   const Product product{static_cast<std::size_t>(reader.integer(rule, "n", INT_MAX)),
                         static_cast<std::size_t>(reader.integer(rule, "k", INT_MAX)),
@@ -173,14 +173,15 @@ OwnRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) 
     wanted.cluster = cluster;
     // A rule is passed over on a processor with too little shared memory for it.
     const std::size_t most = most_shared_bytes(family);
-    for (const gemm::Offer& offer : gemm::offers(family, product.fp8)) {
-      const Tiling tiling{offer.tiling.m, offer.tiling.n, offer.tiling.k, stages, cluster};
+    for (const gemm::TileCandidate& candidate : gemm::tile_candidates(family, product.fp8)) {
+      const Tiling tiling{candidate.tiling.m, candidate.tiling.n, candidate.tiling.k, stages,
+                          cluster};
       if (gemm::matches(tiling, wanted) && gemm::can_run(family, tiling, product.fp8, most))
         return tiling;
     }
     gemm::refuse_tiling(family, wanted, product.fp8, most);
   };
-  return OwnRule(Choice{.tiling = reader.value(rule, "tile", parse_tiling)}, product);
+  return TunedRule(Choice{.tiling = reader.value(rule, "tile", parse_tiling)}, product);
 }
 
 using Identity = std::tuple<jit::Family, Placement, int, std::string>;
@@ -207,8 +208,8 @@ std::string_view name_of(Placement placement) {
   return kPlacements.at(static_cast<int>(placement));
 }
 
-Reach parse_reach(std::string_view word) {
-  return kReaches.at(parse_among(kReachNames, word, "buffers"));
+BufferKind parse_reach(std::string_view word) {
+  return kBufferKinds.at(parse_among(kBufferKindNames, word, "buffers"));
 }
 
 std::string describe(const Machine& machine) {
@@ -241,8 +242,8 @@ Machine read_machine(const Node& profile, std::string_view source) {
           reader.integer(profile, "world", kMaxRanks)};
 }
 
-std::optional<OwnRule> read_rule(const Node& rule, const Operation& op, jit::Family family,
-                                 std::string_view source) {
+std::optional<TunedRule> read_rule(const Node& rule, const Operation& op, jit::Family family,
+                                   std::string_view source) {
   const Reader reader{source};
   reader.expect(rule, Kind::object, "a rule");
   // It may be a condition, without which the rule would take calls that it is not meant for.
@@ -251,11 +252,11 @@ std::optional<OwnRule> read_rule(const Node& rule, const Operation& op, jit::Fam
   const auto parse_method = [&](std::string_view word) {
     return op.method(parse_algorithm(word)).algorithm;
   };
-  OwnRule own =
+  TunedRule own =
       op.fusion != nullptr ? read_tiling(reader, rule, family) : read_grid(reader, rule, family);
   own.algorithm = reader.value(rule, "algorithm", parse_method);
   own.line = rule.line;
-  own.reaches = op.fusion != nullptr ? bit_of(Reach::plain) : reader.reaches(rule);
+  own.buffer_kinds = op.fusion != nullptr ? bit_of(BufferKind::plain) : reader.buffer_kinds(rule);
   own.max_bytes = reader.size(rule, "up_to").value_or(kAnySize);
   if (const auto above = reader.size(rule, "above")) {
     if (*above >= own.max_bytes) refuse_at(source, rule.line, "'above' must be less than 'up_to'");
@@ -264,11 +265,11 @@ std::optional<OwnRule> read_rule(const Node& rule, const Operation& op, jit::Fam
   return own;
 }
 
-std::string format_rule(const OwnRule& rule) {
+std::string format_rule(const TunedRule& rule) {
   std::vector<std::string> kinds;
-  for (std::size_t i = 0; i < kReaches.size(); ++i) {
-    if ((rule.reaches & bit_of(kReaches.at(i))) == 0) continue;
-    kinds.push_back(fmt::format(R"("{}")", kReachNames.at(i)));
+  for (std::size_t i = 0; i < kBufferKinds.size(); ++i) {
+    if ((rule.buffer_kinds & bit_of(kBufferKinds.at(i))) == 0) continue;
+    kinds.push_back(fmt::format(R"("{}")", kBufferKindNames.at(i)));
   }
   std::string line = "{";
   const bool is_gemm = rule.product.n != 0;

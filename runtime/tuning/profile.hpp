@@ -30,12 +30,12 @@ struct Machine {
 
 std::string_view name_of(Placement placement);
 /// Throws Error{invalid_argument} with the valid values.
-Reach parse_reach(std::string_view word);
+BufferKind parse_reach(std::string_view word);
 std::string describe(const Machine& machine);
 
 struct Profile {
   Machine machine;
-  OwnRules rules;
+  TunedRules rules;
   int line = 0;
 };
 
@@ -57,9 +57,9 @@ void check_threads(int threads, jit::Family family);
 // Parts of a document, for editing one. The first two throw as `parse_tuning` does.
 Machine read_machine(const Node& profile, std::string_view source);
 /// Nothing for a rule with a key that this version does not know.
-std::optional<OwnRule> read_rule(const Node& rule, const Operation& op, jit::Family family,
-                                 std::string_view source);
+std::optional<TunedRule> read_rule(const Node& rule, const Operation& op, jit::Family family,
+                                   std::string_view source);
 /// One line of JSON.
-std::string format_rule(const OwnRule& rule);
+std::string format_rule(const TunedRule& rule);
 
 }  // namespace jitccl::tuning

@@ -37,7 +37,7 @@ void append_to_warm_list(const std::filesystem::path& file, const WarmItem& item
 
 /// Throws Error{invalid_argument} with `source` and the line, at the first entry that is wrong.
 std::vector<WarmItem> parse_warm_list(std::string_view content, std::string_view source);
-/// The same for a file or a pipe; one that cannot be read is an invalid argument too.
+/// Reads a warm list from a file or a pipe. One that cannot be read is an invalid argument too.
 std::vector<WarmItem> read_warm_list(const std::filesystem::path& file);
 
 }  // namespace jitccl

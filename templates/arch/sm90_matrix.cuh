@@ -1,6 +1,6 @@
 #pragma once
 
-// The primitives of sm90's main loop: barriers in shared memory, the copy engine, and products by a
+// The primitives of sm90's main loop: barriers in shared memory, TMA, and products by a
 // group of four waves.
 
 #include "arch/nvidia_shared.cuh"
@@ -14,7 +14,7 @@ JITCCL_DEVICE u32 uniform(u32 value) {
   return value;
 }
 
-// Each of a block's groups of four waves calls one of these two, which must add up.
+// Each of a block's warpgroups calls one of these two, which must add up.
 template <u32 Count>
 JITCCL_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
@@ -54,7 +54,7 @@ JITCCL_DEVICE void cluster_sync() {
   }
 }
 /// It hands over no stores.
-JITCCL_DEVICE void cluster_meet() {
+JITCCL_DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
@@ -74,7 +74,7 @@ JITCCL_DEVICE void arrive_in_block(SharedAddress barrier, u32 block_of_cluster) 
       "r"(block_of_cluster)
       : "memory");
 }
-/// Arrives, and holds the phase open until the copy engine has brought this much.
+/// Arrives, and holds the phase open until TMA has brought this much.
 JITCCL_DEVICE void expect_bytes(SharedAddress barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -101,20 +101,20 @@ JITCCL_DEVICE bool phase_has_ended(SharedAddress barrier, u32 parity) {
 /// power.
 template <bool Naps>
 JITCCL_DEVICE void await_phase(SharedAddress barrier, u32 parity, const u64* clock, u64 patience) {
-  constexpr u32 kSpinsPerLook = 4096;
+  constexpr u32 kSpinsPerPoll = 4096;
   u64 start = ~u64{0};
 #pragma unroll 1
   for (u32 spins = 1; !phase_has_ended(barrier, parity); ++spins) {
     if constexpr (Naps) asm volatile("nanosleep.u32 200;");
-    if (spins % kSpinsPerLook != 0) continue;
+    if (spins % kSpinsPerPoll != 0) continue;
     const u64 now = load_relaxed(clock);
     start = now < start ? now : start;
     if (now - start > patience) asm volatile("trap;");
   }
 }
 
-/// Lets the copy engine see what the wave's lanes have acquired.
-JITCCL_DEVICE void admit_copy_engine() {
+/// Lets TMA see what the wave's lanes have acquired.
+JITCCL_DEVICE void fence_async_proxy() {
   asm volatile("bar.warp.sync 0xFFFFFFFF; fence.proxy.async.global;" ::: "memory");
 }
 
@@ -150,14 +150,12 @@ JITCCL_DEVICE u64 describe_operand(SharedAddress start, u32 panel_bytes) {
   return kSwizzle128 | kEightRows | (panel_bytes / 16 << 16 | (start & 0x3FFFF) / 16);
 }
 
-JITCCL_DEVICE void begin_group_products() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-JITCCL_DEVICE void commit_group_products() {
+JITCCL_DEVICE void begin_warpgroup_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+JITCCL_DEVICE void commit_warpgroup_mma() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 template <int Pending>
-JITCCL_DEVICE void await_group_products() {
+JITCCL_DEVICE void await_warpgroup_mma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 /// Keeps the compiler from reading sums before the wait for them.
@@ -195,7 +193,7 @@ JITCCL_DEVICE void take_up(float (&sums)[Count]) {
 /// Starts sums = A x B, or += if it `adds`, for 64 rows, n columns and 32 bytes of depth.
 #define JITCCL_GROUP_PRODUCT(n) \
   template <class T, bool TransposedB> \
-  JITCCL_DEVICE void group_product(float (&sums)[(n) / 2], u64 a, u64 b, u32 adds) { \
+  JITCCL_DEVICE void warpgroup_mma(float (&sums)[(n) / 2], u64 a, u64 b, u32 adds) { \
     if constexpr (kSame<T, f8>) JITCCL_WGMMA(n, "k32.f32.e4m3.e4m3", ""); \
     else if constexpr (kSame<T, f16> && TransposedB) JITCCL_WGMMA(n, "k16.f32.f16.f16", ", 0, 1"); \
     else if constexpr (kSame<T, f16>) JITCCL_WGMMA(n, "k16.f32.f16.f16", ", 0, 0"); \

@@ -17,7 +17,7 @@ JITCCL_DEVICE void all_reduce_one_stage(const CollectiveArgs& args) {
         [&](u32 i, Pack pack) { store(team.at(args.sources, team.rank(), i), pack); });
   }
   // Peers may still be producing their inputs.
-  if (!team.meet(Phase::entry, handover_of(args.sources))) return;
+  if (!team.barrier(Phase::entry, ordering_of(args.sources))) return;
   team.template each<kRowsInFlight<World>>(
       input.packs(),
       [&](u32 i) {
@@ -26,7 +26,7 @@ JITCCL_DEVICE void all_reduce_one_stage(const CollectiveArgs& args) {
       },
       [&](u32 i, const Packs<World>& packs) { output.put(i, result_of<T, Op>(args, i, packs)); });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
-  if (!is_staged(args.sources)) team.meet(Phase::exit, Handover::nothing);
+  if (!is_staged(args.sources)) team.barrier(Phase::exit, Ordering::relaxed);
 }
 
 }  // namespace jitccl

@@ -4,7 +4,7 @@
 
 namespace jitccl {
 
-/// Each rank mails its whole input to every peer, and reduces what arrives: one trip, no meeting.
+/// Each rank mails its whole input to every peer, and reduces what arrives: one trip, no barrier.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   SpanOf<T> input(args.input, args.bytes);
@@ -20,7 +20,7 @@ JITCCL_DEVICE void all_reduce_push(const CollectiveArgs& args) {
   team.each_ahead(
       packs, [&](u32 i) { return input.get(i); },
       [&](u32 i, Pack pack) { mailbox.send_to_peers(i, pack); });
-  team.greet();
+  team.handshake();
   team.each(
       packs, [&](u32 i) { return mailbox.receive_from_peers(i, input.get(i)); },
       [&](u32 i, const Packs<World>& all) { output.put(i, result_of<T, Op>(args, i, all)); });

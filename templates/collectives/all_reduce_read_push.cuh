@@ -5,7 +5,7 @@
 namespace jitccl {
 
 /// Each rank reads its slice of every input, and mails the result to all. A result also says that
-/// its inputs have been read, so the end needs neither a meeting nor a fence.
+/// its inputs have been read, so the end needs neither a barrier nor a fence.
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_read_push(const CollectiveArgs& args) {
   Team<World> team(args);
@@ -14,7 +14,7 @@ JITCCL_DEVICE void all_reduce_read_push(const CollectiveArgs& args) {
 
   if (is_staged(args.sources)) stage_input<T>(team, args, Slices(World * slices.rows, World));
   // Peers may still be producing their inputs.
-  if (!team.meet(Phase::entry, handover_of(args.sources))) return;
+  if (!team.barrier(Phase::entry, ordering_of(args.sources))) return;
   slices.reduce_and_share([&](u32 i) {
     if (slices.own + i >= packs) return Packs<World>{};
     return from_each_rank<World>(

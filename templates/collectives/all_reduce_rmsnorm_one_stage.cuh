@@ -13,14 +13,14 @@ JITCCL_DEVICE void all_reduce_rmsnorm_one_stage(const NormArgs& args) {
 
   norm.stage_input();
   // Peers may still be producing their inputs.
-  if (!team.meet(Phase::entry, handover_of(sources))) return;
+  if (!team.barrier(Phase::entry, ordering_of(sources))) return;
   norm.template normalize<(World <= 2 ? 2 : 1)>(
       [&](u32 i) {
         return from_each_rank<World>([&](int rank) { return load(team.at(sources, rank, i)); });
       },
       [](const Packs<World>& all) { return reduce_in_rank_order<T, Sum>(all); });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
-  if (!is_staged(sources)) team.meet(Phase::exit, Handover::nothing);
+  if (!is_staged(sources)) team.barrier(Phase::exit, Ordering::relaxed);
 }
 
 }  // namespace jitccl

@@ -15,7 +15,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
   team.each(
       norm.positions(), [&](u32 i) { return norm.input(norm.spot(i).index); },
       [&](u32 i, Pack pack) { mailbox.send_to_peers(i, pack); });
-  team.greet();
+  team.handshake();
   team.each_in_step(
       norm.positions(),
       [&](u32 i) {

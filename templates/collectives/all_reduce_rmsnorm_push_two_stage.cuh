@@ -24,7 +24,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
       [&](u32 n, Pack pack) {
         if (n >= rows) mailbox.send(cell(n).peer, cell(n).row, pack);
       });
-  team.greet();
+  team.handshake();
   team.each_in_step(
       rows,
       [&](u32 i) {
@@ -34,7 +34,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
       },
       [&](u32 i, const WithResidual<Packs<World>>& all) {
         const Pack sum = reduce_in_rank_order<T, Sum>(all.value);
-        if (team.watch().healthy()) mailbox.send_to_peers(rows + i, sum);
+        if (team.waiter().healthy()) mailbox.send_to_peers(rows + i, sum);
         norm.accumulate(norm.spot(own + i), sum, all.residual);
       });
   team.each_in_step(

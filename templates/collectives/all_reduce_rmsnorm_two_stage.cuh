@@ -22,7 +22,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_two_stage(const NormArgs& args) {
 
   norm.stage_input();
   // Peers may still be producing their inputs.
-  if (!team.meet(Phase::entry, handover_of(sources))) return;
+  if (!team.barrier(Phase::entry, ordering_of(sources))) return;
   team.template each_in_block<kRowsInFlight<World>>(
       norm.count() == 0 ? 0 : end_sum - first_sum,
       [&](u32 n) {
@@ -35,7 +35,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_two_stage(const NormArgs& args) {
         store(team.at(sums, team.rank(), first_sum + n), reduce_in_rank_order<T, Sum>(all));
       });
   // Every share must be summed. After this no peer reads an input, so outputs may overwrite it.
-  if (!team.meet(Phase::exit, Handover::writes)) return;
+  if (!team.barrier(Phase::exit, Ordering::release)) return;
   norm.template normalize<2>(
       [&](u32 i) {
         return load(team.at(sums, static_cast<int>(i / kNormStripe % World),

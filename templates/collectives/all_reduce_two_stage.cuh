@@ -1,7 +1,7 @@
 #pragma once
 
 #include "collectives/pieces.cuh"
-#include "sync/tickets.cuh"
+#include "sync/tile_scheduler.cuh"
 
 namespace jitccl {
 
@@ -13,9 +13,9 @@ JITCCL_DEVICE void all_reduce_two_stage(const CollectiveArgs& args) {
 
   if (is_staged(args.sources)) stage_input<T>(team, args, slices);
   // Peers may still be producing their inputs, or reading their outputs.
-  if (!team.meet(Phase::entry, handover_of(args.sources))) return;
-  Tickets<World, kRowsInFlight<World>> tickets(team, slices.total);
-  if (!is_staged(args.sources) && !is_staged(args.sinks) && tickets.pay_off()) {
+  if (!team.barrier(Phase::entry, ordering_of(args.sources))) return;
+  TileScheduler<World, kRowsInFlight<World>> tickets(team, slices.total);
+  if (!is_staged(args.sources) && !is_staged(args.sinks) && tickets.is_worthwhile()) {
     tickets.each(
         [&](u32 i) {
           return from_each_rank<World>(

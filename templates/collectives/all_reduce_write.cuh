@@ -18,7 +18,7 @@ JITCCL_DEVICE void all_reduce_write(const CollectiveArgs& args) {
         store(team.at(args.sources, owner, slices.start(team.rank()) + i), pack);
       });
   // Every rank's part of this rank's slice must have landed.
-  if (!team.meet(Phase::entry, Handover::writes)) return;
+  if (!team.barrier(Phase::entry, Ordering::release)) return;
   reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {
     return load_once(team.at(args.sources, team.rank(), slices.start(rank) + i));
   });

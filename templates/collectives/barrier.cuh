@@ -1,7 +1,7 @@
 #pragma once
 
 #include "collectives/extremum.cuh"
-#include "sync/roll_call.cuh"
+#include "sync/call_check.cuh"
 #include "sync/team.cuh"
 
 namespace jitccl {
@@ -10,13 +10,13 @@ namespace jitccl {
 template <int World>
 JITCCL_DEVICE void barrier(const CollectiveArgs& args) {
   Team<World> team(args);
-  team.greet();
+  team.handshake();
 }
 
 /// Follows a copy or a call of NCCL, which go on after a failure and leave plausible data.
 JITCCL_DEVICE void poison_if_failed(const PoisonArgs& args) {
   // A failure that only some threads see is later than the step, whose results were right.
-  if (!Watch(args.team, 0).healthy()) {
+  if (!Waiter(args.team, 0).healthy()) {
     report_failure(args.team);
 #pragma unroll 1
     for (u64 i = thread_index(); i < stretches_of(args.poison[0]); i += thread_count()) {

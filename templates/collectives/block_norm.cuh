@@ -19,7 +19,7 @@ class BlockNorm {
   JITCCL_DEVICE void stage_input() const {
     const Window& sources = args_.sum.sources;
     team_.template each_in_block<4>(
-        is_staged(sources) && team_.watch().healthy() ? count() : 0,
+        is_staged(sources) && team_.waiter().healthy() ? count() : 0,
         [&](u32 n) { return norm_.input(first() + n); },
         [&](u32 n, Pack pack) { store(team_.at(sources, team_.rank(), first() + n), pack); });
   }

@@ -4,7 +4,7 @@
 
 namespace jitccl {
 
-/// The root mails its input to every peer: one trip, no meeting. Without an output, it keeps none.
+/// The root mails its input to every peer: one trip, no barrier. Without an output, it keeps none.
 template <int World, bool IsLink = false>
 JITCCL_DEVICE void broadcast_push(const CollectiveArgs& args) {
   const auto routes = early_routes<World>(args);
@@ -20,7 +20,7 @@ JITCCL_DEVICE void broadcast_push(const CollectiveArgs& args) {
         mailbox.send_to_peers(i, pack);
         if (args.output != nullptr) output.put(i, pack);
       });
-  team.greet();
+  team.handshake();
   team.each(
       is_root ? 0 : output.packs(), [&](u32 i) { return mailbox.receive(args.root, i); },
       [&](u32 i, Pack pack) { output.put(i, pack); });

@@ -14,7 +14,7 @@ JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   const bool stages = team.rank() == args.root && args.input != team.at(args.sources, args.root, 0);
   if (stages) stage_input<u8>(team, args, slices);
   // The root may still be producing its input, and peers reading their outputs.
-  if (!team.meet(Phase::entry, stages ? Handover::writes : Handover::nothing)) return;
+  if (!team.barrier(Phase::entry, stages ? Ordering::release : Ordering::relaxed)) return;
   const u32 start = slices.start(team.rank());
   team.template each<4>(
       slices.count(team.rank()),

@@ -4,7 +4,7 @@
 
 namespace jitccl {
 
-/// Each rank mails every peer its share: one trip, no meeting. A thread serves one peer.
+/// Each rank mails every peer its share: one trip, no barrier. A thread serves one peer.
 template <class Pattern, int World>
 JITCCL_DEVICE void exchange_push(const CollectiveArgs& args) {
   const auto routes = early_routes<World>(args);
@@ -22,7 +22,7 @@ JITCCL_DEVICE void exchange_push(const CollectiveArgs& args) {
         peer(n) == team.rank() ? output.put(peer(n), row(n), pack)
                                : mailbox.send(peer(n), row(n), pack);
       });
-  team.greet();
+  team.handshake();
   team.each(
       cells,
       [&](u32 n) { return peer(n) == team.rank() ? Pack{} : mailbox.receive(peer(n), row(n)); },

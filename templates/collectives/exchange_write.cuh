@@ -18,7 +18,7 @@ JITCCL_DEVICE void exchange_write(const CollectiveArgs& args) {
   };
 
   // Peers may still be reading their outputs.
-  if (!staged && !team.meet(Phase::entry, Handover::nothing)) return;
+  if (!staged && !team.barrier(Phase::entry, Ordering::relaxed)) return;
   if constexpr (kSame<Pattern, AllGather>) {
     team.template each<4>(
         parts.size, [&](u32 i) { return input.get(0, i); },
@@ -31,7 +31,7 @@ JITCCL_DEVICE void exchange_write(const CollectiveArgs& args) {
         team, parts, [&](int peer, u32 i) { return input.get(peer, i); }, deliver);
   }
   // Every peer's share must have landed.
-  if (!team.meet(staged ? Phase::entry : Phase::exit, Handover::writes) || !staged) return;
+  if (!team.barrier(staged ? Phase::entry : Phase::exit, Ordering::release) || !staged) return;
   copy_slices(
       team, parts,
       [&](int peer, u32 i) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "call_check_abi.cuh"
 #include "collectives/reduce.cuh"
-#include "roll_call_abi.cuh"
 
 namespace jitccl {
 

@@ -32,7 +32,7 @@ struct MailedSlices {
       mailbox.send_to_peers(rows + i, result);
       output.put(own + i, result);
     });
-    team.regroup();
+    team.sync_block();
     team.each(
         cells(),
         [&](u32 n) { return mailbox.receive(mailbox.cell(n).peer, rows + mailbox.cell(n).row); },

@@ -13,8 +13,8 @@ inline constexpr int kRowsInFlight = World < 2 ? 4 : 8 / World;
 
 /// Whether a window is workspace, which data has to be copied into or out of.
 JITCCL_DEVICE bool is_staged(const Window& window) { return window.bank_packs != 0; }
-JITCCL_DEVICE Handover handover_of(const Window& window) {
-  return is_staged(window) ? Handover::writes : Handover::nothing;
+JITCCL_DEVICE Ordering ordering_of(const Window& window) {
+  return is_staged(window) ? Ordering::release : Ordering::relaxed;
 }
 
 /// A message cut into one slice a rank. The last slices may be short, or empty.
@@ -88,7 +88,7 @@ JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& arg
 template <class T, int World>
 JITCCL_DEVICE void collect_slices(Team<World>& team, const CollectiveArgs& args, Slices slices) {
   // No rank may read its results, or reuse its input, until all have finished.
-  if (!team.meet(Phase::exit, Handover::writes) || !is_staged(args.sinks)) return;
+  if (!team.barrier(Phase::exit, Ordering::release) || !is_staged(args.sinks)) return;
   const SpanOf<T> output(args.output, args.bytes);
   copy_slices(
       team, slices,

@@ -23,7 +23,7 @@ JITCCL_DEVICE void reduce_scatter_one_stage(const CollectiveArgs& args) {
         });
   }
   // Peers may still be producing their inputs.
-  if (!team.meet(Phase::entry, handover_of(args.sources))) return;
+  if (!team.barrier(Phase::entry, ordering_of(args.sources))) return;
   team.template each<kRowsInFlight<World>>(
       parts.size,
       [&](u32 i) {
@@ -36,7 +36,7 @@ JITCCL_DEVICE void reduce_scatter_one_stage(const CollectiveArgs& args) {
         output.put(at, result_of<T, Op>(args, i, packs));
       });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
-  if (!staged) team.meet(Phase::exit, Handover::nothing);
+  if (!staged) team.barrier(Phase::exit, Ordering::relaxed);
 }
 
 }  // namespace jitccl

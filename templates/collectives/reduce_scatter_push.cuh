@@ -5,7 +5,7 @@
 
 namespace jitccl {
 
-/// Each rank mails every part to its owner, who reduces what arrives: one trip, no meeting.
+/// Each rank mails every part to its owner, who reduces what arrives: one trip, no barrier.
 template <class T, class Op, int World>
 JITCCL_DEVICE void reduce_scatter_push(const CollectiveArgs& args) {
   const auto routes = early_routes<World>(args);
@@ -19,7 +19,7 @@ JITCCL_DEVICE void reduce_scatter_push(const CollectiveArgs& args) {
       (World - 1) * rows,
       [&](u32 n) { return input.get(mailbox.cell(n).peer, mailbox.cell(n).row); },
       [&](u32 n, Pack pack) { mailbox.send(mailbox.cell(n).peer, mailbox.cell(n).row, pack); });
-  team.greet();
+  team.handshake();
   team.each(
       rows, [&](u32 i) { return mailbox.receive_from_peers(i, input.get(team.rank(), i)); },
       [&](u32 i, const Packs<World>& all) { output.put(i, result_of<T, Op>(args, i, all)); });

@@ -15,12 +15,12 @@ JITCCL_DEVICE void send_recv_write(const LinkArgs& both) {
   const bool staged = is_staged(args.sinks);
 
   // The receiver may still be reading its output.
-  if (!staged && !team.meet(Phase::entry, Handover::nothing)) return;
+  if (!staged && !team.barrier(Phase::entry, Ordering::relaxed)) return;
   team.each<6>(
       sends ? input.packs() : 0, [&](u32 i) { return input.get(i); },
       [&](u32 i, Pack pack) { store(team.at(args.sinks, 1, i), pack); });
   // The data must have landed.
-  if (!team.meet(staged ? Phase::entry : Phase::exit, Handover::writes) || !staged) return;
+  if (!team.barrier(staged ? Phase::entry : Phase::exit, Ordering::release) || !staged) return;
   team.each<4>(
       sends ? 0 : output.packs(), [&](u32 i) { return load(team.at(args.sinks, 1, i)); },
       [&](u32 i, Pack pack) { output.put(i, pack); });

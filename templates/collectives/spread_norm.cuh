@@ -65,7 +65,7 @@ class SpreadNorm : public Norm<T> {
   JITCCL_DEVICE float await(const u64* slot) const {
     const Timed timed(team_.args(), Activity::wait);
     u64 word = 0;
-    team_.watch().wait(Patience::later, Failure::kSomePeer, [&] {
+    team_.waiter().wait(Timeout::later, Failure::kSomePeer, [&] {
       word = load_relaxed(slot);
       return word >> 32 == call_;
     });

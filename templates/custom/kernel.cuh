@@ -41,22 +41,22 @@ class Peers {
 template <int World>
 class Ranks {
  public:
-  /// Runs `Entry::run(ranks, args)` between two meetings, which keep the protocol's promises
+  /// Runs `Entry::run(ranks, args)` between two barriers, which keep the protocol's promises
   /// whatever it does.
   template <class Entry>
   static JITCCL_DEVICE void run(const KernelArgs& args) {
     Team<World> team(args.team, args.poison);
     Ranks ranks(team, args);
-    // The counters lie in staging memory, which holds anything. No peer signals before the meeting.
+    // The counters lie in staging memory, which holds anything. No peer signals before the barrier.
     if (thread_index() < World) {
       store_relaxed(ranks.counter(ranks.signals_, team.rank(), thread_index()), 0);
       store_relaxed(ranks.counter(ranks.barriers_, team.rank(), thread_index()), 0);
     }
     // Peers may still be producing their inputs, or be in another call.
-    if (!team.meet(Phase::entry, Handover::writes)) return;
+    if (!team.barrier(Phase::entry, Ordering::release)) return;
     Entry::run(ranks, args);
     // Every store has to land before the memory is reused, signals that nobody waited for too.
-    team.meet(Phase::exit, Handover::writes);
+    team.barrier(Phase::exit, Ordering::release);
   }
 
   Ranks(const Ranks&) = delete;
@@ -100,9 +100,10 @@ class Ranks {
   template <class Arrived>
   JITCCL_DEVICE bool wait_until(int peer, Arrived arrived) {
     const Timed timed(args_.team, Activity::wait);
-    // The closing meeting is more patient, so a rank that skipped its part cannot blame this one.
-    if (require(static_cast<u32>(peer) < World)) watch_.wait(Patience::first, peer, arrived);
-    return team_.agree();
+    // The closing barrier has a longer timeout, so a rank that skipped its part cannot blame this
+    // one.
+    if (require(static_cast<u32>(peer) < World)) waiter_.wait(Timeout::first, peer, arrived);
+    return team_.vote();
   }
 
   /// Workspace of every rank, for the length of the call.
@@ -121,10 +122,10 @@ class Ranks {
   };
 
   JITCCL_DEVICE Ranks(Team<World>& team, const KernelArgs& args)
-      : team_(team), watch_(team.watch()), args_(args) {}
+      : team_(team), waiter_(team.waiter()), args_(args) {}
 
   JITCCL_DEVICE bool require(bool holds) {
-    if (!holds && watch_.healthy()) watch_.fail(Failure::misuse, rank());
+    if (!holds && waiter_.healthy()) waiter_.fail(Failure::misuse, rank());
     return holds;
   }
 
@@ -140,7 +141,7 @@ class Ranks {
   /// A count, so that a sender may run ahead; and a store, as atomics do not cross PCIe.
   JITCCL_DEVICE void post(Line& line, bool speaks) {
     // One thread speaks for the whole block, and must not vouch for skipped work.
-    if (!team_.agree() || !speaks) return;
+    if (!team_.vote() || !speaks) return;
     fence_release();
     store_relaxed(counter(line, static_cast<int>(thread_index()), rank()), ++line.sent);
   }
@@ -167,7 +168,7 @@ class Ranks {
   }
 
   Team<World>& team_;
-  Watch& watch_;
+  Waiter& waiter_;
   const KernelArgs& args_;
   Line signals_{0};
   Line barriers_{kMaxRanks};

@@ -19,13 +19,13 @@ class Work {
     return prologue_.source(tile, loaders);
   }
 
-  /// For the crew. `product(strip)` returns once the strip is in shared memory at `staged`, rounded
-  /// and in swizzled rows; `done()` says that this thread has finished with it.
+  /// For the epilogue warps. `product(strip)` returns once the strip is in shared memory at
+  /// `staged`, rounded and in swizzled rows; `done()` says that this thread has finished with it.
   template <class Product, class Done>
   JITCCL_DEVICE void serve(SharedAddress staged, Product product, Done done) {
     if constexpr (Prologue::kCommunicates || Epilogue::kCommunicates) {
       // Peers may still be reading their inboxes or their outputs.
-      job_.team.meet(Phase::entry, Handover::nothing, typename Job::Crew{});
+      job_.team.barrier(Phase::entry, Ordering::relaxed, typename Job::EpilogueWarps{});
     }
 #pragma unroll 1
     for (u32 step = 0;; ++step) {
@@ -37,7 +37,7 @@ class Work {
         product(strip);
         const Timed timed(job_.args.team,
                           Epilogue::kCommunicates ? Activity::move : Activity::compute);
-        job_.team.watch().healthy() ? epilogue_.deliver(strip, staged) : epilogue_.poison(strip);
+        job_.team.waiter().healthy() ? epilogue_.deliver(strip, staged) : epilogue_.poison(strip);
         done();
       });
     }
@@ -56,9 +56,9 @@ class Work {
 
 /// A GEMM with communication. After a failure it still runs to its end, but delivers nothing.
 template <class Loop, template <class> class Prologue, template <class> class Epilogue, int World,
-          class Snippet = NoSnippet>
+          class UserEpilogue = NoUserEpilogue>
 JITCCL_DEVICE void fused(const GemmArgs& args) {
-  using Own = Job<Loop, Team<World>, World, Snippet>;
+  using Own = Job<Loop, Team<World>, World, UserEpilogue>;
   Team<World> team(args.team, args.poison);
   // The own shard comes first where it is all that the rank has, and last where peers add to it.
   Own job(args, team, (team.rank() + (Epilogue<Own>::kCommunicates ? 1 : 0)) % World);
@@ -66,14 +66,14 @@ JITCCL_DEVICE void fused(const GemmArgs& args) {
   Loop::run(args, work);
 }
 
-template <class Loop, class Snippet = NoSnippet>
+template <class Loop, class UserEpilogue = NoUserEpilogue>
 JITCCL_DEVICE void plain(const GemmArgs& args) {
-  // It meets no peer, but its input may come from a call that has failed.
+  // It waits for no peer, but its input may come from a call that has failed.
   struct Alone {
-    [[nodiscard]] JITCCL_DEVICE const Watch& watch() const { return own; }
-    Watch own;
+    [[nodiscard]] JITCCL_DEVICE const Waiter& waiter() const { return own; }
+    Waiter own;
   } alone{{args.team, 0}};
-  using Own = Job<Loop, Alone, 1, Snippet>;
+  using Own = Job<Loop, Alone, 1, UserEpilogue>;
   const Timed timed(args.team, Activity::kernel);
   Own job(args, alone, 0);
   Work<Own, Local<Own>, Store<Own>> work(job);

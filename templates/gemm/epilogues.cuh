@@ -1,8 +1,8 @@
 #pragma once
 
-// An epilogue takes each tile from shared memory to where it belongs. The main loop's crew calls
-// `before` with a tile's shard and `deliver` for each of its strips, or `poison` after a failure;
-// after the last, `before` with kNoShard, and `end`.
+// An epilogue takes each tile from shared memory to where it belongs. The main loop's epilogue
+// warps call `before` with a tile's shard and `deliver` for each of its strips, or `poison` after a
+// failure; after the last, `before` with kNoShard, and `end`.
 
 #include "gemm/job.cuh"
 
@@ -50,9 +50,9 @@ class Scatter {
   JITCCL_DEVICE explicit Scatter(Job& job) : job_(job) {}
 
   JITCCL_DEVICE void before(u32 shard) {
-    if (has_met_ || (shard != job_.rank() && shard != kNoShard)) return;
-    job_.team.meet(Phase::exit, Handover::writes, typename Job::Crew{});
-    has_met_ = true;
+    if (has_passed_barrier_ || (shard != job_.rank() && shard != kNoShard)) return;
+    job_.team.barrier(Phase::exit, Ordering::release, typename Job::EpilogueWarps{});
+    has_passed_barrier_ = true;
   }
   /// The team does that, since peers write to the output too.
   JITCCL_DEVICE void poison(const Tile& /*tile*/) const {}
@@ -102,7 +102,7 @@ class Scatter {
   Job& job_;
 
  private:
-  bool has_met_ = false;
+  bool has_passed_barrier_ = false;
 };
 
 template <class Job>
@@ -151,7 +151,7 @@ class AllReduce : public Scatter<Job> {
   JITCCL_DEVICE void end() const {
     const Job& own = this->job_;
     // Every owner's results must have landed.
-    own.team.meet(Phase::last, Handover::writes, typename Job::Crew{});
+    own.team.barrier(Phase::last, Ordering::release, typename Job::EpilogueWarps{});
 #pragma unroll 1
     for (u32 step = 0; own.args.staged_output != nullptr && step < own.order.count(); ++step) {
       const Tile tile = own.order.at(step);

@@ -5,7 +5,7 @@
 
 namespace jitccl::gemm {
 
-struct NoSnippet {
+struct NoUserEpilogue {
   static JITCCL_DEVICE float apply(float x, i64 /*i*/, const Slots& /*arguments*/) { return x; }
 };
 
@@ -16,24 +16,25 @@ struct Spot {
   u64 index;   ///< In its shard of the product.
 };
 
-/// What a prologue and an epilogue work with. They run on the main loop's `Crew`, which is the
-/// first threads of the block.
-template <class Loop, class Ranks, int World, class Snippet>
+/// What a prologue and an epilogue work with. They run on the main loop's `EpilogueWarps`, which is
+/// the first threads of the block.
+template <class Loop, class Ranks, int World, class UserEpilogue>
 class Job {
  public:
-  using Crew = Loop::Crew;
+  using EpilogueWarps = Loop::EpilogueWarps;
   using Shape = Loop::Shape;
   using T = Loop::Output;
   static constexpr int kWorld = World;
   static constexpr u32 kInputBytes = sizeof(typename Loop::Input);
 
   /// How many packs to take at a time if each needs `Loads` from memory. Each has its own copy of
-  /// the snippet's code.
+  /// the user's epilogue's code.
   template <int Loads>
-  static constexpr int kBatch = !kSame<Snippet, NoSnippet> ? (Loads == 0 || Loads > 3 ? 1 : 2)
-                                : Loads == 0               ? 4
-                                : Loads > 4                ? 2
-                                                           : 8 / (Loads + !Loads);
+  static constexpr int kBatch =
+      !kSame<UserEpilogue, NoUserEpilogue> ? (Loads == 0 || Loads > 3 ? 1 : 2)
+      : Loads == 0                         ? 4
+      : Loads > 4                          ? 2
+                                           : 8 / (Loads + !Loads);
 
   JITCCL_DEVICE Job(const GemmArgs& arguments, Ranks& ranks, u32 first_shard)
       : args(arguments), team(ranks), order(arguments, first_shard) {}
@@ -64,25 +65,26 @@ class Job {
     };
     const auto exists = [&](u32 n) { return n < end && spot(n).column < args.n / kCount; };
 #pragma unroll 1
-    for (u32 first = thread_index(); first < end; first += Batch * Crew::kThreads) {
+    for (u32 first = thread_index(); first < end; first += Batch * EpilogueWarps::kThreads) {
       // Without a value on every path, these would keep their registers through the main loop.
       decltype(get(Spot{})) values[Batch] = {};
 #pragma unroll
-      for (u32 k = 0, n = first; k < Batch; ++k, n += Crew::kThreads) {
+      for (u32 k = 0, n = first; k < Batch; ++k, n += EpilogueWarps::kThreads) {
         if (exists(n)) values[k] = get(spot(n));
       }
 #pragma unroll
-      for (u32 k = 0, n = first; k < Batch; ++k, n += Crew::kThreads) {
+      for (u32 k = 0, n = first; k < Batch; ++k, n += EpilogueWarps::kThreads) {
         if (exists(n)) put(spot(n), values[k]);
       }
     }
   }
 
-  /// The sum of partial products, in rank order, with the bias and the snippet. To the snippet it
-  /// is pack `index`.
+  /// The sum of partial products, in rank order, with the bias and the user's epilogue. To the
+  /// user's epilogue it is pack `index`.
   template <int Parts>
   [[nodiscard]] JITCCL_DEVICE Pack finish(const Packs<Parts>& parts, Spot at, u64 index) const {
-    if (Parts == 1 && kSame<Snippet, NoSnippet> && args.bias == nullptr) return parts.of[0];
+    if (Parts == 1 && kSame<UserEpilogue, NoUserEpilogue> && args.bias == nullptr)
+      return parts.of[0];
     constexpr u32 kNothing = 0x80008000;  // Adding -0 keeps even the sign of a zero.
     Elements<T> values =
         Elements<T>::of(args.bias != nullptr ? load(args.bias + at.column)
@@ -91,8 +93,8 @@ class Job {
     for (int k = 0; k < kCount; ++k) {
       const float sum =
           fold<Sum, Parts>([&](int part) { return Elements<T>::of(parts.of[part]).at[k]; });
-      values.at[k] =
-          Snippet::apply(sum + values.at[k], static_cast<i64>(index * kCount + k), args.arguments);
+      values.at[k] = UserEpilogue::apply(sum + values.at[k], static_cast<i64>(index * kCount + k),
+                                         args.arguments);
     }
     return values.rounded();
   }

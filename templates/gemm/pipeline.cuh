@@ -61,8 +61,8 @@ class Windows {
   int bytes_left_;
 };
 
-/// A main loop in which all threads copy, multiply and then serve as the crew. `Math` is a wave's
-/// part of a tile, with the family's matrix instructions.
+/// A main loop in which all threads copy, multiply and then serve as the epilogue warps. `Math` is
+/// a wave's part of a tile, with the family's matrix instructions.
 template <class In, class Out, Layout Weights, class Tiles, class Math>
 class Pipeline {
  public:
@@ -71,7 +71,7 @@ class Pipeline {
   using Shape = Tiles;
   static constexpr u32 kStrip = Shape::kN;
 
-  struct Crew : WholeBlock {
+  struct EpilogueWarps : WholeBlock {
     static constexpr u32 kThreads = Math::kThreads;
   };
 
@@ -82,7 +82,9 @@ class Pipeline {
     const SharedAddress base = shared_memory<(kRingBytes > kTileBytes ? kRingBytes : kTileBytes)>();
     work.serve(
         base,
-        [&](const Tile& tile) { multiply(args, tile, work.source(tile, Crew::kThreads), base); },
+        [&](const Tile& tile) {
+          multiply(args, tile, work.source(tile, EpilogueWarps::kThreads), base);
+        },
         [] {});
   }
 
@@ -96,10 +98,10 @@ class Pipeline {
     const u32 columns = args.n - tile.column;
     if constexpr (Weights == Layout::nk) {
       const u32 pitch = args.k * sizeof(In);
-      return Windows<Shape::kN, kRowBytes, Crew::kThreads, false>(
+      return Windows<Shape::kN, kRowBytes, EpilogueWarps::kThreads, false>(
           args.weight + u64{tile.column} * pitch, pitch, columns, pitch);
     } else {
-      return Windows<Shape::kK, Shape::kN * sizeof(In), Crew::kThreads, true>(
+      return Windows<Shape::kK, Shape::kN * sizeof(In), EpilogueWarps::kThreads, true>(
           args.weight + tile.column * sizeof(In), args.n * sizeof(In), args.k,
           columns * sizeof(In));
     }
@@ -108,7 +110,7 @@ class Pipeline {
   static JITCCL_DEVICE void multiply(const GemmArgs& args, const Tile& tile, const Source& source,
                                      SharedAddress base) {
     const u32 pitch = args.k * sizeof(In);
-    Windows<Shape::kM, kRowBytes, Crew::kThreads, false> inputs(
+    Windows<Shape::kM, kRowBytes, EpilogueWarps::kThreads, false> inputs(
         source.data + u64{source.row} * pitch, pitch, tile.rows, pitch);
     auto weights = weight_windows(args, tile);
     typename Math::template Copies<decltype(inputs)::kCopies + decltype(weights)::kCopies> copies;

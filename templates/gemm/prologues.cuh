@@ -1,7 +1,7 @@
 #pragma once
 
-// A prologue gives the main loop its input. The loop's crew calls `before` with the shards of each
-// tile and the next, and then with kNoShard. The threads that load the input call `source`.
+// A prologue gives the main loop its input. The loop's epilogue warps call `before` with the shards
+// of each tile and the next, and then with kNoShard. The threads that load the input call `source`.
 
 #include "gemm/job.cuh"
 
@@ -36,7 +36,7 @@ class AllGather {
   static constexpr bool kCommunicates = true;
 
   JITCCL_DEVICE explicit AllGather(Job& job)
-      : job_(job), args_(job.args), watch_(job.team.watch()), awaited_(job.rank()) {}
+      : job_(job), args_(job.args), waiter_(job.team.waiter()), awaited_(job.rank()) {}
 
   JITCCL_DEVICE Source source(const Tile& tile, u32 loaders) {
     if (tile.shard == job_.rank()) return {args_.input, &args_.input_map, tile.row};
@@ -54,18 +54,18 @@ class AllGather {
 
   /// No block waits for the shard at some distance before all slices that go as far have been
   /// drawn, and it has sent its own, so none waits in a circle. That means the next tile's
-  /// distance, because a main loop may hold back part of a tile, and with it the crew, until the
-  /// next has begun.
+  /// distance, because a main loop may hold back part of a tile, and with it the epilogue warps,
+  /// until the next has begun.
   JITCCL_DEVICE void before(u32 shard, u32 next) {
     send_up_to(distance_of(next));
     if (args_.gathered != nullptr) keep_below(distance_of(shard));
   }
 
  private:
-  using Crew = Job::Crew;
+  using EpilogueWarps = Job::EpilogueWarps;
   static constexpr u32 kWorld = Job::kWorld;
-  static constexpr u32 kBatch = Crew::kThreads < 256 ? 16 : 8;
-  static constexpr u32 kStretch = kBatch * Crew::kThreads;
+  static constexpr u32 kBatch = EpilogueWarps::kThreads < 256 ? 16 : 8;
+  static constexpr u32 kStretch = kBatch * EpilogueWarps::kThreads;
   static constexpr u32 kNoTicket = ~0U;
 
   [[nodiscard]] JITCCL_DEVICE u32 distance_of(u32 shard) const {
@@ -87,7 +87,7 @@ class AllGather {
   }
 
   JITCCL_DEVICE void await(u32 sender, u32 slice) {
-    watch_.wait(Patience::later, static_cast<int>(sender), [&] {
+    waiter_.wait(Timeout::later, static_cast<int>(sender), [&] {
       return load_acquire(arrival(job_.rank(), sender, slice)) == job_.team.serial();
     });
   }
@@ -114,8 +114,8 @@ class AllGather {
     }
   }
 
-  /// Draws a ticket, behind a barrier of the crew. Returns whether all have stored their part of
-  /// the slice before, so that one thread can speak for them.
+  /// Draws a ticket, behind a barrier of the epilogue warps. Returns whether all have stored their
+  /// part of the slice before, so that one thread can speak for them.
   JITCCL_DEVICE bool next_slice() {
     // A rank sends nothing to itself, so that stamp is free to pass the ticket on. Its halves take
     // turns, as a slow thread may have yet to read the ticket before.
@@ -128,7 +128,7 @@ class AllGather {
       if (ticket + 1 == kWorld * block_count()) store_relaxed(counter, 0);
       store(passed, ticket);
     }
-    const bool is_stored = job_.team.agree(Crew{});
+    const bool is_stored = job_.team.vote(EpilogueWarps{});
     // After a failure the counter may hold anything, and nothing more is sent.
     ticket_ = is_stored ? load(passed) : kWorld * block_count();
     stretch_ = 0;
@@ -155,21 +155,23 @@ class AllGather {
   /// Slices take turns at the stretches of a shard. This copies one of them.
   JITCCL_DEVICE void copy(Pack* to, const Pack* from, u32 slice, u32 stretch) const {
     const u32 at = (stretch * block_count() + slice) * kStretch + thread_index();
-    const u32 rest = watch_.healthy() && at < shard_packs() ? shard_packs() - at : 0;
+    const u32 rest = waiter_.healthy() && at < shard_packs() ? shard_packs() - at : 0;
     Pack packs[kBatch] = {};
 #pragma unroll
     for (u32 k = 0; k < kBatch; ++k) {
-      if (k * Crew::kThreads < rest) packs[k] = load(from + at + k * Crew::kThreads);
+      if (k * EpilogueWarps::kThreads < rest)
+        packs[k] = load(from + at + k * EpilogueWarps::kThreads);
     }
 #pragma unroll
     for (u32 k = 0; k < kBatch; ++k) {
-      if (k * Crew::kThreads < rest) store(to + at + k * Crew::kThreads, packs[k]);
+      if (k * EpilogueWarps::kThreads < rest)
+        store(to + at + k * EpilogueWarps::kThreads, packs[k]);
     }
   }
 
   Job& job_;
   const GemmArgs& args_;
-  Watch& watch_;
+  Waiter& waiter_;
   u32 awaited_;
   u32 ticket_ = kNoTicket;  ///< Counts the slices for the first peer, then for the second...
   u32 stretch_ = 0;         ///< Those of the slice that have been sent.

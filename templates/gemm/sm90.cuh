@@ -4,9 +4,9 @@
 
 namespace jitccl::gemm {
 
-/// The main loop of sm90. The first three waves are the crew, the fourth drives the copy engine,
-/// and each further group of four multiplies 64 rows of a tile. So a tile is stored, sent or
-/// reduced while the next one is computed.
+/// The main loop of sm90. The first three warps run the prologue and the epilogue, the fourth
+/// issues the TMA loads, and each further warpgroup multiplies 64 rows of a tile. So a tile is
+/// stored, sent or reduced while the next one is computed.
 template <class In, class Out, Layout Weights, class Tiles>
 class Sm90 {
  public:
@@ -18,7 +18,7 @@ class Sm90 {
       (Shape::kM + Shape::kN) * 128 * Shape::kStages + Shape::kM * Shape::kN * 2 > kSm90RoomBytes;
   static constexpr u32 kStrip = kHalves ? Shape::kN / 2 : Shape::kN;
 
-  struct Crew {
+  struct EpilogueWarps {
     static constexpr u32 kThreads = 96;
     static JITCCL_DEVICE bool all(bool mine) { return first_threads_all<kThreads>(mine); }
   };
@@ -34,12 +34,12 @@ class Sm90 {
       loop.multiply(work, wave - 4);
     } else {
       if constexpr (kHalves) yield_registers<120>();
-      // Or else the assembler reads a special register for the address, in every turn of a loop
-      // that small products wait for.
+      // Without the shuffle, the assembler reads a special register for the address in every turn
+      // of the loop, which slows small products by a tenth.
       wave == 3 ? Sm90(args, uniform(loop.base_)).fetch(work) : loop.serve(work);
     }
     // The other block of a cluster may still signal this one.
-    if constexpr (kCluster > 1) cluster_meet();
+    if constexpr (kCluster > 1) cluster_barrier();
   }
 
  private:
@@ -90,7 +90,7 @@ class Sm90 {
       make_barrier(empty(stage), kMultiplyingWaves * kCluster);
     }
     make_barrier(strip_ready(), kMultiplyingWaves * kWaveSize);
-    make_barrier(strip_taken(), Crew::kThreads);
+    make_barrier(strip_taken(), EpilogueWarps::kThreads);
     publish_barriers();
   }
 
@@ -119,7 +119,7 @@ class Sm90 {
     for (u32 step = 0; step < work.tiles(); ++step) {
       const Tile tile = work.tile(step);
       const Source source = work.source(tile, kWaveSize);
-      admit_copy_engine();
+      fence_async_proxy();
       if (thread_index() % kWaveSize != 0) continue;
 #pragma unroll 1
       for (u32 slab = 0; slab < depth(); ++slab, at.advance()) {
@@ -151,17 +151,17 @@ class Sm90 {
   JITCCL_DEVICE void start_product(float (&sums)[kN / 2], u32 group, u32 stage, bool adds) const {
     constexpr bool kTransposed = Weights == Layout::kn;
     constexpr u32 kStepBytes = 32;
-    begin_group_products();
+    begin_warpgroup_mma();
 #pragma unroll
     for (u32 step = 0; step < kRowBytes / kStepBytes; ++step) {
-      group_product<In, kTransposed>(
+      warpgroup_mma<In, kTransposed>(
           sums,
           describe_operand(inputs(stage) + group * 64 * kRowBytes, 0) + step * kStepBytes / 16,
           describe_operand(weights(stage), kTransposed ? kPanelBytes : 0) +
               step * (kTransposed ? 16 * kRowBytes : kStepBytes) / 16,
           adds || step != 0);
     }
-    commit_group_products();
+    commit_warpgroup_mma();
   }
 
   JITCCL_DEVICE void release(u32 stage) const {
@@ -187,7 +187,7 @@ class Sm90 {
         float part[kN / 2];
         await(full(at.stage), at.parity);
         start_product(part, group, at.stage, false);
-        await_group_products<0>();
+        await_warpgroup_mma<0>();
         release(at.stage);
         take_up(part);
 #pragma unroll
@@ -199,12 +199,12 @@ class Sm90 {
       for (u32 slab = 0; slab < depth(); ++slab, at.advance()) {
         await(full(at.stage), at.parity);
         start_product(sums, group, at.stage, slab != 0);
-        await_group_products<1>();
+        await_warpgroup_mma<1>();
         if (slab != 0) release(before);
         before = at.stage;
         meanwhile();
       }
-      await_group_products<0>();
+      await_warpgroup_mma<0>();
       release(before);
       take_up(sums);
     }

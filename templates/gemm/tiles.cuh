@@ -80,7 +80,7 @@ class TileOrder {
 };
 
 /// Where a pack of a matrix lies in shared memory. Eight neighbouring rows have any one column's
-/// packs in different banks. For rows of 128 bytes this is the layout of sm90's copy engine.
+/// packs in different banks. For rows of 128 bytes this is the layout of TMA.
 template <u32 RowBytes>
 JITCCL_DEVICE u32 swizzled(u32 row, u32 pack) {
   static_assert(RowBytes == 64 || RowBytes % 128 == 0);

@@ -40,7 +40,7 @@ JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
   team.each(
       team.threads(), [&](u32 /*row*/) { return mine; },
       [&](u32 row, Pack pack) { mailbox.send_to_peers(row, pack); });
-  team.greet();
+  team.handshake();
   team.each(
       team.threads(), [&](u32 row) { return mailbox.receive_from_peers(row, mine); },
       [&](u32 /*row*/, const Packs<World>& all) {
@@ -48,7 +48,7 @@ JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
         for (int peer = 0; peer < World; ++peer) {
           const Pack& theirs = all.of[peer];
           if (theirs.word[0] == mine.word[0] && theirs.word[1] == mine.word[1]) continue;
-          team.watch().fail(Failure::contents, peer);
+          team.waiter().fail(Failure::contents, peer);
         }
       });
 }

@@ -2,7 +2,7 @@
 
 // What a thread does at its end, if it knows of a failure.
 
-#include "sync/watch.cuh"
+#include "sync/waiter.cuh"
 
 namespace jitccl {
 

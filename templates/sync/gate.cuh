@@ -8,8 +8,8 @@
 JITCCL_KERNEL(64, 1) jitccl_gate(JITCCL_ARGS(jitccl::GateArgs) args) {
   jitccl::await_previous_kernel();  // The call behind the gate waits for nothing else.
   const jitccl::Timed timed(args.team, args.activity, args.blocks == 0);
-  jitccl::Watch watch(args.team, 0);
-  watch.wait(jitccl::Patience::later, args.team.rank,
-             [&] { return jitccl::load_acquire(&args.team.home->finished) >= args.blocks; });
-  if (!watch.healthy()) jitccl::report_failure(args.team);
+  jitccl::Waiter waiter(args.team, 0);
+  waiter.wait(jitccl::Timeout::later, args.team.rank,
+              [&] { return jitccl::load_acquire(&args.team.home->finished) >= args.blocks; });
+  if (!waiter.healthy()) jitccl::report_failure(args.team);
 }

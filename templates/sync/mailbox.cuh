@@ -46,7 +46,8 @@ struct Routes {
   Pack* to[World > 1 ? World - 1 : 1];  ///< This rank's column at each peer.
 };
 
-/// For a kernel of one trip to call before it makes its Team. Those of two are slower with it.
+/// Works out the peers' addresses before the Team is made. That speeds up one-shot kernels, and
+/// slows two-shot ones.
 template <int World>
 JITCCL_DEVICE Routes<World> early_routes(const CollectiveArgs& args) {
   Routes<World> routes(args.sources, args.team.rank);
@@ -56,9 +57,9 @@ JITCCL_DEVICE Routes<World> early_routes(const CollectiveArgs& args) {
   return routes;
 }
 
-/// Carries packs between ranks with no meeting and no flag: a slot holds kEmptyWord until data
-/// lands in it, and the receiver empties it again. Only single words are assumed to land whole.
-/// A rank's slots form rows and columns. A call may use each slot once.
+/// A Lamport-style buffer. It carries packs between ranks with no barrier and no flag: a slot holds
+/// kEmptyWord until data lands in it, and the receiver empties it again. Only single words are
+/// assumed to land whole. A rank's slots form rows and columns. A call may use each slot once.
 ///
 /// A data word that equals kEmptyWord travels as kEscapeWord. To floats both are just NaN. Where
 /// every bit counts (`Exact`), a note behind the two banks says which words were changed.
@@ -168,7 +169,7 @@ class Mailbox {
     Packs<N> packs;
     u32 top = 0;
     const Timed timed(team_.args(), Activity::wait);
-    team_.watch().wait(Patience::later, sender, [&] {
+    team_.waiter().wait(Timeout::later, sender, [&] {
       top = 0;
 #pragma unroll
       for (int k = 0; k < N; ++k) packs.of[k] = load_relaxed(first + k * kRowGroup);

@@ -5,17 +5,17 @@
 
 namespace jitccl {
 
-/// A call meets its peers at most three times. Each meeting has its own flags, because a fast rank
+/// A call has at most three barriers with its peers. Each has its own flags, because a fast rank
 /// reaches the next while a slow one still polls the one before.
 enum class Phase { entry, exit, last };
 
-/// What a meeting hands over, beyond what earlier kernels wrote.
-enum class Handover {
-  nothing,  ///< It only says that this block has arrived and, after the entry, used what it loaded.
-  writes,   ///< Peers will read what this block has stored.
+/// The memory ordering that a barrier gives, beyond what earlier kernels wrote.
+enum class Ordering {
+  relaxed,  ///< It only says that this block has arrived and, after the entry, used what it loaded.
+  release,  ///< Peers will read what this block has stored.
 };
 
-/// The threads that take part in a meeting are the block's first, and by default all.
+/// The threads that take part in a barrier are the block's first, and by default all.
 struct WholeBlock {
   static JITCCL_DEVICE bool all(bool mine) { return block_all(mine); }
 };
@@ -46,12 +46,12 @@ JITCCL_DEVICE void take_batch(u32 first, u32 stride, u32 count, Get get, Put put
 }
 
 /// The ranks of one call, as one thread sees them. Every thread of a kernel makes one before it
-/// touches memory, since that waits for the previous kernel. What is `settled` sooner costs no
-/// time.
+/// touches memory, since that waits for the previous kernel. Work out addresses before making
+/// it, as that overlaps the previous kernel.
 ///
-/// Block b meets only block b of its peers, and `each` gives an index to the same block on every
-/// rank. After a failure no wait waits and `each` stores nothing, so kernels need no error paths.
-/// The outputs are poisoned when the team goes out of scope.
+/// Block b waits only for block b of its peers, and `each` gives an index to the same block on
+/// every rank. After a failure no wait waits and `each` stores nothing, so kernels need no error
+/// paths. The outputs are poisoned when the team goes out of scope.
 template <int World>
 class Team {
   static constexpr u32 kUsualArgumentBytes = sizeof(CollectiveArgs) - sizeof(Poison);
@@ -64,18 +64,19 @@ class Team {
         outputs_(outputs),
         first_index_(settled((thread_index() / kWaveSize * blocks() + block()) * kWaveSize +
                              thread_index() % kWaveSize)),
-        // Greetings fall to the wave that `each` serves last.
-        greeted_(settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
+        // The last block's last wave does the handshake, as it has the least data.
+        handshake_peer_(
+            settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
         own_(*settled(args.signals[rank()])),
-        watch_(enter(argument_bytes, World > 1 && !is_link)) {}
+        waiter_(enter(argument_bytes, World > 1 && !is_link)) {}
   JITCCL_DEVICE explicit Team(const CollectiveArgs& args, bool is_link = false)
       : Team(args.team, args.poison, kUsualArgumentBytes, is_link) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
   JITCCL_DEVICE ~Team() {
-    if (!watch_.healthy()) report_and_poison(args_, outputs_);
-    if (!has_counted_ || is_last_block()) regroup();
+    if (!waiter_.healthy()) report_and_poison(args_, outputs_);
+    if (!has_counted_ || is_last_block()) sync_block();
     // No sooner: the thread that made the mark waits for nobody, so it may be done long before.
     if (is_last_block() && thread_index() == 0) store_relaxed(&signals().running, 0);
     count_ended_block(args_);
@@ -86,14 +87,14 @@ class Team {
   [[nodiscard]] JITCCL_DEVICE u32 threads() const { return blocks() * thread_count(); }
   [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
   [[nodiscard]] JITCCL_DEVICE const TeamArgs& args() const { return args_; }
-  [[nodiscard]] JITCCL_DEVICE Watch& watch() { return watch_; }
+  [[nodiscard]] JITCCL_DEVICE Waiter& waiter() { return waiter_; }
   [[nodiscard]] JITCCL_DEVICE Signals& signals() const { return own_; }
-  [[nodiscard]] JITCCL_DEVICE u32 bank() const { return watch_.call() % 2; }
+  [[nodiscard]] JITCCL_DEVICE u32 bank() const { return waiter_.call() % 2; }
   /// The same on every rank, never zero, and different for every call.
   [[nodiscard]] JITCCL_DEVICE u64 serial() const { return counts_ + 1; }
 
   /// Counts this call among those that use the row statistics, and returns its number there. It
-  /// must come before `greet` and `regroup`.
+  /// must come before `handshake` and `sync_block`.
   JITCCL_DEVICE u32 count_statistics_call() {
     counts_ += u64{1} << 32;
     return static_cast<u32>(counts_ >> 32);
@@ -119,7 +120,7 @@ class Team {
     if (i >= count) return;
     auto value = get(i);
 #pragma unroll 1
-    while (watch_.healthy()) {
+    while (waiter_.healthy()) {
       put(i, value);
       i += threads();
       if (i >= count) break;
@@ -142,16 +143,16 @@ class Team {
 
   /// A barrier with the same block of every peer. Returns false, to all threads, after a failure.
   template <class Threads = WholeBlock>
-  JITCCL_DEVICE bool meet(Phase phase, Handover handover, Threads crew = {}) {
+  JITCCL_DEVICE bool barrier(Phase phase, Ordering ordering, Threads threads = {}) {
     // The threads that signal speak for the whole block, and must not vouch for skipped work.
-    const bool vouches = phase != Phase::entry || handover == Handover::writes;
-    if (vouches && !agree(crew)) return false;
+    const bool vouches = phase != Phase::entry || ordering == Ordering::release;
+    if (vouches && !vote(threads)) return false;
     const Timed timed(args_, Activity::wait);
     const int peer = static_cast<int>(thread_index());
-    if (peer < World && (vouches || watch_.may_greet())) {
-      if (handover == Handover::writes) fence_release();
+    if (peer < World && (vouches || waiter_.may_handshake())) {
+      if (ordering == Ordering::release) fence_release();
       // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
-      if (phase != Phase::entry) watch_.learn();
+      if (phase != Phase::entry) waiter_.read_abort_flag();
       if (peer != rank()) {
         send_flag(phase, block(), peer);
         await_flag(phase, block(), peer, true);
@@ -159,19 +160,19 @@ class Team {
         expect_alone(mark_running());
       }
     }
-    return agree(crew);
+    return vote(threads);
   }
 
-  /// Stands in for the entry meeting in a kernel that has none: it hears from every rank and
+  /// Stands in for the entry barrier in a kernel that has none: it hears from every rank and
   /// compares their calls. The whole block calls it, but only one wave waits for the peers.
-  JITCCL_DEVICE void greet() {
-    const int peer = static_cast<int>(greeted_);
-    const bool greets = greeted_ < World && watch_.may_greet();
+  JITCCL_DEVICE void handshake() {
+    const int peer = static_cast<int>(handshake_peer_);
+    const bool shakes_hands = handshake_peer_ < World && waiter_.may_handshake();
     u64 running = 0;
-    if (greets && peer != rank()) send_flag(Phase::entry, 0, peer);
-    if (greets && peer == rank()) running = mark_running();
-    regroup();
-    if (!greets) return;
+    if (shakes_hands && peer != rank()) send_flag(Phase::entry, 0, peer);
+    if (shakes_hands && peer == rank()) running = mark_running();
+    sync_block();
+    if (!shakes_hands) return;
     expect_alone(settled(running));
     const Timed timed(args_, Activity::wait, peer == (rank() == 0 ? 1 : 0));
     if (peer != rank()) await_flag(Phase::entry, 0, peer, false);
@@ -180,7 +181,7 @@ class Team {
   /// A barrier of the block, of which the first also counts the call. It is best placed between
   /// sending and receiving: the block has nothing else to do, and a poll that comes before its data
   /// costs a second trip.
-  JITCCL_DEVICE void regroup() {
+  JITCCL_DEVICE void sync_block() {
     block_sync();  // Every thread has read the call count.
     if (has_counted_) return;
     has_counted_ = true;
@@ -194,21 +195,21 @@ class Team {
 
   /// A barrier of the block. Returns false, to all threads, if any knows of a failure.
   template <class Threads = WholeBlock>
-  JITCCL_DEVICE bool agree(Threads /*crew*/ = {}) {
-    if (Threads::all(watch_.healthy())) return true;
-    watch_.learn();
+  JITCCL_DEVICE bool vote(Threads /*threads*/ = {}) {
+    if (Threads::all(waiter_.healthy())) return true;
+    waiter_.read_abort_flag();
     return false;
   }
 
  private:
   /// Waits for the previous kernel, and reads `counts_`.
-  [[nodiscard]] JITCCL_DEVICE Watch enter(u32 argument_bytes, bool is_at_home) {
+  [[nodiscard]] JITCCL_DEVICE Waiter enter(u32 argument_bytes, bool is_at_home) {
     const u64* const counts = &own_.calls[block()];
     // The first store waits for this word, and an address that is at hand comes sooner.
     const u64* const failure = is_at_home ? &own_.failure : &args_.home->failure;
     warm_up(&args_, argument_bytes, counts);
     await_previous_kernel();
-    if (args_.lets_ahead) admit_next_kernel();
+    if (args_.uses_pdl) admit_next_kernel();
     // After an ordinary load, NVIDIA's assembler makes the first load of data wait for this one.
     counts_ = load_relaxed(counts);
     return {args_, static_cast<u32>(counts_), load_relaxed(failure)};
@@ -221,9 +222,9 @@ class Team {
 #pragma unroll 1
     for (u32 i = first; i < count; i += Batch * stride) {
       take_batch<Batch>(i, stride, count, get, [&](u32 index, const decltype(get(i))& value) {
-        if (!StopsOnFailure || watch_.healthy()) put(index, value);
+        if (!StopsOnFailure || waiter_.healthy()) put(index, value);
       });
-      if (StopsOnFailure && !watch_.healthy()) return;
+      if (StopsOnFailure && !waiter_.healthy()) return;
     }
   }
 
@@ -232,7 +233,7 @@ class Team {
     return local_fetch_add(&signals().running, 1);
   }
   JITCCL_DEVICE void expect_alone(u64 running) {
-    if (running != 0) watch_.fail(Failure::overlap, rank());
+    if (running != 0) waiter_.fail(Failure::overlap, rank());
   }
 
   JITCCL_DEVICE void send_flag(Phase phase, u32 row, int peer) const {
@@ -243,7 +244,7 @@ class Team {
   JITCCL_DEVICE void await_flag(Phase phase, u32 row, int peer, bool reads_after) {
     u64* const flag = &signals().flags[row][bank()][static_cast<int>(phase)][peer];
     u64 theirs = 0;
-    watch_.wait(phase == Phase::entry ? Patience::first : Patience::later, peer, [&] {
+    waiter_.wait(phase == Phase::entry ? Timeout::first : Timeout::later, peer, [&] {
       // What the peer wrote before its flag must not be read stale.
       theirs = reads_after ? load_acquire(flag) : load_relaxed(flag);
       return theirs != 0;
@@ -251,18 +252,18 @@ class Team {
     if (theirs == 0) return;
     // A cleared flag cannot match a later call, whatever the grid and however the count wraps.
     store_relaxed(flag, 0);
-    if (theirs != args_.fingerprint) watch_.fail(Failure::mismatch, peer);
+    if (theirs != args_.fingerprint) waiter_.fail(Failure::mismatch, peer);
   }
 
   const TeamArgs& args_;
   const Outputs outputs_;
   const u32 first_index_;
-  const u32 greeted_;  ///< The rank that this thread greets, if it is below World.
+  const u32 handshake_peer_;  ///< This thread's peer in the handshake, if it is below World.
   Signals& own_;
   u64 counts_ = 0;
-  Watch watch_;
+  Waiter waiter_;
   bool has_counted_ = false;
-  const Timed timed_{args_, Activity::kernel, thread_index() == 0, watch_.call()};
+  const Timed timed_{args_, Activity::kernel, thread_index() == 0, waiter_.call()};
 };
 
 }  // namespace jitccl

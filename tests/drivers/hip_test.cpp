@@ -200,7 +200,7 @@ TEST_CASE("compiled kernels are launched with the plan's grid and the call's arg
     hip.options.transport = is_gfx1250 ? Transport::vmm : Transport::ipc;
     const Plan expected =
         plan(kAllReduce, {.family = jit::parse_target(arch).family, .world = 8, .max_blocks = 64},
-             {8 * kMiB, Reach::registered, Algorithm::two_stage});
+             {8 * kMiB, BufferKind::registered, Algorithm::two_stage});
     std::array<char*, 8> inputs{};
     std::array<void*, 8> streams{};
     const auto look = [&] {

@@ -96,15 +96,16 @@ Seeds warm_list_seeds() {
   return seeds;
 }
 
-bool same_rule(const OwnRule& a, const OwnRule& b) {
+bool same_rule(const TunedRule& a, const TunedRule& b) {
   return a.choice() == b.choice() && a.min_bytes == b.min_bytes && a.max_bytes == b.max_bytes &&
-         a.reaches == b.reaches && a.product == b.product;
+         a.buffer_kinds == b.buffer_kinds && a.product == b.product;
 }
 
 void check_rules(const tuning::Profile& profile) {
   for (const auto& [op, rules] : profile.rules) {
-    for (const OwnRule& rule : rules) {
-      require(rule.min_bytes <= rule.max_bytes && rule.reaches != 0, "a rule admits some call");
+    for (const TunedRule& rule : rules) {
+      require(rule.min_bytes <= rule.max_bytes && rule.buffer_kinds != 0,
+              "a rule admits some call");
       const tuning::Node node = tuning::parse_document(tuning::format_rule(rule), "rewritten");
       const auto again = tuning::read_rule(node, *op, profile.machine.family, "rewritten");
       require(again && same_rule(*again, rule), "a rule round-trips");
@@ -118,7 +119,7 @@ void check_merge(std::string_view input, const tuning::Tuning& before) {
       before.profiles.empty() ? tuning::Machine{.device = "GPU"} : before.profiles[0].machine;
   const Operation& op = operation(Op::all_reduce);
   const Choice choice{Algorithm::two_stage, 256, 7};
-  const std::array findings{tuning::Finding{Reach::plain, 4097, 8192, choice}};
+  const std::array findings{tuning::Finding{BufferKind::plain, 4097, 8192, choice}};
   const auto after = tuning::parse_tuning(merge(input, "input", machine, op, findings), "merged");
   require(after.find(machine)->rules.at(&op).back().choice() == choice, "a merge adds its rule");
   for (const tuning::Profile& profile : before.profiles) {

@@ -24,8 +24,8 @@ void run_job(Setup ranks, std::string_view nodes, const std::function<void(Rank&
     if (nodes[index] != ' ') settings.node = nodes[index];
     multinode::Sources sources{[&](int local_rank) {
       const BackendChoice choice = choose_backend(settings.device, settings);
-      const int place = shares_gpus ? nodes[index] - 'a' : local_rank;
-      const auto device = choice.backend->open({.family = choice.family, .local_rank = place});
+      const int gpu = shares_gpus ? nodes[index] - 'a' : local_rank;
+      const auto device = choice.backend->open({.family = choice.family, .local_rank = gpu});
       return ranks.intercept ? ranks.intercept(index, device) : device;
     }};
     if (has_network) sources.open_network = open_network_double;

@@ -49,7 +49,7 @@ TEST_CASE("any layout has each rank once, on a node of its own host") {
     CHECK(layout.node_size() <= 8);
     for (int rank = 0; rank < layout.world(); ++rank) {
       const auto node = layout.ranks_of(layout.node_of(rank));
-      CHECK(node[layout.place_of(rank)] == rank);
+      CHECK(node[layout.local_rank_of(rank)] == rank);
       CHECK(hosts[node.front()] == hosts[rank]);
     }
   }

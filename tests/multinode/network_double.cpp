@@ -45,13 +45,14 @@ class Double final : public multinode::Network {
     for (int peer = 0; peer < members_ && member_ == root; ++peer) send(peer, input, bytes, stream);
     write(output, receive(root, bytes), stream);
   }
-  void trade(std::span<const Leg> sends, std::span<const Leg> receives, Stream stream) override {
+  void send_and_receive(std::span<const Message> sends, std::span<const Message> receives,
+                        Stream stream) override {
     device_->synchronize(stream);
     for (const auto& [peer, data, bytes] : sends) send(peer, data, bytes, stream);
     for (const auto& [peer, data, bytes] : receives) write(data, receive(peer, bytes), stream);
   }
 
-  std::optional<std::string> trouble() override { return {}; }
+  std::optional<std::string> async_error() override { return {}; }
   void abort() override {
     const std::scoped_lock lock(mutex);
     is_aborted_ = true;

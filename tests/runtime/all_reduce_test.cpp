@@ -32,7 +32,7 @@ TEST_CASE("every dtype and reduction handles zeros, subnormals, infinities, NaNs
   std::size_t turn = 0;
   for (const DType dtype : op.dtypes) {
     for (const ReduceOp reduce : op.reductions) {
-      const Algorithm algorithm = op.methods[turn++ % op.methods.size()].algorithm;
+      const Algorithm algorithm = op.algorithms[turn++ % op.algorithms.size()].algorithm;
       for (const Data data : {Data::ordinary, Data::awkward}) {
         calls.push_back({.count = 4099,
                          .dtype = dtype,
@@ -171,7 +171,7 @@ TEST_CASE("seeded random sequences of calls give right results") {
     for (Call& kind : kinds) {
       kind = {.dtype = any(op.dtypes),
               .reduce = any(op.reductions),
-              .algorithm = any(op.methods).algorithm};
+              .algorithm = any(op.algorithms).algorithm};
     }
     std::vector<Call> calls(40);
     for (Call& call : calls) {
@@ -208,8 +208,8 @@ TEST_CASE("every family's thresholds and launch shapes work on this GPU") {
     harness::run_ranks({world, settings_for({})}, [](Rank& rank) {
       for (const jit::Family family : jit::kFamilies) {
         const RuleTable table = operation(Op::all_reduce).rules(family, Placement::separate);
-        rank.engine.topology.own_rules[&operation(Op::all_reduce)] =
-            std::vector<OwnRule>(table.rules.begin(), table.rules.end());
+        rank.engine.topology.tuned_rules[&operation(Op::all_reduce)] =
+            std::vector<TunedRule>(table.rules.begin(), table.rules.end());
         std::vector<Call> calls;
         for (const Rule& rule : table.rules) {
           const std::size_t count = std::min(rule.max_bytes, 12 * kMiB) / size_of(DType::bf16);

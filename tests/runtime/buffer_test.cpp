@@ -112,7 +112,7 @@ TEST_CASE("among ranges that overlap and nest, every rank finds the oldest that 
           return offset < buffer.size() && offset + range.second <= buffer.size() &&
                  (range.first - base) % kPackBytes == 0;
         });
-        const Place place = rank.engine.buffers.find(range.first, range.second);
+        const RegisteredSlice place = rank.engine.buffers.find(range.first, range.second);
         CHECK(place.buffer_id == (oldest == buffers.end() ? 0 : oldest - buffers.begin() + 1));
         if (!place) continue;
         CHECK(place.region->on[rank.index()].get() + place.offset == range.first);

@@ -154,7 +154,7 @@ TEST_CASE("seeded random sequences of all operations give right results") {
     for (Call& call : calls) {
       const Operation& op = *any(collectives());
       call = {.op = op.id,
-              .algorithm = any(op.methods).algorithm,
+              .algorithm = any(op.algorithms).algorithm,
               .rows = 1 + random() % 2 * (random() % 6)};
       if (!op.signature.has_dtype && !op.dtypes.empty()) call.dtype = any(op.dtypes);
       const std::size_t step = op.id == Op::all_reduce_rmsnorm || random() % 2 == 0 ? 8 : 1;

@@ -32,13 +32,13 @@ Setup with_short_deadline(Setup setup) {
 }
 
 void use_tickets(Rank& rank) {
-  rank.engine.topology.own_rules[&operation(Op::all_reduce)].emplace_back(
+  rank.engine.topology.tuned_rules[&operation(Op::all_reduce)].emplace_back(
       Choice{Algorithm::two_stage, 64, 2});
 }
 
 std::vector<Algorithm> algorithms(Op op) {
   std::vector<Algorithm> all;
-  for (const Method& method : operation(op).methods) all.push_back(method.algorithm);
+  for (const AlgorithmRow& method : operation(op).algorithms) all.push_back(method.algorithm);
   return all;
 }
 

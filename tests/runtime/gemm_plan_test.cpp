@@ -53,12 +53,12 @@ TEST_CASE("a tuned tiling takes its own N, K and rows, and survives the tuning o
   const Choice choice{.algorithm = Algorithm::fused, .tiling = {128, 192, 64, 3, 1}};
   const auto with = [&](const std::string& text, Product product, std::optional<Choice> found) {
     return tuning::merge(text, "t.json", machine, op,
-                         std::array{tuning::Finding{Reach::plain, 33, 64, found, product}});
+                         std::array{tuning::Finding{BufferKind::plain, 33, 64, found, product}});
   };
   const std::string text = with(with("", {512, 256}, choice), {512, 128}, std::nullopt);
   const auto choice_for = [&](const std::string& file, std::size_t rows, Product product) {
-    const Topology topology{.world = 2,
-                            .own_rules = tuning::parse_tuning(file, "t.json").profiles.at(0).rules};
+    const Topology topology{
+        .world = 2, .tuned_rules = tuning::parse_tuning(file, "t.json").profiles.at(0).rules};
     return plan(op, topology, {.bytes = rows, .product = product}).choice();
   };
   CHECK(choice_for(text, 64, {512, 256}) == choice);

@@ -28,9 +28,9 @@ inline Call gemm_call(Op op, GemmShape shape, Algorithm algorithm = Algorithm::f
 inline std::vector<Tiling> tilings_of(const Rank& rank, bool fp8) {
   const Topology& topology = rank.engine.topology;
   std::vector<Tiling> all;
-  for (const gemm::Offer& offer : gemm::offers(topology.family, fp8)) {
-    if (gemm::can_run(topology.family, offer.tiling, fp8, topology.shared_bytes)) {
-      all.push_back(offer.tiling);
+  for (const gemm::TileCandidate& candidate : gemm::tile_candidates(topology.family, fp8)) {
+    if (gemm::can_run(topology.family, candidate.tiling, fp8, topology.shared_bytes)) {
+      all.push_back(candidate.tiling);
     }
   }
   return all;

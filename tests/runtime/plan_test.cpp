@@ -22,7 +22,7 @@ TEST_CASE("every call gets a plan that fits the rank's share, from a reachable a
           jit::kFamilies[random() % jit::kFamilies.size()], 1 + static_cast<int>(random() % 8),
           static_cast<Placement>(random() % 2), 1 + static_cast<int>(random() % 512)};
       const Request request{random() % (std::size_t{2} << random() % 36),
-                            static_cast<Reach>(random() % 3)};
+                            static_cast<BufferKind>(random() % 3)};
       const Plan chosen = plan(*op, topology, request);
       CHECK(chosen.blocks >= 1);
       CHECK(chosen.blocks <= topology.max_blocks);

@@ -33,8 +33,8 @@ struct Script final : harness::Stopwatch {
 
 /// The built-in choice here is push with 512 threads.
 Verdict search(Script& script, const harness::Space& space = {}) {
-  return harness::Search(operation(Op::all_reduce), {.world = 2, .max_blocks = 64}, Reach::plain,
-                         space, script)
+  return harness::Search(operation(Op::all_reduce), {.world = 2, .max_blocks = 64},
+                         BufferKind::plain, space, script)
       .at(256 * kKiB);
 }
 
@@ -96,12 +96,13 @@ TEST_SUITE_BEGIN("device");
 TEST_CASE("a sweep outlives a candidate that fails on one rank") {
   NEEDS_DEVICE();
   const Operation& op = operation(Op::all_reduce);
-  std::vector<Series> all{{&op, Reach::plain}, {&op, Reach::registered}};
+  std::vector<Series> all{{&op, BufferKind::plain}, {&op, BufferKind::registered}};
   std::vector<harness::Setback> setbacks;
   const auto make_stopwatch = [&](Rank& rank, const Series& series) {
     auto script = std::make_unique<Script>();
-    script->real = std::make_unique<harness::DeviceStopwatch>(rank, op, DType::bf16, series.reach);
-    const bool is_faulty = rank.index() == 1 && series.reach == Reach::plain;
+    script->real =
+        std::make_unique<harness::DeviceStopwatch>(rank, op, DType::bf16, series.buffer_kind);
+    const bool is_faulty = rank.index() == 1 && series.buffer_kind == BufferKind::plain;
     script->us = [&rank, is_faulty](const Choice& choice, Effort effort, std::size_t bytes) {
       if (is_faulty && choice.algorithm == two_stage && bytes == 2 * kKiB) {
         throw Error(ErrorCode::timeout, "injected");
@@ -130,7 +131,7 @@ TEST_CASE("a sweep outlives a candidate that fails on one rank") {
       REQUIRE(verdict.winner);
       CHECK(verdict.winner->choice.algorithm == Algorithm::write);
     }
-    const auto findings = findings_of(series.verdicts, series.reach, /*open_ended=*/true);
+    const auto findings = findings_of(series.verdicts, series.buffer_kind, /*open_ended=*/true);
     CHECK(findings.front().min_bytes == 0);
     CHECK(findings[1].min_bytes == kKiB + 1);
     CHECK(findings.back().max_bytes == kAnySize);

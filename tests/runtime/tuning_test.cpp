@@ -45,11 +45,11 @@ std::string replaced(std::string text, std::string_view from, std::string_view t
 Topology topology_of(std::string_view text) {
   const tuning::Tuning tuning = tuning::parse_tuning(text, "t.json");
   REQUIRE(tuning.find(kMachine) != nullptr);
-  return {.world = 2, .own_rules = tuning.find(kMachine)->rules};
+  return {.world = 2, .tuned_rules = tuning.find(kMachine)->rules};
 }
 
-Plan plan_of(std::string_view text, std::size_t bytes, Reach reach = Reach::plain) {
-  Plan chosen = plan(operation(Op::all_reduce), topology_of(text), {bytes, reach});
+Plan plan_of(std::string_view text, std::size_t bytes, BufferKind buffer_kind = BufferKind::plain) {
+  Plan chosen = plan(operation(Op::all_reduce), topology_of(text), {bytes, buffer_kind});
   chosen.rule = nullptr;
   return chosen;
 }
@@ -107,7 +107,7 @@ TEST_CASE("a tuned rule takes its own calls, and leaves the rest to the built-in
   CHECK(plan_of(text, 4 * kKiB + 1).line == 5);
   CHECK(plan_of(text, 4 * kKiB).line == 0);
   CHECK(plan_of(text, 64 * kKiB + 1).line == 0);
-  CHECK(plan_of(text, 8 * kKiB, Reach::registered).line == 0);
+  CHECK(plan_of(text, 8 * kKiB, BufferKind::registered).line == 0);
   CHECK(plan(operation(Op::all_gather), topology_of(text), {8 * kKiB}).line == 0);
   const auto reachable = reachable_algorithms(operation(Op::all_reduce), topology_of(text));
   CHECK(std::ranges::count(reachable, Algorithm::write) == 1);
@@ -189,8 +189,9 @@ TEST_CASE("what a later version may add to a tuning file is passed over, and kep
 TEST_CASE("merging replaces only what was measured") {
   const std::string before =
       file_with("// why\n" + replaced(std::string(kRule), "3}", R"(3, "note": "mine"} # last)"));
-  std::string text = merged(before, {{Reach::plain, 8 * kKiB + 1, 16 * kKiB, Choice{push, 160, 8}},
-                                     {Reach::plain, 16 * kKiB + 1, 32 * kKiB}});
+  std::string text =
+      merged(before, {{BufferKind::plain, 8 * kKiB + 1, 16 * kKiB, Choice{push, 160, 8}},
+                      {BufferKind::plain, 16 * kKiB + 1, 32 * kKiB}});
   tuning::Machine other = kMachine;
   other.device = "A \"quoted\" GPU";
   text = merged(text, {{.choice = Choice{push, 288, 8}}}, other);
@@ -206,10 +207,10 @@ TEST_CASE("merging replaces only what was measured") {
 
 TEST_CASE("neighbouring findings become one rule, and merging them again changes nothing") {
   const Choice choice{push, 160, 8};
-  const std::vector<Finding> findings{{Reach::plain, 0, 100, choice},
-                                      {Reach::plain, 101, kAnySize, choice}};
+  const std::vector<Finding> findings{{BufferKind::plain, 0, 100, choice},
+                                      {BufferKind::plain, 101, kAnySize, choice}};
   const std::string text = merged("", findings);
-  CHECK(topology_of(text).own_rules.begin()->second.size() == 1);
+  CHECK(topology_of(text).tuned_rules.begin()->second.size() == 1);
   CHECK(merged(text, findings) == text);
 }
 
@@ -279,8 +280,8 @@ TEST_CASE("the extreme launch shapes that a tuning file may name give right sums
     for (const auto& [threads, blocks] :
          {std::pair(wave, 1), {wave, kMaxBlocks}, {3 * wave, 3}, {kMaxThreads, kMaxBlocks}}) {
       for (const Algorithm algorithm : algorithms()) {
-        rank.engine.topology.own_rules[&operation(Op::all_reduce)] = {
-            OwnRule(Choice{algorithm, threads, blocks})};
+        rank.engine.topology.tuned_rules[&operation(Op::all_reduce)] = {
+            TunedRule(Choice{algorithm, threads, blocks})};
         expect_right(rank, {{.count = 9001},
                             {.count = 9001, .buffers = Buffers::registered, .in_place = true}});
       }

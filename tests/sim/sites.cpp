@@ -9,26 +9,26 @@
 namespace jitccl::test {
 namespace {
 
-struct Ordering {
+struct Removable {
   std::string_view name;
   std::string_view without;  ///< What is left of it; {} stands for its bracketed arguments.
 };
 
-constexpr std::array kOrderings{
-    Ordering{"meet", "true"},
-    Ordering{"greet", "void()"},
-    Ordering{"agree", "watch_.healthy()"},
-    Ordering{"await_copies", "void()"},
-    Ordering{"block_sync", "void()"},
-    Ordering{"shared_sync", "void()"},
-    Ordering{"block_all", "{}"},
-    Ordering{"fence_release", "void()"},
-    Ordering{"fence_acquire", "void()"},
-    Ordering{"local_fence", "void()"},
-    Ordering{"load_acquire", "jitccl::load_relaxed{}"},
-    Ordering{"await_previous_kernel", "void()"},
-    Ordering{"handover_of", "Handover::nothing"},
-    Ordering{"Handover::writes", "Handover::nothing"},
+constexpr std::array kRemovables{
+    Removable{"barrier", "true"},
+    Removable{"handshake", "void()"},
+    Removable{"vote", "waiter_.healthy()"},
+    Removable{"await_copies", "void()"},
+    Removable{"block_sync", "void()"},
+    Removable{"shared_sync", "void()"},
+    Removable{"block_all", "{}"},
+    Removable{"fence_release", "void()"},
+    Removable{"fence_acquire", "void()"},
+    Removable{"local_fence", "void()"},
+    Removable{"load_acquire", "jitccl::load_relaxed{}"},
+    Removable{"await_previous_kernel", "void()"},
+    Removable{"ordering_of", "Ordering::relaxed"},
+    Removable{"Ordering::release", "Ordering::relaxed"},
 };
 
 bool is_word(char letter) {
@@ -71,7 +71,7 @@ bool is_use(std::string_view before) {
 void instrument_file(const std::string& file, std::string& text, std::vector<Site>& sites) {
   const std::string_view code = text;
   std::multimap<std::size_t, std::string, std::greater<>> insertions;
-  for (const auto& [name, without] : kOrderings) {
+  for (const auto& [name, without] : kRemovables) {
     for (auto at = code.find(name); at != std::string_view::npos; at = code.find(name, at + 1)) {
       const std::size_t after = at + name.size();
       if ((at > 0 && is_word(code[at - 1])) || is_word(code.at(after))) continue;

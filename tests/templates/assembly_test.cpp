@@ -16,9 +16,9 @@ namespace {
 std::vector<Specialization> sample(std::size_t compiler) {
   constexpr std::array kOddWorlds{7, 5, 7, 3, 7, 1};
   std::vector<Specialization> chosen;
-  std::size_t methods = compiler;
+  std::size_t algorithms = compiler;
   for (const Operation* op : collectives()) {
-    for (const Method& method : op->methods) {
+    for (const AlgorithmRow& method : op->algorithms) {
       const auto choose = [&](int world) {
         const std::size_t turn = compiler + chosen.size();
         Specialization& it = chosen.emplace_back(op->id, method.algorithm);
@@ -29,7 +29,8 @@ std::vector<Specialization> sample(std::size_t compiler) {
         }
       };
       choose(kMaxRanks);
-      if (++methods % 2 == 0) choose(kOddWorlds[(methods / 2 + compiler) % kOddWorlds.size()]);
+      if (++algorithms % 2 == 0)
+        choose(kOddWorlds[(algorithms / 2 + compiler) % kOddWorlds.size()]);
     }
   }
   return chosen;

@@ -30,7 +30,7 @@ struct Bench {
 
   [[nodiscard]] Findings kernel(const Specialization& specialization) const {
     jit::Jit jit(config);
-    const Method& method = operation(specialization.op).method(specialization.algorithm);
+    const AlgorithmRow& method = operation(specialization.op).method(specialization.algorithm);
     const bool pushes = method.input == Path::mailbox || method.output == Path::mailbox;
     const bool has_data = specialization.op != Op::barrier;
     return check_kernel(jit, kernel_spec(target, canonical(specialization)),

@@ -22,7 +22,7 @@ std::vector<Specialization> kernels_of(jit::Family family, const std::vector<int
   std::vector<Specialization> all;
   const auto add = [&](const Operation& op, int world, DType dtype, WeightLayout layout,
                        DType output) {
-    const Request request{.algorithm = op.methods.front().algorithm,
+    const Request request{.algorithm = op.algorithms.front().algorithm,
                           .product = {.fp8 = gemm::is_fp8(dtype)}};
     for (const Choice& choice : gemm::reachable_choices(op, {family, world}, request)) {
       all.push_back(

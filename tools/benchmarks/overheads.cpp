@@ -37,7 +37,7 @@ void time_compiles(jit::Config config) {
   fmt::print("first compile of the process, which starts the compiler: {:.0f} ms\n",
              microseconds([&] { cold.get(kernel_spec(target, {})); }) / 1000);
   const Operation& op = operation(Op::all_reduce);
-  for (const Method& method : op.methods) {
+  for (const AlgorithmRow& method : op.algorithms) {
     std::vector<double> compiles;
     std::vector<double> hits;
     for (const DType dtype : op.dtypes) {
@@ -66,9 +66,9 @@ void time_gemm_compiles(jit::Config config) {
     std::vector<double> compiles;
     for (const Operation* op : jitccl::gemms()) {
       const Specialization kernel{
-          op->id,      op->methods.front().algorithm,
+          op->id,      op->algorithms.front().algorithm,
           DType::bf16, ReduceOp::sum,
-          kMaxRanks,   {.tiling = gemm::offers(target.family, false).front().tiling}};
+          kMaxRanks,   {.tiling = gemm::tile_candidates(target.family, false).front().tiling}};
       compiles.push_back(microseconds([&] { cold.get(kernel_spec(target, kernel)); }) / 1000);
     }
     fmt::print("GEMMs on {}, 8 ranks, the largest tile: compile from {:.0f} to {:.0f} ms\n", arch,

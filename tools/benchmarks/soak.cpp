@@ -50,14 +50,14 @@ Call random_call(Random& random, std::size_t world) {
   Call call{.op = op.id};
   call.buffers = static_cast<Buffers>(random.below(static_cast<int>(Buffers::plain_vmm)));
   if (op.fusion != nullptr) {
-    call.algorithm = random.among(op.methods).algorithm;
+    call.algorithm = random.among(op.algorithms).algorithm;
     call.gemm = {.shape = {world * random.up_to(64), 8 * random.up_to(32), 8 * random.up_to(16)},
                  .tiling = {64, 64}};
     return call;
   }
   if (!op.dtypes.empty()) call.dtype = random.among(op.dtypes);
   if (op.reductions.size() > 1 && random.one_in(4)) call.reduce = random.among(op.reductions);
-  if (random.one_in(2)) call.algorithm = random.among(op.methods).algorithm;
+  if (random.one_in(2)) call.algorithm = random.among(op.algorithms).algorithm;
   call.in_place = random.one_in(3);
   call.offset = random.one_in(5) ? 1 : 0;
   call.peer = static_cast<int>(random.below(world));

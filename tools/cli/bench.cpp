@@ -26,7 +26,8 @@ Json time_call(harness::Rank& rank, const harness::Call& call, double bandwidth)
   const Operation& op = operation(call.op);
   const Topology& topology = rank.engine.topology;
   const Plan chosen =
-      plan(op, topology, {bytes, registered ? Reach::registered : Reach::plain, call.algorithm});
+      plan(op, topology,
+           {bytes, registered ? BufferKind::registered : BufferKind::plain, call.algorithm});
   const int ranks_on_device = topology.placement == Placement::shared ? rank.world() : 1;
   return {{"op", op.name},
           {"dtype", name(call.dtype)},

@@ -43,7 +43,7 @@ Algorithm forced_algorithm(const Selection& selection, const Operation& op) {
       selection.algorithms.empty() ? Algorithm::automatic : selection.algorithms.front();
   if (selection.stages.empty() || op.fusion != nullptr) return named;
   const int stages = selection.stages.front();
-  for (const Method& method : op.methods) {
+  for (const AlgorithmRow& method : op.algorithms) {
     if (method.stages != stages) continue;
     if (named == Algorithm::automatic || named == method.algorithm) return method.algorithm;
   }
@@ -115,11 +115,12 @@ Call read_call(const Arguments& arguments, const Settings& settings) {
   const Selection selection = read_selection(arguments, &operation(kUsual.op));
   const Operation& op = *selection.ops.front();
   const bool shared = arguments.choice("--placement", {"separate", "shared"}) == 1;
-  const auto reach = arguments.choice("--buffers", {kReachNames.begin(), kReachNames.end()});
+  const auto buffer_kind =
+      arguments.choice("--buffers", {kBufferKindNames.begin(), kBufferKindNames.end()});
 
   Call call{.op = &op};
   call.request = {.bytes = arguments.size("--bytes").value_or(kDefaultBytes),
-                  .reach = static_cast<Reach>(reach.value_or(0)),
+                  .buffer_kind = static_cast<BufferKind>(buffer_kind.value_or(0)),
                   .algorithm = forced_algorithm(selection, op)};
   call.target = selection.targets.empty() ? local_target(settings) : selection.targets.front();
   call.topology = {.family = call.target.family,
@@ -148,7 +149,7 @@ Json describe(const Call& call) {
   if (!call.op->reductions.empty()) json["reduce"] = name(call.specialization.reduce);
   json["world"] = call.topology.world;
   json["bytes"] = call.request.bytes;
-  json["buffers"] = kReachNames.at(static_cast<int>(call.request.reach));
+  json["buffers"] = kBufferKindNames.at(static_cast<int>(call.request.buffer_kind));
   json["placement"] = tuning::name_of(call.topology.placement);
   json["family"] = name(call.target.family);
   json["target"] = call.target.arch;

@@ -59,7 +59,7 @@ class Arguments {
     return parsed;
   }
 
-  /// The same for an option with one value; empty if it was not given.
+  /// Parses an option with one value. The result is empty if it was not given.
   template <class Parser>
   [[nodiscard]] auto value(std::string_view option, Parser parse) const {
     auto parsed = list(option, parse);

@@ -80,7 +80,7 @@ std::vector<WarmItem> expand_gemm(const Selection& selection, const jit::Target&
     if (std::ranges::count(or_else(selection.dtypes, {dtype}), dtype) == 0) continue;
     for (const GemmOptions& options : options_of(selection, op, dtype)) {
       if (options.algorithm != Algorithm::automatic &&
-          std::ranges::count(op.methods, options.algorithm, &Method::algorithm) == 0) {
+          std::ranges::count(op.algorithms, options.algorithm, &AlgorithmRow::algorithm) == 0) {
         continue;
       }
       for (Topology& topology : topologies_of(selection, target.family, world)) {

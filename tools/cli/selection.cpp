@@ -47,7 +47,7 @@ Selection offered_by(const std::vector<const Operation*>& ops) {
     if (!allows(ops, op)) continue;
     all.dtypes.insert(all.dtypes.end(), op->dtypes.begin(), op->dtypes.end());
     all.reductions.insert(all.reductions.end(), op->reductions.begin(), op->reductions.end());
-    for (const Method& method : op->methods) {
+    for (const AlgorithmRow& method : op->algorithms) {
       if (op->fusion == nullptr) all.stages.push_back(method.stages);
       all.algorithms.push_back(method.algorithm);
     }
@@ -96,16 +96,16 @@ std::vector<Algorithm> algorithms_for(const Selection& selection, const Operatio
   }
   std::vector<Algorithm> algorithms;
   std::vector<int> covered;
-  const auto take = [&](const Method& method) {
+  const auto take = [&](const AlgorithmRow& method) {
     algorithms.push_back(method.algorithm);
     covered.push_back(method.stages);
   };
-  for (const Method& method : op.methods) {
+  for (const AlgorithmRow& method : op.algorithms) {
     if (contains(wanted, method.algorithm) && allows(selection.stages, method.stages)) take(method);
   }
   if (!leaves_algorithm_open(selection)) return algorithms;
   // A stage count that the dispatcher never picks stands for its first method.
-  for (const Method& method : op.methods) {
+  for (const AlgorithmRow& method : op.algorithms) {
     if (contains(selection.stages, method.stages) && !contains(covered, method.stages))
       take(method);
   }
@@ -206,7 +206,7 @@ std::vector<Topology> topologies_of(const Selection& selection, jit::Family fami
   for (const auto& [machine, rules, line] : selection.profiles) {
     if (machine.family != family || machine.world != world) continue;
     all.push_back(
-        {.family = family, .world = world, .placement = machine.placement, .own_rules = rules});
+        {.family = family, .world = world, .placement = machine.placement, .tuned_rules = rules});
   }
   return all;
 }

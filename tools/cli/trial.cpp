@@ -45,7 +45,7 @@ std::vector<Algorithm> algorithms_of(const Selection& selection, const Operation
   const auto& named = selection.algorithms;
   const bool left_open = named.empty() || std::ranges::count(named, Algorithm::automatic) != 0;
   if (left_open && selection.stages.empty()) algorithms.push_back(Algorithm::automatic);
-  for (const Method& method : op.methods) {
+  for (const AlgorithmRow& method : op.algorithms) {
     const bool wanted = std::ranges::count(named, method.algorithm) != 0 ||
                         (left_open && !selection.stages.empty());
     if (wanted &&
@@ -139,7 +139,7 @@ std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selec
   std::erase_if(calls, [&](const harness::Call& call) {
     return std::ranges::count(op.dtypes, call.dtype) == 0 ||
            (call.algorithm != Algorithm::automatic &&
-            std::ranges::count(op.methods, call.algorithm, &Method::algorithm) == 0);
+            std::ranges::count(op.algorithms, call.algorithm, &AlgorithmRow::algorithm) == 0);
   });
   // A wrong shape is refused before any memory is allocated for it.
   const bool has_fp8 = std::ranges::any_of(calls, gemm::is_fp8, &harness::Call::dtype);

@@ -32,7 +32,7 @@ void compile_kernels(const TuneJob& job) {
     for (const Series& series : job.series) {
       const Operation& op = *series.op;
       std::vector<Choice> choices;
-      for (const Method& method : op.methods) choices.push_back({method.algorithm});
+      for (const AlgorithmRow& method : op.algorithms) choices.push_back({method.algorithm});
       if (op.fusion != nullptr) {
         const Topology any{
             .family = target.family, .world = world, .shared_bytes = target.shared_bytes()};
@@ -101,13 +101,14 @@ Json call_of(const Series& series, int world, std::size_t bytes) {
   } else {
     call["shape"] = size_of(series, bytes);
   }
-  call["buffers"] = kReachNames.at(static_cast<int>(series.reach));
+  call["buffers"] = kBufferKindNames.at(static_cast<int>(series.buffer_kind));
   return call;
 }
 
 std::string describe(const Series& series, int world, std::size_t bytes) {
   return fmt::format("{}, {}, {}, {}", series.op->name, count_of(world, "rank"),
-                     kReachNames.at(static_cast<int>(series.reach)), size_of(series, bytes));
+                     kBufferKindNames.at(static_cast<int>(series.buffer_kind)),
+                     size_of(series, bytes));
 }
 
 /// What rank 0 has seen, in both forms at once.
@@ -189,9 +190,9 @@ void save(const std::string& path, const tuning::Machine& machine, const std::ve
     std::string text(old);
     for (const Series& series : all) {
       const bool is_whole = series.rows.empty() && series.verdicts.size() == job.sizes.size();
-      text = tuning::merge(
-          text, path, machine, *series.op,
-          findings_of(series.verdicts, series.reach, job.open_ended && is_whole, series.product));
+      text = tuning::merge(text, path, machine, *series.op,
+                           findings_of(series.verdicts, series.buffer_kind,
+                                       job.open_ended && is_whole, series.product));
     }
     return text;
   });
@@ -224,8 +225,8 @@ bool tune_world(const TuneJob& job, int world, Report& report) {
     report.add(world, setback);
   };
   const auto make_stopwatch = [&](harness::Rank& rank, const Series& series) {
-    return std::make_unique<harness::DeviceStopwatch>(rank, *series.op, job.dtype, series.reach,
-                                                      series.product);
+    return std::make_unique<harness::DeviceStopwatch>(rank, *series.op, job.dtype,
+                                                      series.buffer_kind, series.product);
   };
   run_sweep({.sizes = job.sizes,
              .space = job.space,

@@ -43,8 +43,8 @@ std::vector<std::size_t> sizes_of(const Arguments& arguments) {
   return sizes;
 }
 
-std::vector<Reach> reaches_of(const Arguments& arguments) {
-  if (!arguments.has("--buffers")) return {Reach::plain, Reach::registered};
+std::vector<BufferKind> reaches_of(const Arguments& arguments) {
+  if (!arguments.has("--buffers")) return {BufferKind::plain, BufferKind::registered};
   return sorted_set(arguments.list("--buffers", tuning::parse_reach));
 }
 
@@ -67,17 +67,17 @@ void add_gemm(const Operation& op, const std::vector<GemmShape>& shapes, TuneJob
 std::string_view obstacle_to(const Operation& op, const Arguments& arguments, const TuneJob& job,
                              bool has_reaches) {
   const auto& named = job.space.algorithms;
-  const auto is_wanted = [&](const Method& method) {
+  const auto is_wanted = [&](const AlgorithmRow& method) {
     return named.empty() || std::ranges::count(named, method.algorithm) != 0;
   };
   if (op.fusion != nullptr) {
     if (!arguments.has("--shape")) return "needs --shape MxNxK";
   } else {
-    if (op.methods.size() < 2) return "has one form, so there is nothing to tune";
+    if (op.algorithms.size() < 2) return "has one form, so there is nothing to tune";
     if (!has_reaches) return "has no rules for these --buffers";
     if (arguments.has("--shape") && !arguments.has("--bytes")) return "takes --bytes, not --shape";
   }
-  if (std::ranges::none_of(op.methods, is_wanted)) return "has no such --algo";
+  if (std::ranges::none_of(op.algorithms, is_wanted)) return "has no such --algo";
   if (std::ranges::count(op.dtypes, job.dtype) == 0) return "does not take this --dtype";
   return {};
 }
@@ -87,15 +87,16 @@ void choose_operations(const Arguments& arguments, const Selection& selection, T
   for (const Operation* op : operations()) {
     const bool is_named = std::ranges::count(selection.ops, op) != 0;
     if (!is_named && !selection.ops.empty()) continue;
-    std::vector<Reach> reaches = reaches_of(arguments);
-    std::erase_if(reaches, [&](Reach reach) { return !harness::can_have(op->id, reach); });
-    const std::string_view obstacle = obstacle_to(*op, arguments, job, !reaches.empty());
+    std::vector<BufferKind> buffer_kinds = reaches_of(arguments);
+    std::erase_if(buffer_kinds,
+                  [&](BufferKind buffer_kind) { return !harness::can_have(op->id, buffer_kind); });
+    const std::string_view obstacle = obstacle_to(*op, arguments, job, !buffer_kinds.empty());
     if (!obstacle.empty()) {
       if (is_named) usage_error(fmt::format("{} {}", op->name, obstacle));
     } else if (op->fusion != nullptr) {
       add_gemm(*op, shapes, job);
     } else {
-      for (const Reach reach : reaches) job.series.push_back({op, reach});
+      for (const BufferKind buffer_kind : buffer_kinds) job.series.push_back({op, buffer_kind});
     }
   }
   if (job.series.empty()) usage_error("no operation matches all of --dtype, --algo and --buffers");

@@ -56,7 +56,7 @@ void apply_tuning(Topology& topology, const Arguments& arguments, const Settings
   }
   const auto machine = tuning::Machine::of(gpu ? *gpu : devices.front(), topology);
   if (const tuning::Profile* profile = tuning.find(machine)) {
-    topology.own_rules = profile->rules;
+    topology.tuned_rules = profile->rules;
     topology.tuning_file = tuning.source;
   } else if (named) {
     log(LogLevel::warning,

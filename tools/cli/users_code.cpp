@@ -57,7 +57,7 @@ std::vector<WarmItem> expand(Selection selection, const CodeRef& code) {
       validate({.dtype = dtype}, code);
   }
   for (const Operation* op : selection.ops) {
-    validate({op->id, op->methods.front().algorithm}, code);
+    validate({op->id, op->algorithms.front().algorithm}, code);
   }
   validate(kUsual, code);
   if (is_users_kernel(code)) {

@@ -44,7 +44,7 @@ class Batch {
   void scribble(std::size_t call, Stream stream);
   /// Waits for the rank's stream, and compares every output and guard byte.
   std::vector<Mistake> verify();
-  /// The same after a failure, when every output must be poisoned.
+  /// Does what `verify` does after a failure, when every output must be poisoned.
   std::vector<Mistake> verify_poison();
 
   /// Loads, runs and verifies. A graph is captured once and replayed with two sets of inputs.

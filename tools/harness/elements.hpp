@@ -19,7 +19,7 @@ enum class Data {
 double to_double(Bits bits, DType dtype);
 /// Rounds to nearest, ties to even.
 Bits from_double(double value, DType dtype);
-/// The same for e4m3, saturating.
+/// Rounds to e4m3, and saturates.
 Bits to_e4m3(double value, bool fnuz);
 /// Not for its NaN.
 double from_e4m3(Bits bits, bool fnuz);

@@ -33,19 +33,19 @@ bool beats(const Sample& challenger, const Sample& built_in, double margin = kMa
 
 }  // namespace
 
-Search::Search(const Operation& op, Topology topology, Reach reach, Space space,
+Search::Search(const Operation& op, Topology topology, BufferKind buffer_kind, Space space,
                Stopwatch& stopwatch, std::vector<Algorithm> broken, Product product)
     : op_(op),
       topology_(std::move(topology)),
-      reach_(reach),
+      reach_(buffer_kind),
       product_(product),
       space_(std::move(space)),
       stopwatch_(stopwatch),
       broken_(std::move(broken)),
       times_every_shape_(!space_.algorithms.empty()) {
-  topology_.own_rules.clear();
+  topology_.tuned_rules.clear();
   std::vector<Algorithm> algorithms;
-  for (const Method& method : op.methods) {
+  for (const AlgorithmRow& method : op.algorithms) {
     if (std::ranges::count(broken_, method.algorithm) != 0) continue;
     if (space_.algorithms.empty() || std::ranges::count(space_.algorithms, method.algorithm) != 0) {
       algorithms.push_back(method.algorithm);
@@ -79,7 +79,7 @@ Verdict Search::at(std::size_t bytes) {
 
 Sample Search::untimed(const Choice& choice) const {
   Topology forced = topology_;
-  forced.own_rules[&op_] = {OwnRule(choice, product_)};
+  forced.tuned_rules[&op_] = {TunedRule(choice, product_)};
   return {.choice = choice,
           .blocks = plan(op_, forced, request()).blocks,
           .us = std::numeric_limits<double>::quiet_NaN()};
@@ -122,7 +122,7 @@ std::vector<Sample> Search::ranking(Algorithm algorithm) const {
 }
 
 Request Search::request() const {
-  return {.bytes = verdict_.bytes, .reach = reach_, .product = product_};
+  return {.bytes = verdict_.bytes, .buffer_kind = reach_, .product = product_};
 }
 
 void Search::try_grids() {
@@ -193,7 +193,7 @@ void Search::hold_final() {
   }
 }
 
-std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, Reach reach,
+std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
                                          bool open_ended, Product product) {
   std::vector<tuning::Finding> findings;
   std::size_t before = 0;
@@ -201,7 +201,7 @@ std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, Reac
     const std::size_t above = before >= verdict.bytes / 4 ? before : verdict.bytes / 2;
     before = verdict.bytes;
     if (std::isnan(verdict.built_in.us)) continue;
-    findings.push_back({reach, above + 1, verdict.bytes, std::nullopt, product});
+    findings.push_back({buffer_kind, above + 1, verdict.bytes, std::nullopt, product});
     if (verdict.winner) findings.back().choice = verdict.winner->choice;
     if (open_ended && &verdict == &verdicts.front()) findings.back().min_bytes = 0;
     if (open_ended && &verdict == &verdicts.back()) findings.back().max_bytes = kAnySize;

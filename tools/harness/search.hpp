@@ -54,8 +54,8 @@ inline constexpr double kMargin = 0.03;
 class Search {
  public:
   /// The `broken` algorithms are never run, even as the built-in choice.
-  Search(const Operation& op, Topology topology, Reach reach, Space space, Stopwatch& stopwatch,
-         std::vector<Algorithm> broken = {}, Product product = {});
+  Search(const Operation& op, Topology topology, BufferKind buffer_kind, Space space,
+         Stopwatch& stopwatch, std::vector<Algorithm> broken = {}, Product product = {});
 
   /// Sizes must come in rising order.
   Verdict at(std::size_t bytes);
@@ -80,7 +80,7 @@ class Search {
 
   const Operation& op_;
   Topology topology_;
-  Reach reach_;
+  BufferKind reach_;
   Product product_;
   Space space_;
   Stopwatch& stopwatch_;
@@ -93,7 +93,7 @@ class Search {
 
 /// The sizes that each verdict speaks for: down to the size before it or, if that is less than a
 /// quarter of its own, to half its own. With `open_ended`, the first and last have no outer bound.
-std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, Reach reach,
+std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
                                          bool open_ended, Product product = {});
 
 }  // namespace jitccl::harness

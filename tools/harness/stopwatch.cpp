@@ -16,22 +16,22 @@ constexpr std::size_t kCarefulFactor = 4;
 
 }  // namespace
 
-bool can_have(Op op, Reach reach) {
-  return reach != Reach::registered_in_place || op == Op::all_reduce ||
+bool can_have(Op op, BufferKind buffer_kind) {
+  return buffer_kind != BufferKind::registered_in_place || op == Op::all_reduce ||
          op == Op::all_reduce_rmsnorm || op == Op::all_to_all || op == Op::broadcast;
 }
 
-DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach,
-                                 Product product)
+DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype,
+                                 BufferKind buffer_kind, Product product)
     : rank_(rank),
       op_(op),
       product_(product),
       call_{.op = op.id,
             .dtype = dtype,
-            .buffers = reach == Reach::plain ? Buffers::plain : Buffers::registered,
-            .in_place = reach == Reach::registered_in_place} {}
+            .buffers = buffer_kind == BufferKind::plain ? Buffers::plain : Buffers::registered,
+            .in_place = buffer_kind == BufferKind::registered_in_place} {}
 
-DeviceStopwatch::~DeviceStopwatch() { rank_.engine.topology.own_rules.erase(&op_); }
+DeviceStopwatch::~DeviceStopwatch() { rank_.engine.topology.tuned_rules.erase(&op_); }
 
 void DeviceStopwatch::load(std::size_t bytes) {
   // Peers reach a rank's part directly only if it is whole packs, and a norm's row is 8 elements.
@@ -48,7 +48,7 @@ void DeviceStopwatch::load(std::size_t bytes) {
 }
 
 void DeviceStopwatch::impose(const Choice& choice) {
-  rank_.engine.topology.own_rules[&op_] = {OwnRule(choice, product_)};
+  rank_.engine.topology.tuned_rules[&op_] = {TunedRule(choice, product_)};
   // The kernel is loaded before the capture starts. The batch has loaded those that send.
   if (op_.fusion != nullptr) {
     batch_->rehearse();

@@ -9,13 +9,14 @@ namespace jitccl::harness {
 inline constexpr std::size_t kLeastTunedBytes = 256;
 
 /// Whether the dispatcher ever sees such buffers in a call of the operation.
-bool can_have(Op op, Reach reach);
+bool can_have(Op op, BufferKind buffer_kind);
 
 /// Runs calls on a rank's device, and has the dispatcher make each choice that it is given. All its
 /// steps are collective.
 class DeviceStopwatch final : public Stopwatch {
  public:
-  DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, Reach reach, Product product = {});
+  DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, BufferKind buffer_kind,
+                  Product product = {});
   DeviceStopwatch(const DeviceStopwatch&) = delete;
   DeviceStopwatch& operator=(const DeviceStopwatch&) = delete;
   ~DeviceStopwatch() override;

@@ -10,7 +10,7 @@ namespace jitccl::harness {
 /// One operation on one kind of buffers, and what is known of it so far.
 struct Series {
   const Operation* op = nullptr;
-  Reach reach = Reach::plain;
+  BufferKind buffer_kind = BufferKind::plain;
   std::vector<Verdict> verdicts;  ///< Of the first sizes.
   std::vector<Algorithm> broken;  ///< They failed once, and each try could cost a deadline.
   bool given_up = false;

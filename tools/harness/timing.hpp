@@ -11,7 +11,7 @@ namespace jitccl::harness {
 /// rank's times.
 double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enqueue);
 
-/// The same for several at once, whose replays take turns. The ranks start each replay together.
+/// Times several rivals, whose replays take turns. The ranks start each replay together.
 std::vector<double> time_in_turns(Rank& rank, int repeats,
                                   std::span<const std::function<void()>> rivals,
                                   std::size_t turns = 12);

@@ -52,7 +52,7 @@ jit::UsersText users_text(const Code& code, const jit::Target& target) {
 /// Ranks compare kernels by name.
 std::string suffix(const Code& code) { return fmt::format("_{:016x}", code.digest.low); }
 
-/// Defines jitccl::custom::Snippet, which knows nothing of the kernel that applies it.
+/// Defines jitccl::custom::UserEpilogue, which knows nothing of the kernel that applies it.
 jit::UsersText snippet(const Code& code, const jit::Target& target, DType dtype) {
   jit::UsersText user = users_text(code, target);
   user.before = fmt::format(
@@ -63,7 +63,7 @@ jit::UsersText snippet(const Code& code, const jit::Target& target, DType dtype)
       ";}}\n"
       "}}\n"
       "namespace jitccl::custom {{\n"
-      "struct Snippet {{\n"
+      "struct UserEpilogue {{\n"
       "  static JITCCL_DEVICE float apply(float x, i64 i, const Slots& slots) {{\n"
       "    const float the_epilogue_must_return_a_number = user::epilogue()(x, i{});\n"
       "    return the_epilogue_must_return_a_number;\n"
@@ -80,13 +80,13 @@ jit::KernelSpec with_epilogue(jit::KernelSpec spec, const Code& code,
   spec.name += suffix(code);
   spec.user = snippet(code, spec.target, result_dtype(kernel));
   if (operation(kernel.op).fusion != nullptr) {
-    spec.template_arguments.emplace_back("jitccl::custom::Snippet");
+    spec.template_arguments.emplace_back("jitccl::custom::UserEpilogue");
     return spec;
   }
   spec.args_type = "jitccl::EpilogueArgs";
   // The arguments are the dtype, the reduction and the world size.
   std::string& reduction = spec.template_arguments.at(1);
-  reduction = fmt::format("jitccl::custom::Then<{}, jitccl::custom::Snippet>", reduction);
+  reduction = fmt::format("jitccl::custom::Then<{}, jitccl::custom::UserEpilogue>", reduction);
   return spec;
 }
 

@@ -15,8 +15,8 @@ namespace {
 
 constexpr std::array kDTypes{DType::f16, DType::bf16, DType::f8_e4m3};
 // A GEMM's stage count is its pipeline's, so its methods have none.
-constexpr std::array kMethods{Method{Algorithm::fused, 0, "fused"},
-                              Method{Algorithm::unfused, 0, "plain"}};
+constexpr std::array kAlgorithmRows{AlgorithmRow{Algorithm::fused, 0, "fused"},
+                                    AlgorithmRow{Algorithm::unfused, 0, "plain"}};
 
 constexpr Fusion kAlone{"Local", "Store", Op::gemm};
 constexpr Fusion kGathering{"AllGather", "Store", Op::all_gather};
@@ -37,7 +37,7 @@ constexpr Operation describe(Op id, std::string_view name, const Fusion& fusion)
   return {.id = id,
           .name = name,
           .dtypes = kDTypes,
-          .methods = std::span(kMethods).subspan(is_plain ? 1 : 0),
+          .algorithms = std::span(kAlgorithmRows).subspan(is_plain ? 1 : 0),
           .signature = {.args_type = "GemmArgs", .has_dtype = true, .has_world = !is_plain},
           .fusion = &fusion,
           .dispatcher = &kByCosts};

@@ -32,7 +32,9 @@ bool can_use(const Topology& topology, const Tiling& tiling, bool fp8) {
 }
 
 /// A fused kernel has to get on with any one multiprocessor that other kernels leave free.
-int usual_cluster(const Offer& offer, bool fused) { return fused ? 1 : offer.tiling.cluster; }
+int usual_cluster(const TileCandidate& candidate, bool fused) {
+  return fused ? 1 : candidate.tiling.cluster;
+}
 
 /// Calls `take(tiling, cost)` for each that the built-in rules choose from.
 template <class Take>
@@ -40,15 +42,15 @@ void each_tiling(const Topology& topology, const Request& request, bool fused, T
   const Tiling& wanted = request.tiling;
   const bool fp8 = request.product.fp8;
   const bool is_open = wanted == Tiling{};
-  for (const Offer& offer : offers(topology.family, fp8)) {
-    if (fused && !offer.fuses && is_open) continue;
-    Tiling tiling = offer.tiling;
+  for (const TileCandidate& candidate : tile_candidates(topology.family, fp8)) {
+    if (fused && !candidate.fuses && is_open) continue;
+    Tiling tiling = candidate.tiling;
     if (wanted.stages != 0) tiling.stages = wanted.stages;
-    const int usual = usual_cluster(offer, fused);
+    const int usual = usual_cluster(candidate, fused);
     for (tiling.cluster = 1; tiling.cluster <= std::clamp(wanted.cluster, usual, kMaxCluster);
          ++tiling.cluster) {
       if (!matches(tiling, wanted) || !can_use(topology, tiling, fp8)) continue;
-      take(tiling, offer.cost * (tiling.cluster < offer.tiling.cluster ? kLonePenalty : 1));
+      take(tiling, candidate.cost * (tiling.cluster < candidate.tiling.cluster ? kLonePenalty : 1));
     }
   }
 }
@@ -102,14 +104,14 @@ bool may_fuse(const Operation& op, const Topology& topology) {
   return op.id != Op::gemm && topology.world > 1;
 }
 
-bool can_follow(const OwnRule& rule, const Topology& topology, const Request& request) {
+bool can_follow(const TunedRule& rule, const Topology& topology, const Request& request) {
   return rule.product.fp8 == request.product.fp8 && matches(rule.tiling, request.tiling) &&
          (request.algorithm == Algorithm::automatic || request.algorithm == rule.algorithm) &&
          can_use(topology, rule.tiling, rule.product.fp8);
 }
 
 Decision decide(const Operation& op, const Topology& topology, const Request& request) {
-  for (const OwnRule& rule : own_rules(op, topology)) {
+  for (const TunedRule& rule : tuned_rules(op, topology)) {
     if (rule.product == request.product && request.bytes >= rule.min_bytes &&
         request.bytes <= rule.max_bytes && can_follow(rule, topology, request)) {
       const bool fused = rule.algorithm == Algorithm::fused;
@@ -160,7 +162,7 @@ std::string explain(const Operation& op, const Topology& topology, const Request
 std::vector<Choice> reachable_choices(const Operation& op, const Topology& topology,
                                       const Request& request) {
   std::vector<Choice> choices;
-  for (const Method& method : op.methods) {
+  for (const AlgorithmRow& method : op.algorithms) {
     const bool fused = method.algorithm == Algorithm::fused;
     if (request.algorithm == Algorithm::automatic ? fused && !may_fuse(op, topology)
                                                   : request.algorithm != method.algorithm) {
@@ -170,7 +172,7 @@ std::vector<Choice> reachable_choices(const Operation& op, const Topology& topol
       choices.push_back({.algorithm = method.algorithm, .tiling = tiling});
     });
   }
-  for (const OwnRule& rule : own_rules(op, topology)) {
+  for (const TunedRule& rule : tuned_rules(op, topology)) {
     if (can_follow(rule, topology, request)) choices.push_back(rule.choice());
   }
   return choices;
@@ -178,12 +180,12 @@ std::vector<Choice> reachable_choices(const Operation& op, const Topology& topol
 
 std::vector<Choice> candidates(const Operation& op, const Topology& topology, bool fp8) {
   std::vector<Choice> choices;
-  for (const Method& method : op.methods) {
-    for (const Offer& offer : offers(topology.family, fp8)) {
+  for (const AlgorithmRow& method : op.algorithms) {
+    for (const TileCandidate& candidate : tile_candidates(topology.family, fp8)) {
       for (const int more : {0, -1, 1}) {
-        Tiling tiling = offer.tiling;
+        Tiling tiling = candidate.tiling;
         tiling.stages += more;
-        tiling.cluster = usual_cluster(offer, method.algorithm == Algorithm::fused);
+        tiling.cluster = usual_cluster(candidate, method.algorithm == Algorithm::fused);
         for (; tiling.cluster >= 1; --tiling.cluster) {
           if (!can_use(topology, tiling, fp8)) continue;
           choices.push_back({.algorithm = method.algorithm, .tiling = tiling});

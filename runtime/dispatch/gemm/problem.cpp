@@ -15,7 +15,7 @@ namespace {
 
 /// Kernels count a matrix's rows, and the bytes of one, in 32 bits.
 constexpr std::size_t kMaxExtent = std::size_t{1} << 28;
-/// Likewise the packs of a gathered input.
+/// Kernels count the packs of a gathered input in 32 bits.
 constexpr std::size_t kMaxGatheredBytes = std::size_t{32} << 30;
 
 void check_shape(const Problem& call) {

@@ -20,7 +20,8 @@ struct Problem {
   [[nodiscard]] Specialization specialization(const Choice& choice) const;
   /// The epilogue or the activation, as the GEMM kernel would apply it.
   [[nodiscard]] const Epilogue& epilogue() const;
-  /// The same with the bias, for the collective of an unfused pair that reduces.
+  /// The epilogue or the activation together with the bias, for the collective of an unfused pair
+  /// that reduces.
   [[nodiscard]] Epilogue epilogue_of_sum() const;
   /// Every kernel that such a call can need at any shape. Throws if there is none.
   [[nodiscard]] std::vector<std::pair<Specialization, custom::CodeRef>> kernels(

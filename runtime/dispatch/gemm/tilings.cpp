@@ -14,46 +14,48 @@ namespace {
 
 using jit::Family;
 
-// Offer{{m, n, k, stages, cluster}, cost, fuses}. The costs of the NVIDIA families follow timings
-// on an H100.
+// TileCandidate{{m, n, k, stages, cluster}, cost, fuses}. The costs of the NVIDIA families follow
+// timings on an H100.
 constexpr std::array kSm90{
-    Offer{{128, 256, 64, 4, 2}, 1024, true}, Offer{{128, 192, 64, 4, 2}, 800, false},
-    Offer{{128, 128, 64, 6, 2}, 590, true},  Offer{{64, 128, 64, 8, 1}, 420, false},
-    Offer{{64, 64, 64, 12, 1}, 290, false},
+    TileCandidate{{128, 256, 64, 4, 2}, 1024, true},
+    TileCandidate{{128, 192, 64, 4, 2}, 800, false},
+    TileCandidate{{128, 128, 64, 6, 2}, 590, true},
+    TileCandidate{{64, 128, 64, 8, 1}, 420, false},
+    TileCandidate{{64, 64, 64, 12, 1}, 290, false},
 };
 // Two sets of sums leave no registers for a wider tile.
 constexpr std::array kSm90Fp8{
-    Offer{{128, 128, 128, 6, 2}, 590, true},
-    Offer{{64, 128, 128, 8, 1}, 420, false},
-    Offer{{64, 64, 128, 12, 1}, 290, false},
+    TileCandidate{{128, 128, 128, 6, 2}, 590, true},
+    TileCandidate{{64, 128, 128, 8, 1}, 420, false},
+    TileCandidate{{64, 64, 128, 12, 1}, 290, false},
 };
 // They fit every processor of the family.
 constexpr std::array kSm80{
-    Offer{{128, 256, 32, 4, 1}, 1000, true},
-    Offer{{128, 128, 64, 3, 1}, 660, true},
-    Offer{{64, 128, 64, 4, 1}, 400, false},
-    Offer{{64, 64, 64, 6, 1}, 280, false},
+    TileCandidate{{128, 256, 32, 4, 1}, 1000, true},
+    TileCandidate{{128, 128, 64, 3, 1}, 660, true},
+    TileCandidate{{64, 128, 64, 4, 1}, 400, false},
+    TileCandidate{{64, 64, 64, 6, 1}, 280, false},
 };
 // The AMD families' costs are not measured: they are those of sm80's tiles of the same shape.
-constexpr std::array kGfx942{Offer{{128, 128, 32, 3, 1}, 660, true},
-                             Offer{{64, 128, 32, 3, 1}, 400, false},
-                             Offer{{64, 64, 32, 3, 1}, 280, false}};
+constexpr std::array kGfx942{TileCandidate{{128, 128, 32, 3, 1}, 660, true},
+                             TileCandidate{{64, 128, 32, 3, 1}, 400, false},
+                             TileCandidate{{64, 64, 32, 3, 1}, 280, false}};
 constexpr std::array kGfx1250{
-    Offer{{128, 256, 64, 4, 1}, 1000, true}, Offer{{128, 128, 64, 4, 1}, 660, true},
-    Offer{{64, 128, 64, 4, 1}, 400, false}, Offer{{64, 64, 64, 4, 1}, 280, false}};
+    TileCandidate{{128, 256, 64, 4, 1}, 1000, true}, TileCandidate{{128, 128, 64, 4, 1}, 660, true},
+    TileCandidate{{64, 128, 64, 4, 1}, 400, false}, TileCandidate{{64, 64, 64, 4, 1}, 280, false}};
 
-/// The same bytes of depth.
+/// Doubles the tiles' depth, which keeps its size in bytes.
 template <std::size_t N>
-constexpr std::array<Offer, N> for_fp8(std::array<Offer, N> offers) {
-  for (Offer& offer : offers) offer.tiling.k *= 2;
-  return offers;
+constexpr std::array<TileCandidate, N> for_fp8(std::array<TileCandidate, N> tile_candidates) {
+  for (TileCandidate& candidate : tile_candidates) candidate.tiling.k *= 2;
+  return tile_candidates;
 }
 constexpr auto kGfx942Fp8 = for_fp8(kGfx942);
 constexpr auto kGfx1250Fp8 = for_fp8(kGfx1250);
 
 struct MainLoop {
-  std::span<const Offer> tiles;
-  std::span<const Offer> fp8_tiles;
+  std::span<const TileCandidate> tiles;
+  std::span<const TileCandidate> fp8_tiles;
   Family simulated_as;  ///< The simulator has no TMA, so it may run another family's loop.
 };
 constexpr jit::ByFamily<MainLoop> kMainLoops{MainLoop{kSm80, {}, Family::sm80},
@@ -61,13 +63,13 @@ constexpr jit::ByFamily<MainLoop> kMainLoops{MainLoop{kSm80, {}, Family::sm80},
                                              MainLoop{kGfx942, kGfx942Fp8, Family::gfx942},
                                              MainLoop{kGfx1250, kGfx1250Fp8, Family::gfx1250}};
 
-bool has_tile(const Offer& offer, const Tiling& tiling) {
-  return matches(offer.tiling, {tiling.m, tiling.n, tiling.k});
+bool has_tile(const TileCandidate& candidate, const Tiling& tiling) {
+  return matches(candidate.tiling, {tiling.m, tiling.n, tiling.k});
 }
 
 }  // namespace
 
-std::span<const Offer> offers(Family family, bool fp8) {
+std::span<const TileCandidate> tile_candidates(Family family, bool fp8) {
   return fp8 ? kMainLoops[family].fp8_tiles : kMainLoops[family].tiles;
 }
 
@@ -99,8 +101,9 @@ bool matches(const Tiling& tiling, const Tiling& wanted) {
 
 bool can_run(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
   return tiling.m != 0 && tiling.n != 0 && tiling.k != 0 &&
-         std::ranges::any_of(offers(family, fp8),
-                             [&](const Offer& offer) { return has_tile(offer, tiling); }) &&
+         std::ranges::any_of(
+             tile_candidates(family, fp8),
+             [&](const TileCandidate& candidate) { return has_tile(candidate, tiling); }) &&
          tiling.stages >= kMinStages && tiling.stages <= kMaxStages && tiling.cluster >= 1 &&
          tiling.cluster <= capabilities(family).max_cluster &&
          shared_bytes(family, tiling, fp8) <= limit;
@@ -108,10 +111,10 @@ bool can_run(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
 
 void refuse_tiling(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
   const std::string what = fmt::format("{} has no {}GEMM", name(family), fp8 ? "fp8 " : "");
-  if (offers(family, fp8).empty()) throw Error(ErrorCode::unsupported, what);
+  if (tile_candidates(family, fp8).empty()) throw Error(ErrorCode::unsupported, what);
   std::string valid;
-  for (const Offer& offer : offers(family, fp8)) {
-    Tiling deepest = offer.tiling;
+  for (const TileCandidate& candidate : tile_candidates(family, fp8)) {
+    Tiling deepest = candidate.tiling;
     deepest.stages = kMaxStages;
     while (deepest.stages >= kMinStages && !can_run(family, deepest, fp8, limit)) --deepest.stages;
     if (deepest.stages < kMinStages) continue;

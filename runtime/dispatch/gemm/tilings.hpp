@@ -9,14 +9,14 @@
 
 namespace jitccl::gemm {
 
-struct Offer {
+struct TileCandidate {
   Tiling tiling;  ///< With its usual stages, and the largest cluster that is worth trying.
   double cost;    ///< Of one tile, relative to the family's others.
   bool fuses;     ///< The dispatcher may pick it for a fused kernel, too.
 };
 
 /// Empty if the family has no such GEMM.
-std::span<const Offer> offers(jit::Family family, bool fp8);
+std::span<const TileCandidate> tile_candidates(jit::Family family, bool fp8);
 
 /// The family whose main loop a target runs.
 jit::Family loop_of(const jit::Target& target);

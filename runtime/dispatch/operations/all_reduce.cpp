@@ -18,25 +18,25 @@ std::size_t staged_and_mailed_slices(const Room& room) {
   return std::min(mailed_slices(room), room.staging / unit * unit);
 }
 
-constexpr std::array kMethods{
-    Method{one_stage, 1, "all_reduce_one_stage", Work::message, Path::direct_unless_in_place,
-           Path::none, whole_slices},
-    Method{two_stage, 2, "all_reduce_two_stage", Work::slice, Path::direct, Path::direct,
-           whole_slices},
-    Method{Algorithm::write, 2, "all_reduce_write", Work::slice, Path::staging, Path::direct,
-           whole_slices},
-    Method{push, 1, "all_reduce_push", Work::message},
-    Method{push_two_stage, 2, "all_reduce_push_two_stage", Work::message, Path::mailbox, Path::none,
-           mailed_slices},
-    Method{read_push, 2, "all_reduce_read_push", Work::message, Path::direct, Path::mailbox,
-           staged_and_mailed_slices},
+constexpr std::array kAlgorithmRows{
+    AlgorithmRow{one_stage, 1, "all_reduce_one_stage", Work::message, Path::direct_unless_in_place,
+                 Path::none, whole_slices},
+    AlgorithmRow{two_stage, 2, "all_reduce_two_stage", Work::slice, Path::direct, Path::direct,
+                 whole_slices},
+    AlgorithmRow{Algorithm::write, 2, "all_reduce_write", Work::slice, Path::staging, Path::direct,
+                 whole_slices},
+    AlgorithmRow{push, 1, "all_reduce_push", Work::message},
+    AlgorithmRow{push_two_stage, 2, "all_reduce_push_two_stage", Work::message, Path::mailbox,
+                 Path::none, mailed_slices},
+    AlgorithmRow{read_push, 2, "all_reduce_read_push", Work::message, Path::direct, Path::mailbox,
+                 staged_and_mailed_slices},
 };
 
 // Rule{up to this many ranks, up to this size, algorithm, threads, most blocks, buffers needed}
 constexpr std::array kNvidiaRules{
     Rule{2, 1 * kMiB, push, 512, 36},
-    Rule{2, kAnySize, one_stage, 512, 36, Reach::registered},
-    Rule{2, kAnySize, two_stage, 512, 36, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 512, 36, BufferKind::registered},
+    Rule{2, kAnySize, two_stage, 512, 36, BufferKind::registered_in_place},
     Rule{2, kAnySize, one_stage, 512, 36},
     Rule{4, 512 * kKiB, push, 512, 36},
     Rule{8, 256 * kKiB, push, 512, 36},
@@ -49,31 +49,31 @@ constexpr std::array kSharedNvidiaRules{
     Rule{2, 128 * kKiB, push, 160, 512},
     Rule{2, 256 * kKiB, push, 288, 512},
     Rule{2, 512 * kKiB, push, 512, 512},
-    Rule{2, 2 * kMiB, one_stage, 256, 512, Reach::registered},
-    Rule{2, 8 * kMiB, one_stage, 512, 512, Reach::registered},
+    Rule{2, 2 * kMiB, one_stage, 256, 512, BufferKind::registered},
+    Rule{2, 8 * kMiB, one_stage, 512, 512, BufferKind::registered},
     Rule{2, 1 * kMiB, push, 512, 512},
-    Rule{2, kAnySize, two_stage, 384, 512, Reach::registered_in_place},
+    Rule{2, kAnySize, two_stage, 384, 512, BufferKind::registered_in_place},
     Rule{8, 16 * kKiB, push, 96, 512},
     Rule{4, 64 * kKiB, push, 160, 512},
     Rule{8, 32 * kKiB, push, 160, 512},
     Rule{8, 64 * kKiB, push_two_stage, 256, 512},
-    Rule{4, 256 * kKiB, read_push, 384, 512, Reach::registered_in_place},
-    Rule{8, 256 * kKiB, read_push, 512, 512, Reach::registered_in_place},
+    Rule{4, 256 * kKiB, read_push, 384, 512, BufferKind::registered_in_place},
+    Rule{8, 256 * kKiB, read_push, 512, 512, BufferKind::registered_in_place},
     Rule{8, 256 * kKiB, push_two_stage, 512, 512},
-    Rule{4, 1 * kMiB, one_stage, 256, 512, Reach::registered},
+    Rule{4, 1 * kMiB, one_stage, 256, 512, BufferKind::registered},
     Rule{4, 512 * kKiB, push_two_stage, 512, 512},
-    Rule{4, kAnySize, two_stage, 512, 512, Reach::registered_in_place},
-    Rule{8, 1 * kMiB, two_stage, 256, 512, Reach::registered_in_place},
-    Rule{7, kAnySize, two_stage, 384, 512, Reach::registered_in_place},
-    Rule{8, kAnySize, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{4, kAnySize, two_stage, 512, 512, BufferKind::registered_in_place},
+    Rule{8, 1 * kMiB, two_stage, 256, 512, BufferKind::registered_in_place},
+    Rule{7, kAnySize, two_stage, 384, 512, BufferKind::registered_in_place},
+    Rule{8, kAnySize, two_stage, 256, 512, BufferKind::registered_in_place},
     Rule{8, 512 * kKiB, push_two_stage, 512, 512},
     Rule{8, kAnySize, one_stage, 512, 512},
 };
 constexpr std::array kGfx942Rules{
     Rule{4, 160 * kKiB - 1, one_stage, 512, 80},
     Rule{8, 80 * kKiB - 1, one_stage, 512, 80},
-    Rule{2, kAnySize, one_stage, 512, 80, Reach::registered},
-    Rule{2, kAnySize, two_stage, 512, 80, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 512, 80, BufferKind::registered},
+    Rule{2, kAnySize, two_stage, 512, 80, BufferKind::registered_in_place},
     Rule{2, kAnySize, one_stage, 512, 80},
     Rule{7, kAnySize, two_stage, 512, 80},
     Rule{8, 4 * kMiB, two_stage, 512, 80},
@@ -82,8 +82,8 @@ constexpr std::array kGfx942Rules{
 constexpr std::array kGfx1250Rules{
     Rule{8, 64 * kKiB - 1, push, 512, 512},
     Rule{4, 4 * kMiB, push, 256, 512},
-    Rule{2, kAnySize, one_stage, 256, 512, Reach::registered},
-    Rule{2, kAnySize, two_stage, 256, 512, Reach::registered_in_place},
+    Rule{2, kAnySize, one_stage, 256, 512, BufferKind::registered},
+    Rule{2, kAnySize, two_stage, 256, 512, BufferKind::registered_in_place},
     Rule{2, kAnySize, one_stage, 256, 512},
     Rule{8, 1 * kMiB, push_two_stage, 256, 512},
     Rule{8, kAnySize, two_stage, 256, 512},
@@ -102,6 +102,6 @@ RuleTable rules(jit::Family family, Placement placement) {
 }  // namespace
 
 const Operation kAllReduce{Op::all_reduce, "all_reduce", kReducibleDTypes, kReductions,
-                           kMethods,       rules,        kReducing};
+                           kAlgorithmRows, rules,        kReducing};
 
 }  // namespace jitccl

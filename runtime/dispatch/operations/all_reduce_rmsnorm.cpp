@@ -6,18 +6,18 @@ namespace {
 
 using enum Algorithm;
 
-constexpr std::array kMethods{
-    Method{push, 1, "all_reduce_rmsnorm_push", Work::message},
-    Method{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message,
-           Path::direct_unless_in_place},
-    Method{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message, Path::direct,
-           Path::staging},
-    Method{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
+constexpr std::array kAlgorithmRows{
+    AlgorithmRow{push, 1, "all_reduce_rmsnorm_push", Work::message},
+    AlgorithmRow{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message,
+                 Path::direct_unless_in_place},
+    AlgorithmRow{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message, Path::direct,
+                 Path::staging},
+    AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
 };
 
 constexpr auto published_rules(int threads, int blocks) {
   return std::array{Rule{2, 896 * kKiB, push, threads, blocks},
-                    Rule{2, kAnySize, one_stage, threads, blocks, Reach::registered},
+                    Rule{2, kAnySize, one_stage, threads, blocks, BufferKind::registered},
                     Rule{4, 448 * kKiB, push, threads, blocks},
                     Rule{8, 224 * kKiB, push, threads, blocks},
                     Rule{8, 1 * kMiB, push_two_stage, threads, blocks},
@@ -30,7 +30,7 @@ constexpr std::array kSharedNvidiaRules{
     Rule{2, 128 * kKiB, push, 160, 512},
     Rule{2, 256 * kKiB, push, 288, 512},
     Rule{2, 512 * kKiB, push, 512, 512},
-    Rule{2, kAnySize, one_stage, 512, 512, Reach::registered},
+    Rule{2, kAnySize, one_stage, 512, 512, BufferKind::registered},
     Rule{2, 1 * kMiB, push, 512, 512},
     Rule{8, 16 * kKiB, push, 96, 512},
     Rule{4, 64 * kKiB, push, 160, 512},
@@ -38,7 +38,7 @@ constexpr std::array kSharedNvidiaRules{
     Rule{8, 32 * kKiB, push, 160, 512},
     Rule{8, 64 * kKiB, push_two_stage, 288, 512},
     Rule{8, 256 * kKiB, push_two_stage, 512, 512},
-    Rule{4, 1 * kMiB, one_stage, 512, 512, Reach::registered},
+    Rule{4, 1 * kMiB, one_stage, 512, 512, BufferKind::registered},
     Rule{8, kAnySize, two_stage, 512, 512},
 };
 
@@ -56,7 +56,7 @@ const Operation kAllReduceRmsNorm{Op::all_reduce_rmsnorm,
                                   "all_reduce_rmsnorm",
                                   kFloatDTypes,
                                   {},
-                                  kMethods,
+                                  kAlgorithmRows,
                                   rules,
                                   {.args_type = "NormArgs", .has_dtype = true}};
 

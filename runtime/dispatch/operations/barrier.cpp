@@ -4,7 +4,7 @@
 namespace jitccl {
 namespace {
 
-constexpr std::array kMethods{Method{Algorithm::push, 1, "barrier", Work::message}};
+constexpr std::array kAlgorithmRows{AlgorithmRow{Algorithm::push, 1, "barrier", Work::message}};
 constexpr std::array kRules{Rule{8, kAnySize, Algorithm::push, 64, 1}};
 
 RuleTable rules(jit::Family /*family*/, Placement /*placement*/) {
@@ -13,6 +13,6 @@ RuleTable rules(jit::Family /*family*/, Placement /*placement*/) {
 
 }  // namespace
 
-const Operation kBarrier{Op::barrier, "barrier", {}, {}, kMethods, rules, {}};
+const Operation kBarrier{Op::barrier, "barrier", {}, {}, kAlgorithmRows, rules, {}};
 
 }  // namespace jitccl

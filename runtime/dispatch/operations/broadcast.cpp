@@ -6,9 +6,9 @@ namespace {
 
 using enum Algorithm;
 
-constexpr std::array kMethods{Method{push, 1, "broadcast_push", Work::message},
-                              Method{two_stage, 2, "broadcast_two_stage", Work::slice, Path::direct,
-                                     Path::direct, whole_slices}};
+constexpr std::array kAlgorithmRows{AlgorithmRow{push, 1, "broadcast_push", Work::message},
+                                    AlgorithmRow{two_stage, 2, "broadcast_two_stage", Work::slice,
+                                                 Path::direct, Path::direct, whole_slices}};
 constexpr std::array kSharedRules{
     Rule{8, 16 * kKiB, push, 96, 512},      Rule{8, 128 * kKiB, push, 288, 512},
     Rule{4, 1 * kMiB, push, 384, 512},      Rule{8, 256 * kKiB, push, 384, 512},
@@ -21,7 +21,7 @@ const Operation kBroadcast{Op::broadcast,
                            "broadcast",
                            kAllDTypes,
                            {},
-                           kMethods,
+                           kAlgorithmRows,
                            usual_rules<two_stage, 256 * kKiB, kSharedRules>,
                            {}};
 

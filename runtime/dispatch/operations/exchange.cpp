@@ -9,9 +9,9 @@ namespace {
 constexpr Algorithm kPush = Algorithm::push;
 constexpr Algorithm kWrite = Algorithm::write;
 
-constexpr std::array kGatherMethods{Method{kWrite, 1, "exchange_write", Work::message, Path::none,
-                                           Path::direct, a_part_for_each_rank},
-                                    Method{kPush, 1, "exchange_push", Work::copy_per_rank}};
+constexpr std::array kGatherRows{AlgorithmRow{kWrite, 1, "exchange_write", Work::message,
+                                              Path::none, Path::direct, a_part_for_each_rank},
+                                 AlgorithmRow{kPush, 1, "exchange_push", Work::copy_per_rank}};
 constexpr std::array kSharedGatherRules{
     Rule{2, 128 * kKiB, kPush, 288, 512}, Rule{2, 512 * kKiB, kPush, 512, 512},
     Rule{4, 32 * kKiB, kPush, 288, 512},  Rule{4, 256 * kKiB, kPush, 512, 512},
@@ -19,9 +19,10 @@ constexpr std::array kSharedGatherRules{
     Rule{8, kAnySize, kWrite, 384, 512},
 };
 
-constexpr std::array kAllToAllMethods{Method{kWrite, 1, "exchange_write", Work::slice, Path::none,
-                                             Path::direct_unless_in_place, a_part_for_each_rank},
-                                      Method{kPush, 1, "exchange_push", Work::message}};
+constexpr std::array kAllToAllRows{
+    AlgorithmRow{kWrite, 1, "exchange_write", Work::slice, Path::none, Path::direct_unless_in_place,
+                 a_part_for_each_rank},
+    AlgorithmRow{kPush, 1, "exchange_push", Work::message}};
 constexpr std::array kSharedAllToAllRules{
     Rule{8, 8 * kKiB, kPush, 160, 512},   Rule{2, 128 * kKiB, kPush, 160, 512},
     Rule{2, 256 * kKiB, kPush, 288, 512}, Rule{8, 64 * kKiB, kPush, 288, 512},
@@ -35,14 +36,14 @@ const Operation kAllGather{Op::all_gather,
                            "all_gather",
                            kAllDTypes,
                            {},
-                           kGatherMethods,
+                           kGatherRows,
                            usual_rules<kWrite, 256 * kKiB, kSharedGatherRules>,
                            {.pattern = "AllGather"}};
 const Operation kAllToAll{Op::all_to_all,
                           "all_to_all",
                           kAllDTypes,
                           {},
-                          kAllToAllMethods,
+                          kAllToAllRows,
                           usual_rules<kWrite, 1 * kMiB, kSharedAllToAllRules>,
                           {.pattern = "AllToAll"}};
 

@@ -6,9 +6,10 @@ namespace {
 
 using enum Algorithm;
 
-constexpr std::array kMethods{Method{one_stage, 1, "reduce_scatter_one_stage", Work::slice,
-                                     Path::direct, Path::none, a_part_for_each_rank},
-                              Method{push, 1, "reduce_scatter_push", Work::message}};
+constexpr std::array kAlgorithmRows{
+    AlgorithmRow{one_stage, 1, "reduce_scatter_one_stage", Work::slice, Path::direct, Path::none,
+                 a_part_for_each_rank},
+    AlgorithmRow{push, 1, "reduce_scatter_push", Work::message}};
 constexpr std::array kSharedRules{
     Rule{8, 64 * kKiB, push, 288, 512},     Rule{2, 1 * kMiB, push, 512, 512},
     Rule{4, 512 * kKiB, push, 512, 512},    Rule{8, 256 * kKiB, push, 512, 512},
@@ -19,7 +20,7 @@ constexpr std::array kSharedRules{
 
 const Operation kReduceScatter{Op::reduce_scatter, "reduce_scatter",
                                kReducibleDTypes,   kReductions,
-                               kMethods,           usual_rules<one_stage, 1 * kMiB, kSharedRules>,
+                               kAlgorithmRows,     usual_rules<one_stage, 1 * kMiB, kSharedRules>,
                                kReducing};
 
 }  // namespace jitccl

@@ -7,9 +7,9 @@ namespace {
 constexpr Algorithm kPush = Algorithm::push;
 constexpr Algorithm kWrite = Algorithm::write;
 
-constexpr std::array kMethods{
-    Method{kWrite, 1, "send_recv_write", Work::message, Path::none, Path::direct},
-    Method{kPush, 1, "send_recv_push", Work::message}};
+constexpr std::array kAlgorithmRows{
+    AlgorithmRow{kWrite, 1, "send_recv_write", Work::message, Path::none, Path::direct},
+    AlgorithmRow{kPush, 1, "send_recv_push", Work::message}};
 constexpr std::array kSharedRules{
     Rule{8, 8 * kKiB, kPush, 96, 512},    Rule{8, 32 * kKiB, kPush, 160, 512},
     Rule{2, 1 * kMiB, kPush, 288, 512},   Rule{8, 64 * kKiB, kPush, 288, 512},
@@ -23,7 +23,7 @@ const Operation kSendRecv{Op::send_recv,
                           "send_recv",
                           kAllDTypes,
                           {},
-                          kMethods,
+                          kAlgorithmRows,
                           usual_rules<kWrite, 256 * kKiB, kSharedRules>,
                           {.args_type = "LinkArgs", .has_world = false}};
 

@@ -154,8 +154,8 @@ class Communicator {
   /// Loads every kernel that `op` can need for this dtype, so that no later call waits for one.
   void prepare(Op op, DType dtype, const ReduceOptions& options = {});
   void prepare(const CustomKernel& kernel, DType dtype);
-  /// The same for a GEMM operation. It also allocates the workspace that shapes up to `largest`
-  /// need.
+  /// Loads the kernels of a GEMM operation. It also allocates the workspace that shapes up to
+  /// `largest` need.
   void prepare(Op op, GemmShape largest, DType dtype, const GemmOptions& options = {});
 
   /// Every rank's `output` becomes the reduction of all inputs. It may be the same as `input`.
@@ -212,7 +212,7 @@ class Communicator {
   /// all_gather along dimension 0, beside `work` that touches neither buffer.
   void overlap_all_gather(const void* input, void* output, const Shape& shape, DType dtype,
                           Stream stream, const ChunkWork& work, const OverlapOptions& options = {});
-  /// The same for a reduce_scatter that sums.
+  /// Runs a reduce_scatter that sums, beside `work`.
   void overlap_reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
                               Stream stream, const ChunkWork& work,
                               const OverlapOptions& options = {});

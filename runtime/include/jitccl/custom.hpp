@@ -63,7 +63,7 @@ class CustomCode {
     static_assert(sizeof...(Values) <= kMaxArguments, "custom code takes at most 12 arguments");
     return bind(std::array<Argument, sizeof...(Values)>{values...});
   }
-  /// The same for a list that is only known at run time.
+  /// Binds a list of arguments that is only known at run time.
   [[nodiscard]] Self bind(std::span<const Argument> arguments) const;
 
   [[nodiscard]] static Self from_file(const std::filesystem::path& file);

@@ -14,7 +14,7 @@ struct TraceSummary {
   int late_rank = -1;  ///< The one that the others waited for longest; -1 if none waited.
   double late_us = 0;
   std::uint64_t dropped = 0;  ///< Intervals that found no room.
-  std::string text;           ///< The same for people.
+  std::string text;           ///< These figures as text for people.
 };
 
 }  // namespace jitccl

@@ -15,12 +15,12 @@ void run_fused(Engine& engine, const Problem& call, const Tensors& tensors, cons
   kernel.load();
   const Extent written =
       tensors.of[call.op.id == Op::all_gather_gemm ? Tensors::gathered : Tensors::output];
-  Place shared;
+  RegisteredSlice shared;
   if (written.bytes != 0 && call.op.id != Op::gemm_reduce_scatter) {
     shared = engine.buffers.find(written.data, written.bytes);
   }
   // Growing moves the table's entries, so the buffer is looked up again.
-  const Place scratch = reserve_scratch(
+  const RegisteredSlice scratch = reserve_scratch(
       engine, call.op, fused_scratch_bytes(call, static_cast<bool>(shared)), stream);
   if (shared) shared = engine.buffers.find(written.data, written.bytes);
   kernel.run_fused(shared, scratch, stream);

@@ -100,13 +100,14 @@ void KernelLaunch::write_to(Extent output) {
 
 void KernelLaunch::run_plain(Stream stream, bool ordered) {
   if (call_.shape.m == 0) return;
-  engine_.sequencer.enlist_alone(args_.team, *kernel_, stream, ordered);
+  engine_.sequencer.fill_local_args(args_.team, *kernel_, stream, ordered);
   launch(stream, ordered);
 }
 
-void KernelLaunch::run_fused(const Place& shared, const Place& scratch, Stream stream) {
+void KernelLaunch::run_fused(const RegisteredSlice& shared, const RegisteredSlice& scratch,
+                             Stream stream) {
   const int rank = engine_.group.rank();
-  const auto window = [](const Place& place, std::size_t offset) {
+  const auto window = [](const RegisteredSlice& place, std::size_t offset) {
     return place ? place.region->window(place.offset + offset) : Window{};
   };
   // Where peers write what the caller's buffer is to hold.
@@ -130,8 +131,9 @@ void KernelLaunch::run_fused(const Place& shared, const Place& scratch, Stream s
   std::array<Extent, kMaxSlots + 1> applied{extents_[Tensors::bias]};
   std::copy_n(extents_.begin() + Tensors::roles, kMaxSlots, applied.begin() + 1);
   enqueue_comparison(engine_, *kernel_, applied, stream);
-  engine_.sequencer.enlist(args_.team, engine_.workspace.all, *kernel_, plan_, mark, stream);
-  args_.team.lets_ahead = false;  // Its blocks leave no room beside them.
+  engine_.sequencer.fill_team_args(args_.team, engine_.workspace.all, *kernel_, plan_, mark,
+                                   stream);
+  args_.team.uses_pdl = false;  // Its blocks leave no room beside them.
   launch(stream, true);
 }
 
@@ -154,17 +156,18 @@ void KernelLaunch::describe_matrices() {
 
 void KernelLaunch::launch(Stream stream, bool counted) {
   if (args_.m != 0) describe_matrices();  // An empty call is still compared with the peers'.
-  engine_.sequencer.launch({.function = kernel_->entry.get(),
-                            .blocks = plan_.blocks,
-                            .threads = plan_.threads,
-                            .args = std::as_bytes(std::span(&args_, 1)),
-                            .stream = stream,
-                            .buffers = extents_,
-                            .shared_bytes = kernel_->shared_bytes,
-                            .cluster = plan_.tiling.cluster,
-                            // Seated early, it could keep out a kernel that a peer waits for.
-                            .may_start_early = false},
-                           counted);
+  engine_.sequencer.launch(
+      {.function = kernel_->entry.get(),
+       .blocks = plan_.blocks,
+       .threads = plan_.threads,
+       .args = std::as_bytes(std::span(&args_, 1)),
+       .stream = stream,
+       .buffers = extents_,
+       .shared_bytes = kernel_->shared_bytes,
+       .cluster = plan_.tiling.cluster,
+       // With PDL it would be resident early, and could keep out a kernel that a peer waits for.
+       .may_start_early = false},
+      counted);
 }
 
 }  // namespace jitccl::gemm

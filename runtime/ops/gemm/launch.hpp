@@ -26,7 +26,7 @@ class KernelLaunch {
   /// A kernel that is `ordered` follows the communicator's calls on other streams.
   void run_plain(Stream stream, bool ordered);
   /// `shared` is the gathered input or the output, if peers can reach it; `scratch` is the rest.
-  void run_fused(const Place& shared, const Place& scratch, Stream stream);
+  void run_fused(const RegisteredSlice& shared, const RegisteredSlice& scratch, Stream stream);
 
  private:
   void describe_matrices();

@@ -4,22 +4,23 @@
 
 namespace jitccl {
 
-/// Shares a long range out among all blocks of all ranks. The ranks own its tiles in turn, and a
-/// block draws a ticket for its rank's next one. Blocks with fixed shares drift apart, which costs
-/// memory bandwidth and leaves the slowest to finish alone.
+/// A dynamic tile scheduler shares a long range out among all blocks of all ranks. The ranks own
+/// its tiles in turn, and a block draws a ticket for its rank's next one. Blocks with fixed shares
+/// drift apart, which costs memory bandwidth and leaves the slowest to finish alone.
 ///
 /// An index may fall to any block, so this is only for data that no other step of the kernel uses.
 template <int World, int Batch>
-class Tickets {
+class TileScheduler {
  public:
-  JITCCL_DEVICE Tickets(Team<World>& team, u32 count) : team_(team), count_(count) {}
+  JITCCL_DEVICE TileScheduler(Team<World>& team, u32 count) : team_(team), count_(count) {}
 
   /// The same on every rank.
-  [[nodiscard]] JITCCL_DEVICE bool pay_off() const {
+  [[nodiscard]] JITCCL_DEVICE bool is_worthwhile() const {
     return count_ >= kLeastTilesPerBlock * World * Batch * team_.threads();
   }
 
-  /// As `Team::each`, if they `pay_off`. The whole block must be healthy. A kernel calls it once.
+  /// As `Team::each`, if that `is_worthwhile`. The whole block must be healthy. A kernel calls it
+  /// once.
   template <class Get, class Put>
   JITCCL_DEVICE void each(Get get, Put put) {
     JITCCL_SHARED u32 next[2];

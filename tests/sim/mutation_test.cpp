@@ -91,7 +91,7 @@ void relaying(Rank& rank, Batch& /*batch*/, Stream /*side*/) {
 }
 
 /// Calls that need the sites of one template. A file may have several.
-struct Drill {
+struct Scenario {
   std::string_view file;
   std::vector<Call> calls;
   Script script = reusing_inputs;
@@ -104,7 +104,7 @@ std::vector<Call> thrice(Call call) {
   return {call, call, call};
 }
 
-/// Only its greeting keeps a rank from running through the empty call and into a bank in use.
+/// Only its handshake keeps a rank from running through the empty call and into a bank in use.
 std::vector<Call> around_an_empty_call(Call call) {
   std::vector<Call> calls(3, call);
   calls[0].count = 504;
@@ -132,7 +132,7 @@ std::vector<Call> with_and_without_bias() {
   return calls;
 }
 
-std::vector<Drill> drills() {
+std::vector<Scenario> scenarios() {
   using enum Op;
   constexpr auto kRegistered = Buffers::registered;
   constexpr auto kWrite = Algorithm::write;
@@ -198,7 +198,8 @@ std::vector<Drill> drills() {
       {"sync/team.cuh", thrice({.algorithm = two_stage}), back_to_back},
       {"sync/team.cuh", around_an_empty_call({.algorithm = push}), changing_streams},
       {"sync/team.cuh", around_an_empty_call({.algorithm = one_stage}), changing_streams},
-      {"sync/tickets.cuh", {{.count = 50'000, .algorithm = two_stage, .buffers = kRegistered}}},
+      {"sync/tile_scheduler.cuh",
+       {{.count = 50'000, .algorithm = two_stage, .buffers = kRegistered}}},
   };
 }
 
@@ -210,8 +211,8 @@ constexpr int kMutantRounds = 600;
 /// Small blocks, since a thread costs the same whether it has data or not.
 void shrink_grids(Rank& rank) {
   for (const Operation* op : collectives()) {
-    for (const Method& method : op->methods) {
-      rank.engine.topology.own_rules[op].emplace_back(Choice{method.algorithm, 64, 2});
+    for (const AlgorithmRow& method : op->algorithms) {
+      rank.engine.topology.tuned_rules[op].emplace_back(Choice{method.algorithm, 64, 2});
     }
   }
 }
@@ -238,19 +239,20 @@ std::string mistake_in_quarrel(Rank& rank, Batch& batch, int rounds) {
 }
 
 /// The first thing that goes wrong, if anything does.
-std::optional<std::string> symptom(const harness::Setup& setup, const Drill& drill, int rounds) {
+std::optional<std::string> symptom(const harness::Setup& setup, const Scenario& scenario,
+                                   int rounds) {
   std::vector<std::string> mistakes(setup.world);
   const auto body = [&](Rank& rank) {
     shrink_grids(rank);
-    Batch batch(rank, drill.calls);
-    if (drill.is_quarrel) {
+    Batch batch(rank, scenario.calls);
+    if (scenario.is_quarrel) {
       mistakes[rank.index()] = mistake_in_quarrel(rank, batch, rounds);
       return;
     }
     const auto side = rank.comm.make_stream();
     for (int round = 1; round <= rounds; ++round) {
       batch.load(round);
-      drill.script(rank, batch, side.get());
+      scenario.script(rank, batch, side.get());
       const auto found = batch.verify();
       if (!found.empty())
         mistakes[rank.index()] = fmt::format("round {}: {}", round, found[0].text);
@@ -270,22 +272,22 @@ std::optional<std::string> symptom(const harness::Setup& setup, const Drill& dri
 
 }  // namespace
 
-TEST_SUITE_BEGIN("teeth");
+TEST_SUITE_BEGIN("mutation");
 
 TEST_CASE("the scan finds uses, nested ones too, and leaves declarations and comments alone") {
   const Instrumented result = instrument({{"abi.cuh", ""},
                                           {"arch/any.cuh", "block_sync();\n"},
                                           {"op.cuh",
-                                           "bool meet(Phase phase);  // then block_sync()\n"
-                                           "return team.meet(at(1), Handover::writes);\n"
-                                           "meeting = x::load_acquire(&flag);\n"}});
+                                           "bool barrier(Phase phase);  // then block_sync()\n"
+                                           "return team.barrier(at(1), Ordering::release);\n"
+                                           "barriers = x::load_acquire(&flag);\n"}});
   REQUIRE(result.sites.size() == 3);
   CHECK(result.sites[1].line == 3);
   CHECK(result.templates.at("op.cuh") ==
-        "bool meet(Phase phase);  // then block_sync()\n"
-        "return (jitccl_keeps_site(0) ? team.meet(at(1), "
-        "(jitccl_keeps_site(2) ? Handover::writes : Handover::nothing)) : true);\n"
-        "meeting = (jitccl_keeps_site(1) ? x::load_acquire(&flag) : "
+        "bool barrier(Phase phase);  // then block_sync()\n"
+        "return (jitccl_keeps_site(0) ? team.barrier(at(1), "
+        "(jitccl_keeps_site(2) ? Ordering::release : Ordering::relaxed)) : true);\n"
+        "barriers = (jitccl_keeps_site(1) ? x::load_acquire(&flag) : "
         "jitccl::load_relaxed(&flag));\n");
 }
 
@@ -298,15 +300,15 @@ TEST_CASE("the simulator catches the loss of every barrier, release and acquire"
   setup.settings.jit.templates = instrumented.templates;
   INFO("JITCCL_SIM_SEED=", setup.settings.sim_seed);
 
-  std::multimap<int, Drill> drills_by_site;
-  for (const Drill& drill : drills()) {
+  std::multimap<int, Scenario> scenarios_by_site;
+  for (const Scenario& scenario : scenarios()) {
     omitted_site = kNoSite;
     reached_sites.clear();
-    const auto seen =
-        symptom(setup, drill, drill.file.starts_with("gemm/") ? kIntactGemmRounds : kIntactRounds);
-    REQUIRE_MESSAGE(!seen, "with nothing taken away from ", drill.file, ": ", *seen);
+    const auto seen = symptom(
+        setup, scenario, scenario.file.starts_with("gemm/") ? kIntactGemmRounds : kIntactRounds);
+    REQUIRE_MESSAGE(!seen, "with nothing taken away from ", scenario.file, ": ", *seen);
     for (const int site : reached_sites) {
-      if (instrumented.sites[site].file == drill.file) drills_by_site.emplace(site, drill);
+      if (instrumented.sites[site].file == scenario.file) scenarios_by_site.emplace(site, scenario);
     }
   }
 
@@ -315,13 +317,13 @@ TEST_CASE("the simulator catches the loss of every barrier, release and acquire"
   for (omitted_site = 0; omitted_site < std::ssize(instrumented.sites); ++omitted_site) {
     const Site& site = instrumented.sites[omitted_site];
     INFO(fmt::format("without {} at {}:{}", site.text, site.file, site.line));
-    const auto [first, last] = drills_by_site.equal_range(omitted_site);
-    CHECK_MESSAGE((first != last), "no drill of this file reaches it; add a row to drills()");
+    const auto [first, last] = scenarios_by_site.equal_range(omitted_site);
+    CHECK_MESSAGE((first != last), "no scenario of this file reaches it; add a row to scenarios()");
     std::optional<std::string> seen;
-    // Every drill gets a short try first, as most sites are needed by only one of them.
+    // Every scenario gets a short try first, as most sites are needed by only one of them.
     for (const int rounds : {kIntactRounds, kMutantRounds}) {
-      for (auto drill = first; drill != last && !seen; ++drill) {
-        seen = symptom(setup, drill->second, rounds);
+      for (auto scenario = first; scenario != last && !seen; ++scenario) {
+        seen = symptom(setup, scenario->second, rounds);
       }
     }
     CHECK_MESSAGE(seen.has_value(), seen.value_or("nothing went wrong"));
@@ -333,15 +335,15 @@ TEST_CASE("on the AMD families too, it catches a main loop that does not wait fo
   const auto wait = std::ranges::find(instrumented.sites,
                                       "copies.await_copies(Pending<kStages - 2>{})", &Site::text);
   REQUIRE(wait != instrumented.sites.end());
-  Drill drill{wait->file, gemms(Op::gemm)};
-  drill.calls[0].gemm = {.shape = {8, 8, 136}, .tiling = {.m = 64, .n = 64, .stages = 2}};
+  Scenario scenario{wait->file, gemms(Op::gemm)};
+  scenario.calls[0].gemm = {.shape = {8, 8, 136}, .tiling = {.m = 64, .n = 64, .stages = 2}};
   for (const char* device : {"sim:gfx942", "sim:gfx1250"}) {
     harness::Setup setup{1, settings_for({.device = device, .workspace_bytes = 4 * kMiB})};
     setup.settings.jit.templates = instrumented.templates;
     omitted_site = kNoSite;
-    CHECK_MESSAGE(!symptom(setup, drill, 1), device);
+    CHECK_MESSAGE(!symptom(setup, scenario, 1), device);
     omitted_site = static_cast<int>(wait - instrumented.sites.begin());
-    CHECK_MESSAGE(symptom(setup, drill, 1), device);
+    CHECK_MESSAGE(symptom(setup, scenario, 1), device);
   }
 }
 

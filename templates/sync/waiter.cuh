@@ -7,44 +7,46 @@ namespace jitccl {
 
 /// A call's first wait hears from every rank, so it knows who is really absent. Later waits may be
 /// for a rank that is only held up, so they allow half as long again and let the first speak.
-enum class Patience { first, later };
+enum class Timeout { first, later };
 
 JITCCL_DEVICE u32 current_period(const TeamArgs& args) {
   return static_cast<u32>(clock_ticks() >> args.period_shift);
 }
 
 /// One thread's deadline for its waits, and its knowledge of whether the communicator has failed.
-class Watch {
+class Waiter {
  public:
-  JITCCL_DEVICE Watch(const TeamArgs& args, u32 call) : args_(args), call_(call) { learn(); }
+  JITCCL_DEVICE Waiter(const TeamArgs& args, u32 call) : args_(args), call_(call) {
+    read_abort_flag();
+  }
   /// For a caller that has loaded the failure word itself.
-  JITCCL_DEVICE Watch(const TeamArgs& args, u32 call, u64 failure)
+  JITCCL_DEVICE Waiter(const TeamArgs& args, u32 call, u64 failure)
       : args_(args), call_(call), failed_(failure) {}
 
   [[nodiscard]] JITCCL_DEVICE u32 call() const { return call_; }
   [[nodiscard]] JITCCL_DEVICE bool healthy() const { return failed_ == 0; }
   /// Peers learn of a mismatch only from this rank's flags, so those of that call must all go out.
-  [[nodiscard]] JITCCL_DEVICE bool may_greet() const {
+  [[nodiscard]] JITCCL_DEVICE bool may_handshake() const {
     const auto failure = bit_cast<Failure>(failed_);
     return healthy() || (failure.kind == Failure::mismatch && failure.call == call_);
   }
 
   /// Spins until `arrived()`, or until failure. A timeout is blamed on `peer`.
   template <class Arrived>
-  JITCCL_DEVICE void wait(Patience patience, int peer, Arrived arrived) {
+  JITCCL_DEVICE void wait(Timeout timeout, int peer, Arrived arrived) {
     Deadline deadline = {};
 #pragma unroll 1
     for (u32 spins = 1;; ++spins) {
       if (arrived() || !healthy()) return;
       pause();
-      if (spins % kSpinsPerLook != 0) continue;
-      deadline = look(args_, deadline, patience, peer, call_);
+      if (spins % kSpinsPerPoll != 0) continue;
+      deadline = poll(args_, deadline, timeout, peer, call_);
       if (deadline.state == Deadline::over) failed_ = 1;
     }
   }
 
   /// Picks up a failure that another thread or rank has found.
-  JITCCL_DEVICE void learn() { failed_ = load_relaxed(&args_.home->failure); }
+  JITCCL_DEVICE void read_abort_flag() { failed_ = load_relaxed(&args_.home->failure); }
 
   /// Ends the waits of this rank's other threads, and makes its later kernels do nothing.
   JITCCL_DEVICE void fail(Failure::Kind kind, int culprit) {
@@ -53,7 +55,7 @@ class Watch {
   }
 
  private:
-  static constexpr u32 kSpinsPerLook = 64;
+  static constexpr u32 kSpinsPerPoll = 64;
   /// Ctrl-C spares a wait that ends within this many periods, at most half a second.
   static constexpr u32 kShortWait = 15;
 
@@ -66,7 +68,7 @@ class Watch {
 
     u32 device_start;
     u32 host_start;
-    /// The period in which it last looked, times kStages, plus the stage. Bit-fields would swell
+    /// The period in which it last polled, times kStages, plus the stage. Bit-fields would swell
     /// every spin loop.
     u32 state;
   };
@@ -79,8 +81,8 @@ class Watch {
   }
 
   /// Decides whether the wait goes on. Host memory is slow, so it is read only once a period.
-  static JITCCL_COLD Deadline look(const TeamArgs& args, Deadline so_far, Patience patience,
-                                   int peer, u32 call) {
+  static JITCCL_COLD Deadline poll(const TeamArgs& args, Deadline so_far, Timeout timeout, int peer,
+                                   u32 call) {
     constexpr Deadline kOver = {0, 0, Deadline::over};
     if (load_relaxed(&args.home->failure) != 0) return kOver;
     const u32 now = current_period(args);
@@ -100,7 +102,7 @@ class Watch {
     const u32 on_host = host_now - so_far.host_start;
     const u32 waited = on_device < on_host ? on_device : on_host;
     Failure::Kind kind = Failure::none;
-    if (waited > args.timeout + (patience == Patience::later ? args.timeout / 2 : 0)) {
+    if (waited > args.timeout + (timeout == Timeout::later ? args.timeout / 2 : 0)) {
       kind = Failure::timeout;
     }
     if (waited > kShortWait && load_relaxed(&args.host->interrupted) != 0) {
