@@ -84,9 +84,11 @@ JITCCL_COLD void report_and_poison(const TeamArgs& args, Outputs outputs) {
   u64* const counter = &args.signals[args.rank]->poison_tickets;
   const u64 first = local_fetch_add(counter, 1);
 #pragma unroll 1
-  for (u64 ticket = first; ticket - first < round; ticket = local_fetch_add(counter, 1)) {
+  for (u64 ticket = first;; ticket = local_fetch_add(counter, 1)) {
+    // Even a ticket beyond this thread's round is served, since it may lie within a later thread's.
 #pragma unroll 1
     for (u32 k = 0; k < outputs.count; ++k) poison_stretch(outputs.first[k], ticket & (round - 1));
+    if (ticket - first + 1 >= round) return;
   }
 }
 

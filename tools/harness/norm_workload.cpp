@@ -133,7 +133,7 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
                  {sizeof(float), DType::f32, scale}};
   work.outputs = {
       output(0, bytes, call.dtype), output(1, bytes, call.dtype),
-      output(2, call.fp8 != Fp8::none ? call.count : 0, DType::u8),
+      output(2, call.fp8 != Fp8::none ? call.count : 0, DType::f8_e4m3),
       output(3, call.fp8 == Fp8::token_scales ? call.rows * sizeof(float) : 0, DType::f32)};
   if (call.in_place) {
     work.outputs[0].overlays = {0, 0};
