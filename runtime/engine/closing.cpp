@@ -54,9 +54,8 @@ std::optional<Error> Engine::close(bool collects) noexcept {
   attempt([&] { multinode.reset(); });
   // The wait for the device takes in the kernels of peers that share it, which may be waiting for a
   // call that this rank will never make. So they are told first.
-  if (const auto blocks = sequencer.launched_blocks(); blocks && topology.shares_context()) {
-    attempt([&] { watchdog.await_blocks(*blocks); });
-  } else {
+  const auto blocks = sequencer.launched_blocks();
+  if (!blocks || !topology.shares_context() || !watchdog.await_blocks(*blocks, kFarewell)) {
     attempt([&] { device->synchronize_all(); });
   }
   group.board().raise(StatusBoard::quiet);

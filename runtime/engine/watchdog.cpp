@@ -184,11 +184,16 @@ u64 Watchdog::read(const u64* on_device) {
   return word;
 }
 
-void Watchdog::await_blocks(u64 blocks) {
-  for (;; std::this_thread::sleep_for(milliseconds(1))) {
-    const std::scoped_lock lock(device_mutex_);
-    if (blocks == 0 || read(team_.finished) >= blocks) return;
+bool Watchdog::await_blocks(u64 blocks, milliseconds patience) try {
+  for (const Deadline deadline(patience); !deadline.passed();) {
+    std::unique_lock lock(device_mutex_);
+    if (blocks == 0 || read(team_.finished) >= blocks) return true;
+    lock.unlock();
+    std::this_thread::sleep_for(milliseconds(1));
   }
+  return false;
+} catch (const std::exception&) {
+  return false;
 }
 
 /// Waiting for the device instead would take in other communicators' kernels, which may in turn be

@@ -31,7 +31,8 @@ class Watchdog {
   /// Logs the failure, if there is one that has been neither collected nor logged.
   void report();
   /// Waits until this many of the rank's blocks have finished, and for nothing else on the device.
-  void await_blocks(u64 blocks);
+  /// Returns false if that takes longer than `patience`, or the device has faulted.
+  bool await_blocks(u64 blocks, std::chrono::milliseconds patience);
 
   /// A process that exits with communicators open has not died, and must not lose a failure.
   static void announce_exit();
