@@ -41,7 +41,7 @@ TEST_CASE("the NCCL declarations agree with its header" * doctest::test_suite("n
   SAME_FIELD(Config, blocking, blocking);
   const ncclConfig_t theirs = NCCL_CONFIG_INITIALIZER;
   SAME_VALUE(Config{}.magic, theirs.magic);
-  compared.expect_all_of("../cluster/nccl_api.hpp", {"Config"});
+  compared.expect_all_of("../multinode/nccl_api.hpp", {"Config"});
 #endif
 }
 

@@ -13,7 +13,9 @@ import pytest
 
 import jitccl
 from ranks import needs_simulator
+from tensors import needs_device
 
+pytestmark = needs_device
 PATIENCE = 120
 
 

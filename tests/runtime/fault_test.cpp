@@ -114,8 +114,8 @@ TEST_SUITE("worker" * doctest::skip()) {
   TEST_CASE("killed in a compile") {
     NEEDS_DEVICE();
     survive([](const std::string& group, int index, Setup ranks) {
-      // The victim comes to a cold cache first, and so dies with the entry's lock.
-      ranks.settings.jit.cache.directory = fs::temp_directory_path() / "cold";
+      // The victim alone has a cold cache, so it is the one that compiles, under the entry's lock.
+      if (index == kVictim) ranks.settings.jit.cache.directory = fs::temp_directory_path() / "cold";
       Rank rank = join_process(group, index, ranks);
       if (index == kVictim) {
         std::thread([] {
