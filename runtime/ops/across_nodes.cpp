@@ -129,7 +129,10 @@ void* room_for_sum(Engine& engine, const Operation& op, std::size_t bytes, Strea
 void finish(Engine& engine, const Operation& op, const Call& call, Rows part,
             const std::function<void(void* output, u64 mark)>& sum) {
   multinode::Multinode& nodes = *engine.multinode;
-  const auto& [how, input, result, shape, dtype, stream, options, more] = call;
+  void* const result = call.output;
+  const DType dtype = call.dtype;
+  Stream stream = call.stream;
+  const ReduceOptions& options = call.options;
   const Epilogue& epilogue = options.epilogue;
   const Extent output{result, part.total()};
   void* total = result;
