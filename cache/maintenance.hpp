@@ -16,7 +16,7 @@ namespace jitccl::cache {
 struct Listed {
   std::string key;
   std::filesystem::path path;
-  std::uint64_t bytes = 0;                    ///< Of the whole file.
+  std::uint64_t bytes = 0;                    ///< The size of the whole file.
   std::map<std::string, std::string> labels;  ///< Empty if damaged, or of a newer format.
   bool read_only = false;
   bool damaged = false;  ///< Also set for a file that is unreadable or not trusted.

@@ -9,6 +9,7 @@
 #include "jit/compiler.hpp"
 #include "jit/inspect.hpp"
 #include "jit/lazy.hpp"
+#include "jit/shared_by_key.hpp"
 #include "jit/text.hpp"
 
 namespace jitccl::jit {
@@ -60,6 +61,17 @@ class Refusals {
   std::string reasons_;
 };
 
+/// The compilers of a toolchain. Each is looked for at its first use.
+struct Installed {
+  explicit Installed(Toolchain where) : toolchain(std::move(where)) {}
+
+  Toolchain toolchain;
+  std::unique_ptr<Compiler> nvrtc = make_nvrtc(toolchain);
+  std::unique_ptr<Compiler> hiprtc = make_hiprtc(toolchain);
+  std::unique_ptr<Compiler> host_cxx = make_host_cxx(toolchain);
+  Lazy<Compilers> clangs{[this] { return find_clangs(toolchain); }};
+};
+
 }  // namespace
 
 struct Jit::State {
@@ -73,14 +85,14 @@ struct Jit::State {
       if (!done) refusals.attempt([&] { done = use(compiler); });
     };
     if (target.is_simulated) {
-      offer(*host_cxx);
+      offer(*installed->host_cxx);
       return;
     }
     const bool nvidia = vendor(target.family) == Vendor::nvidia;
-    offer(nvidia ? *nvrtc : *hiprtc);
+    offer(nvidia ? *installed->nvrtc : *installed->hiprtc);
     if (done || nvidia) return;
     refusals.attempt([&] {
-      for (const auto& clang : clangs.get()) offer(*clang);
+      for (const auto& clang : installed->clangs.get()) offer(*clang);
     });
   }
 
@@ -166,10 +178,8 @@ struct Jit::State {
   Config config;
   cache::Store store;
   std::atomic<std::uint64_t> compiles = 0;
-  std::unique_ptr<Compiler> nvrtc = make_nvrtc(config.toolchain);
-  std::unique_ptr<Compiler> hiprtc = make_hiprtc(config.toolchain);
-  std::unique_ptr<Compiler> host_cxx = make_host_cxx(config.toolchain);
-  Lazy<Compilers> clangs{[this] { return find_clangs(config.toolchain); }};
+  std::shared_ptr<const Installed> installed =
+      shared_by_key<Installed>(config.toolchain, config.toolchain);
 };
 
 Jit::Jit(Config config) : state_(std::make_unique<State>(std::move(config))) {}

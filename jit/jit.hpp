@@ -22,6 +22,8 @@ struct Toolchain {
   std::optional<std::filesystem::path> cxx;            ///< JITCCL_CXX
   std::vector<std::filesystem::path> library_folders;  ///< After the dynamic loader's own places.
   std::vector<std::filesystem::path> program_folders;  ///< PATH, then other likely places.
+
+  bool operator==(const Toolchain&) const = default;
 };
 
 struct Config {
@@ -62,7 +64,8 @@ class PassedOver : public Error {
 
 enum class Listing { source, expanded, ptx, assembly, key, resources };
 
-/// Turns a KernelSpec into machine code, through the cache. Thread-safe.
+/// Turns a KernelSpec into machine code, through the cache. Thread-safe. All Jits of a process
+/// that have the same Toolchain share their compilers, so each is found and loaded once.
 class Jit {
  public:
   explicit Jit(Config config);

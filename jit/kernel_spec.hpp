@@ -40,12 +40,12 @@ struct KernelSpec {
   int min_blocks = 1;  ///< Blocks that must fit on one multiprocessor; bounds the registers.
   std::optional<UsersText> user;
   std::string more_primitives;         ///< A second file under arch/, without ".cuh", if any.
-  std::size_t shared_bytes = 0;        ///< Of a block. On NVIDIA the launch has to give them.
+  std::size_t shared_bytes = 0;        ///< What a block needs. On NVIDIA the launch has to give it.
   std::optional<std::uint32_t> trace;  ///< What it calls itself on a timeline, if it keeps one.
   std::optional<Companion> companion;
 };
 
-/// The same kernel, but with a timeline.
+/// Returns the form of a kernel that keeps a timeline.
 KernelSpec traced(KernelSpec spec);
 
 }  // namespace jitccl::jit

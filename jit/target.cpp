@@ -84,13 +84,14 @@ std::optional<Target> processor_target(std::string_view text) {
 const Capabilities& capabilities(Family family) {
   using enum Capabilities::Fp8;
   // clang-format off
-  // name, vendor, wave, fp8, shared memory, PDL, TMA, cluster, option, widely known
-  static constexpr Capabilities kSm80{"sm80", Vendor::nvidia, 32, ocp, 99 * kKiB, false, false, 1, "", true};
-  static constexpr Capabilities kSm90{"sm90", Vendor::nvidia, 32, ocp, 227 * kKiB, true, true, 2, "", true};
+  // name, vendor, wave, fp8, multiprocessors, shared memory, PDL, TMA, cluster, option, widely known
+  static constexpr Capabilities kSm80{"sm80", Vendor::nvidia, 32, ocp, 108, 99 * kKiB, false, false, 1, "", true};
+  static constexpr Capabilities kSm90{"sm90", Vendor::nvidia, 32, ocp, 132, 227 * kKiB, true, true, 2, "", true};
   // On AMD, a block's vote takes a word of LDS, which alignment may pad. A new clang's default code
   // object is newer than the first runtimes that served gfx942 can load.
-  static constexpr Capabilities kGfx942{"gfx942", Vendor::amd, 64, fnuz, 63 * kKiB, false, false, 1, "-mcode-object-version=5", true};
-  static constexpr Capabilities kGfx1250{"gfx1250", Vendor::amd, 32, ocp, 319 * kKiB, false, false, 1, "", false};
+  static constexpr Capabilities kGfx942{"gfx942", Vendor::amd, 64, fnuz, 304, 63 * kKiB, false, false, 1, "-mcode-object-version=5", true};
+  // Its number of multiprocessors is a guess.
+  static constexpr Capabilities kGfx1250{"gfx1250", Vendor::amd, 32, ocp, 256, 319 * kKiB, false, false, 1, "", false};
   switch (family) {
     case Family::sm80: return kSm80;
     case Family::sm90: return kSm90;

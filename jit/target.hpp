@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "jit/enum_table.hpp"
+
 namespace jitccl::jit {
 
 /// A set of templates.
@@ -13,21 +15,8 @@ inline constexpr std::array kFamilies{Family::sm80, Family::sm90, Family::gfx942
 
 enum class Vendor { nvidia, amd };
 
-/// A table with a row for each family, in their order. One with a row too few does not compile.
 template <class Row>
-class ByFamily {
- public:
-  template <class... Rows>
-    requires(sizeof...(Rows) == kFamilies.size())
-  constexpr explicit ByFamily(const Rows&... rows) : rows_{rows...} {}
-
-  constexpr const Row& operator[](Family family) const {
-    return rows_.at(static_cast<std::size_t>(family));
-  }
-
- private:
-  std::array<Row, kFamilies.size()> rows_;
-};
+using ByFamily = EnumTable<Family, kFamilies.size(), Row>;
 
 /// What a family can do. Code asks for one of these, and never for a family by name.
 struct Capabilities {
@@ -37,6 +26,8 @@ struct Capabilities {
   Vendor vendor;
   int wave_size;
   Fp8 fp8;
+  /// A usual processor has this many. It serves commands that ask no GPU.
+  int multiprocessors;
   /// The most shared memory for a block that every processor of the family allows.
   std::size_t shared_bytes;
   /// Programmatic dependent launch: a kernel may start early, and waits for the one before itself.

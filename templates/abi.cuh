@@ -1,6 +1,7 @@
 #pragma once
 
-// What the host and the kernels both read: argument structs and the layout of shared memory.
+// What the host and every kernel both read. All cache keys cover this file, so what only some
+// kernels need goes into a file of its own, such as norm_abi.cuh.
 
 namespace jitccl {
 
@@ -11,7 +12,7 @@ using u64 = unsigned long long;
 
 inline constexpr int kMaxRanks = 8;
 inline constexpr int kMaxBlocks = 512;
-inline constexpr int kMaxLinkBlocks = 64;  ///< Of a send, and of a receive.
+inline constexpr int kMaxLinkBlocks = 64;  ///< A send and a receive each have at most this many.
 inline constexpr int kMaxThreads = 512;
 
 /// The unit in which data moves.
@@ -66,9 +67,9 @@ struct Signals {
   u64 failure_is_old;  ///< No thread that has not heard of it is still running.
   u64 poison_tickets;
   u64 contents;  ///< A hash of tensors, on its way from sync/compare.cuh to the call check.
-  alignas(128) u64 running;           ///< Calls under way; more than one is an error.
-  alignas(128) u64 finished;          ///< Blocks that have ended, of launches outside graphs.
-  alignas(128) u64 tickets;           ///< Those drawn in this call; see sync/tile_scheduler.cuh.
+  alignas(128) u64 running;   ///< Calls under way; more than one is an error.
+  alignas(128) u64 finished;  ///< Blocks that have ended, of launches outside graphs.
+  alignas(128) u64 tickets;   ///< The tiles drawn in this call; see sync/tile_scheduler.cuh.
   alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
   /// [block][bank][phase][sender]: the sender's fingerprint, until the receiver clears it. Only the
   /// rows of TeamArgs::max_blocks exist.
@@ -86,23 +87,7 @@ enum class Activity : u8 {
   clock,
 };
 
-/// What one wave of a traced kernel did, in ticks of the device's clock.
-struct Interval {
-  u64 begin;
-  u64 end;
-  u32 kernel;  ///< Its JITCCL_TRACE.
-  u32 call;    ///< For Activity::kernel.
-  u32 block;
-  u16 wave;
-  Activity activity;
-};
-
-inline constexpr u32 kMaxIntervals = 1U << 20;
-
-struct TimelineMemory {
-  u64 count;  ///< It goes on counting those that find no room.
-  Interval intervals[kMaxIntervals];
-};
+struct TimelineMemory;
 
 /// Host memory, through which a rank's waiting kernels and its watchdog talk. Times are in periods
 /// of the device's clock; see TeamArgs::period_shift.
@@ -149,7 +134,7 @@ struct CollectiveArgs {
   TeamArgs team;
   const void* input;
   void* output;
-  u32 bytes;  ///< Of the buffer or, if it has a part for each rank, of one part.
+  u32 bytes;  ///< The size of the buffer or, if it has a part for each rank, of one part.
   // A part is rows of `row_bytes`, `pitch` apart, and starts `step` after the part before it.
   u32 row_bytes;
   u64 pitch;
@@ -166,71 +151,6 @@ inline constexpr u32 kMaxLaunchBytes = 1U << 30;
 struct LinkArgs {
   CollectiveArgs send;
   CollectiveArgs receive;
-};
-
-/// The packs of a row whose statistics are reduced first.
-inline constexpr u32 kNormGroup = 32;
-/// Ranks take turns at summing this many packs, where the norm takes two stages.
-inline constexpr u32 kNormStripe = 128;
-
-/// All-reduce, residual and RMSNorm over `tokens` rows. `sum.output` takes the result, if not null.
-struct NormArgs {
-  CollectiveArgs sum;
-  const void* residual;  ///< May be null.
-  void* residual_out;
-  const void* weight;
-  void* fp8_output;           ///< May be null; otherwise one of the next two is not.
-  const float* static_scale;  ///< One for all rows.
-  float* token_scales;        ///< Written, one a row.
-  u64* statistics;            ///< Two arrays of `statistic_slots`, of this rank alone.
-  u32 statistic_slots;        ///< A power of two.
-  u32 tokens;
-  u32 block_rows;  ///< Where each block has whole rows.
-  u32 row_packs;
-  u32 row_groups;      ///< Of a row padded to whole waves.
-  u32 row_reciprocal;  ///< 2^31 / row_groups, rounded up, which spares the kernel its divisions.
-  u32 aligned_packs;   ///< All of them if every buffer is aligned to a pack, else none.
-  float inverse_hidden;
-  float epsilon;
-  bool one_plus_weight;
-  Poison poison[4];
-};
-
-/// An argument of a user's code: a tensor and its length, or a number's bits.
-struct Slot {
-  const void* data;
-  u64 value;
-};
-inline constexpr int kMaxSlots = 12;
-struct Slots {
-  Slot of[kMaxSlots];
-};
-
-/// A reduction that ends in a user's epilogue.
-struct EpilogueArgs : CollectiveArgs {
-  u64 first;  ///< Where this launch starts in the call's output, in elements.
-  Slots arguments;
-};
-
-inline constexpr int kMaxPeerBuffers = 4;
-inline constexpr u32 kCountersPerBlock = 2 * kMaxRanks;
-
-/// A user's kernel.
-struct KernelArgs {
-  TeamArgs team;
-  Window counters;  ///< [block][signals or barriers][sender]
-  Window scratch;
-  u64 scratch_bytes;
-  Window peers[kMaxPeerBuffers];
-  Slots arguments;
-  Poison poison[kMaxSlots];
-};
-
-/// Tensors that must be the same on every rank. Here a slot's value is its size in bytes.
-struct CompareArgs {
-  CollectiveArgs call;
-  Slot tensors[kMaxSlots + 1];
-  u64* total;  ///< If not null, the tensors' hash is added to it.
 };
 
 /// Ends a step that no kernel of jitccl's has made, such as a copy.

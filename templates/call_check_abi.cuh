@@ -57,7 +57,7 @@ struct ExtremumArgs {
 
   const Pack* input;
   Pack* output;
-  u32 packs;  ///< Of a part.
+  u32 packs;  ///< Each part has this many.
   u32 parts;
   Type type;
   bool is_min;

@@ -2,7 +2,7 @@
 
 // What the host and the GEMM kernels both read.
 
-#include "abi.cuh"
+#include "custom_abi.cuh"
 
 namespace jitccl {
 
@@ -43,7 +43,7 @@ struct GemmArgs {
   const Pack* staged_output;
   Pack* gathered;   ///< Takes the gathered input, if not null.
   Window arrivals;  ///< [sender][slice]: the last call in which that slice of a shard was sent.
-  Slots arguments;  ///< Of the user's epilogue.
+  Slots arguments;  ///< The user's epilogue takes these.
   Poison poison[2];
 };
 

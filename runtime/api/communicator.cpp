@@ -1,20 +1,10 @@
 #include <fmt/core.h>
 
 #include "runtime/api/connect.hpp"
-#include "runtime/dispatch/gemm/operations.hpp"
 #include "runtime/engine/trace.hpp"
 #include "runtime/multinode/multinode.hpp"
-#include "runtime/ops/gemm/enqueue.hpp"
-#include "runtime/ops/users_kernel.hpp"
 
 namespace jitccl {
-namespace {
-
-ReduceOptions widened(const MoveOptions& options) {
-  return {.algorithm = options.algorithm, .dim = options.dim};
-}
-
-}  // namespace
 
 Communicator Communicator::from_env(const Options& options) { return connect_from_env({options}); }
 
@@ -39,7 +29,7 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 }
 
 Communicator::~Communicator() {
-  if (!engine_ || engine_->birthplace.is_here()) return;
+  if (!engine_ || !engine_->is_in_forked_child()) return;
   // All that a forked child could release is its parent's, so this reference is never dropped.
   alignas(std::shared_ptr<Engine>) std::array<std::byte, sizeof engine_> forgotten{};
   new (forgotten.data()) std::shared_ptr<Engine>(std::move(engine_));
@@ -83,203 +73,6 @@ void Communicator::reclaim() {
   engine_->buffers.reclaim();
 }
 
-void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
-  const auto call = engine().begin();
-  if (operation(op).fusion == nullptr) {
-    jitccl::prepare(*engine_, op, dtype, options);
-  } else {
-    gemm::prepare(*engine_, op, gemm::kEmptyShape, dtype,
-                  {.epilogue = options.epilogue, .algorithm = options.algorithm});
-  }
-}
-
-void Communicator::prepare(const CustomKernel& kernel, DType dtype) {
-  const auto call = engine().begin();
-  custom::prepare_kernel(*engine_, kernel, dtype);
-}
-
-void Communicator::prepare(Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
-  const auto call = engine().begin();
-  gemm::prepare(*engine_, op, largest, dtype, options);
-}
-
-void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
-                              Stream stream, const ReduceOptions& options) {
-  submit(engine(), {ops::kAllReduce, input, output, count, dtype, stream, options});
-}
-
-void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
-                                      std::size_t hidden, DType dtype, Stream stream,
-                                      const RmsNorm& norm) {
-  submit(engine(),
-         {ops::kAllReduceRmsNorm, input, output, {tokens, hidden}, dtype, stream, {}, norm});
-}
-
-void Communicator::all_gather(const void* input, void* output, const Shape& shape, DType dtype,
-                              Stream stream, const MoveOptions& options) {
-  submit(engine(), {ops::kAllGather, input, output, shape, dtype, stream, widened(options)});
-}
-
-void Communicator::reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
-                                  Stream stream, const ReduceOptions& options) {
-  submit(engine(), {ops::kReduceScatter, input, output, shape, dtype, stream, options});
-}
-
-void Communicator::all_to_all(const void* input, void* output, const Shape& shape, DType dtype,
-                              Stream stream, const MoveOptions& options) {
-  submit(engine(), {ops::kAllToAll, input, output, shape, dtype, stream, widened(options)});
-}
-
-void Communicator::broadcast(const void* input, void* output, std::size_t count, DType dtype,
-                             int root, Stream stream, const MoveOptions& options) {
-  submit(engine(),
-         {ops::kBroadcast, input, output, count, dtype, stream, widened(options), Root{root}});
-}
-
-void Communicator::barrier(Stream stream) {
-  submit(engine(), {.how = ops::kBarrier, .stream = stream});
-}
-
-void Communicator::launch(const CustomKernel& kernel, DType dtype, Stream stream,
-                          const LaunchOptions& options) {
-  submit(engine(), {.how = ops::kUsersKernel,
-                    .dtype = dtype,
-                    .stream = stream,
-                    .more = KernelArguments{kernel, options}});
-}
-
-void Communicator::gemm(const void* input, const void* weight, void* output, GemmShape shape,
-                        DType dtype, Stream stream, const GemmOptions& options) {
-  submit(engine(), {ops::kPlainGemm,
-                    input,
-                    output,
-                    0,
-                    dtype,
-                    stream,
-                    {},
-                    GemmArguments{&kGemm, weight, shape, options}});
-}
-
-void Communicator::all_gather_gemm(const void* input, const void* weight, void* output,
-                                   GemmShape shape, DType dtype, Stream stream,
-                                   const GemmOptions& options) {
-  submit(engine(), {ops::kGemmWithCollective,
-                    input,
-                    output,
-                    0,
-                    dtype,
-                    stream,
-                    {},
-                    GemmArguments{&kAllGatherGemm, weight, shape, options}});
-}
-
-void Communicator::gemm_reduce_scatter(const void* input, const void* weight, void* output,
-                                       GemmShape shape, DType dtype, Stream stream,
-                                       const GemmOptions& options) {
-  submit(engine(), {ops::kGemmWithCollective,
-                    input,
-                    output,
-                    0,
-                    dtype,
-                    stream,
-                    {},
-                    GemmArguments{&kGemmReduceScatter, weight, shape, options}});
-}
-
-void Communicator::gemm_all_to_all(const void* input, const void* weight, void* output,
-                                   GemmShape shape, DType dtype, Stream stream,
-                                   const GemmOptions& options) {
-  submit(engine(), {ops::kGemmWithCollective,
-                    input,
-                    output,
-                    0,
-                    dtype,
-                    stream,
-                    {},
-                    GemmArguments{&kGemmAllToAll, weight, shape, options}});
-}
-
-void Communicator::gemm_all_reduce(const void* input, const void* weight, void* output,
-                                   GemmShape shape, DType dtype, Stream stream,
-                                   const GemmOptions& options) {
-  submit(engine(), {ops::kGemmWithCollective,
-                    input,
-                    output,
-                    0,
-                    dtype,
-                    stream,
-                    {},
-                    GemmArguments{&kGemmAllReduce, weight, shape, options}});
-}
-
-void Communicator::overlap_all_gather(const void* input, void* output, const Shape& shape,
-                                      DType dtype, Stream stream, const ChunkWork& work,
-                                      const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapAllGather,
-                    input,
-                    output,
-                    shape,
-                    dtype,
-                    stream,
-                    {},
-                    OverlapArguments{&work, options}});
-}
-
-void Communicator::overlap_reduce_scatter(const void* input, void* output, const Shape& shape,
-                                          DType dtype, Stream stream, const ChunkWork& work,
-                                          const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapReduceScatter,
-                    input,
-                    output,
-                    shape,
-                    dtype,
-                    stream,
-                    {},
-                    OverlapArguments{&work, options}});
-}
-
-void Communicator::overlap_all_gather_gemm(const void* input, void* gathered, GemmShape shape,
-                                           DType dtype, Stream stream, const ChunkWork& gemm) {
-  submit(engine(), {ops::kOverlapAllGatherGemm,
-                    input,
-                    gathered,
-                    {shape.m, shape.k},
-                    dtype,
-                    stream,
-                    {},
-                    OverlapArguments{&gemm, {}, shape}});
-}
-
-void Communicator::overlap_gemm_reduce_scatter(void* output, GemmShape shape, DType dtype,
-                                               Stream stream, const ChunkWork& gemm,
-                                               const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapGemmReduceScatter,
-                    nullptr,
-                    output,
-                    {shape.m, shape.n},
-                    dtype,
-                    stream,
-                    {},
-                    OverlapArguments{&gemm, options, shape}});
-}
-
-void Communicator::send(const void* input, std::size_t count, DType dtype, int to, Stream stream,
-                        const MoveOptions& options) {
-  // The output is never written without a rank to receive from; it only names the place.
-  send_recv(input, to, const_cast<void*>(input), kNoRank, count, dtype, stream, options);
-}
-
-void Communicator::recv(void* output, std::size_t count, DType dtype, int from, Stream stream,
-                        const MoveOptions& options) {
-  send_recv(nullptr, kNoRank, output, from, count, dtype, stream, options);
-}
-
-void Communicator::send_recv(const void* input, int to, void* output, int from, std::size_t count,
-                             DType dtype, Stream stream, const MoveOptions& options) {
-  submit(engine(),
-         {ops::kSendRecv, input, output, count, dtype, stream, widened(options), Link{to, from}});
-}
-
 TraceSummary Communicator::write_trace(const std::string& path) {
   const auto call = engine().begin();
   return timeline::write_trace(*engine_, path);
@@ -295,7 +88,7 @@ void Communicator::copy(void* to, const void* from, std::size_t bytes, Stream st
 }
 
 void Communicator::synchronize(Stream stream) {
-  if (engine().birthplace.is_here()) engine_->device->synchronize(stream);
+  if (!engine().is_in_forked_child()) engine_->device->synchronize(stream);
   check();
 }
 

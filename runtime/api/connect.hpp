@@ -12,7 +12,7 @@ struct Wishes {
   Options options;
   /// Why this rank cannot take part. It still meets the others, to tell them.
   std::optional<Error> refusal{};
-  std::optional<int> current_device{};  ///< These two are as in DeviceRequest.
+  std::optional<int> current_device{};  ///< DeviceRequest explains this and the next.
   bool is_from_python = false;
 };
 

@@ -2,7 +2,8 @@
 #include "runtime/base/environment.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/random.h>
 
 #include <algorithm>
@@ -82,15 +83,14 @@ constexpr std::array kLaunchers{&kTorchrun, &kScript, &kOpenMpi, &kHydra, &kSrun
 using Launchers = std::vector<const Launcher*>;
 
 Error no_launcher() {
-  std::string markers;
+  std::vector<std::string> markers;
   for (const Launcher* launcher : kLaunchers) {
-    markers +=
-        fmt::format("{}{} ({})", markers.empty() ? "" : ", ", launcher->marker, launcher->name);
+    markers.push_back(fmt::format("{} ({})", launcher->marker, launcher->name));
   }
   return {ErrorCode::invalid_argument,
           fmt::format("no launcher started this process; none of these is set: {}. Start it with "
                       "torchrun, mpirun or srun, or set RANK, WORLD_SIZE and MASTER_PORT.",
-                      markers)};
+                      fmt::join(markers, ", "))};
 }
 
 Variables place_of(const Launcher& launcher, const Lookup& lookup) {

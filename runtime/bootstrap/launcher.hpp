@@ -13,7 +13,7 @@ namespace jitccl::bootstrap {
 
 /// A rank's place in a group.
 struct Membership {
-  std::string group;  ///< The same on all ranks.
+  std::string group;  ///< All ranks give the same name.
   int rank = 0;
   int world = 1;
   int local_rank = 0;  ///< Its index among the ranks of its host.

@@ -29,7 +29,7 @@ class StatusBoard {
   /// Collective.
   StatusBoard(Mesh& mesh, Mesh::Timeout timeout);
 
-  /// The same on all ranks, and different for every board.
+  /// All ranks see the same id, and no other board has it.
   [[nodiscard]] std::uint64_t id() const;
 
   void raise(std::uint32_t flags) const;

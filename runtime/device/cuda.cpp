@@ -107,6 +107,13 @@ class CudaDevice final : public gpu::GpuDevice {
     cuda_.copy_2d(&copy, stream);
   }
 
+  /// After cudaDeviceReset the primary context has its old handle, but a new id and no modules.
+  [[nodiscard]] ContextId context_id() const override {
+    std::uint64_t id = 0;
+    cuda_.context_id.attempt(context_.get(), &id);  // A green context may have none of its own.
+    return {context_.get(), id};
+  }
+
   [[nodiscard]] std::intptr_t enter() const override {
     Handle current = nullptr;
     cuda_.get_context(&current);

@@ -73,6 +73,7 @@ struct alignas(8) Resource {
   X(push_context, cuCtxPushCurrent_v2, Handle) \
   X(pop_context, cuCtxPopCurrent_v2, Handle*) \
   X(context_device, cuCtxGetDevice, int*) \
+  X(context_id, cuCtxGetId, Handle, std::uint64_t*) \
   X(enable_peer_access, cuCtxEnablePeerAccess, Handle, unsigned) \
   X(stream_id, cuStreamGetId, Handle, std::uint64_t*) \
   X(copy, cuMemcpyAsync, void*, const void*, std::size_t, Handle) \

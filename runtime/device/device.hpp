@@ -22,7 +22,7 @@ struct DeviceInfo {
   std::string backend;  ///< "cuda"
   std::string name;
   jit::Target target;
-  std::array<char, 16> uuid{};  ///< The same in every process.
+  std::array<char, 16> uuid{};  ///< Every process sees the same one.
   int index = 0;
   int multiprocessors = 0;
   int usable_multiprocessors = 0;  ///< Fewer if the context is a partition of the device.
@@ -44,7 +44,7 @@ enum class MemoryUse {
 struct MemoryHandle {
   Transport transport = Transport::ipc;
   std::uint64_t allocation_bytes = 0;
-  std::uint64_t offset = 0;  ///< Of the range in its allocation.
+  std::uint64_t offset = 0;  ///< Where the range starts in its allocation.
   std::array<char, 64> ipc{};
 };
 
@@ -142,7 +142,8 @@ class Device {
   }
   virtual void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) = 0;
 
-  /// Loads machine code. This waits for every kernel that is running in the context.
+  /// Loads machine code, unless a GPU's context has it already. Loading waits for every kernel that
+  /// is running in the context.
   virtual std::vector<Function> load(std::string_view image,
                                      std::span<const std::string> entry_points) = 0;
   /// Lets launches of a function have this much shared memory.

@@ -90,6 +90,9 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   /// Makes the device current, and returns what `leave` needs to undo that.
   [[nodiscard]] virtual std::intptr_t enter() const = 0;
   virtual void leave(std::intptr_t previous) const noexcept = 0;
+  using ContextId = std::pair<void*, std::uint64_t>;
+  /// It is equal for the devices of this process that can run each other's modules.
+  [[nodiscard]] virtual ContextId context_id() const { return {nullptr, info_.index}; }
   /// `copy_rows` as one call of the driver. The device is current.
   virtual void copy_rows_at_once(const RowCopy& what, Stream stream) = 0;
   /// Memory for Transport::ipc, which Api::free releases.

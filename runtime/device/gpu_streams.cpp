@@ -1,7 +1,19 @@
+#include <mutex>
+#include <tuple>
+
+#include "cache/key.hpp"
+#include "jit/shared_by_key.hpp"
 #include "runtime/device/gpu_device.hpp"
 
 namespace jitccl::gpu {
 namespace {
+
+/// Machine code in one context, which all its ranks and communicators share.
+struct Module {
+  std::mutex mutex;
+  std::string image;  ///< HIP makes no copy of it, and goes on pointing to it.
+  std::shared_ptr<void> handle;
+};
 
 class GpuQueue final : public Queue {
  public:
@@ -94,13 +106,19 @@ std::shared_ptr<void> GpuDevice::make_event(unsigned flags) {
 std::vector<Function> GpuDevice::load(std::string_view image,
                                       std::span<const std::string> entry_points) {
   const Current current(*this);
+  const auto module =
+      shared_by_key<Module>(std::tuple(api_->library.path(), context_id(), cache::digest({image})));
+  const std::scoped_lock lock(module->mutex);
   Handle handle = nullptr;
-  api_->module_load(&handle, image.data());
-  const auto module = own(handle, api_->module_unload);
+  if (!module->handle) {
+    module->image = image;
+    api_->module_load(&handle, module->image.data());
+    module->handle = own(handle, api_->module_unload);
+  }
   std::vector<Function> functions;
   for (const std::string& name : entry_points) {
     // This also forces a lazily loaded function in, which at its first launch could deadlock.
-    api_->module_function(&handle, module.get(), name.c_str());
+    api_->module_function(&handle, module->handle.get(), name.c_str());
     functions.emplace_back(module, handle);
   }
   return functions;

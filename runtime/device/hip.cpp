@@ -44,20 +44,6 @@ class HipDevice final : public gpu::GpuDevice {
     hip_.copy(to, from, bytes, kCopyByAddress, stream);
   }
 
-  std::vector<Function> load(std::string_view image,
-                             std::span<const std::string> entry_points) override {
-    // HIP makes no copy of the image, and goes on pointing to it.
-    struct Loaded {
-      std::string image;
-      std::vector<Function> functions;
-    };
-    const auto loaded = std::make_shared<Loaded>(Loaded{.image = std::string(image)});
-    loaded->functions = GpuDevice::load(loaded->image, entry_points);
-    std::vector<Function> functions;
-    for (const Function& each : loaded->functions) functions.emplace_back(loaded, each.get());
-    return functions;
-  }
-
  protected:
   void copy_rows_at_once(const RowCopy& what, Stream stream) override {
     hip_.copy_2d(what.to, what.to_pitch, what.from, what.from_pitch, what.bytes, what.rows,

@@ -10,17 +10,11 @@
 
 #include "jit/text.hpp"
 #include "runtime/base/names.hpp"
-#include "runtime/dispatch/gemm/operations.hpp"
 #include "runtime/dispatch/registry.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
 namespace {
-
-constexpr std::array kOperations{
-    &kAllReduce,         &kAllGather,    &kReduceScatter,    &kAllToAll, &kBroadcast,
-    &kSendRecv,          &kBarrier,      &kAllReduceRmsNorm, &kGemm,     &kAllGatherGemm,
-    &kGemmReduceScatter, &kGemmAllToAll, &kGemmAllReduce};
 
 template <class Range, class Name>
 [[noreturn]] void refuse(const std::string& problem, const Range& valid, Name name_of) {
@@ -37,13 +31,11 @@ void require_among(const Operation& op, Enum value, std::span<const Enum> valid)
          [](Enum other) { return name(other); });
 }
 
-std::vector<const Operation*> those_that(bool multiply) {
-  std::vector<const Operation*> chosen(kOperations.begin(), kOperations.end());
-  std::erase_if(chosen, [&](const Operation* op) { return (op->fusion != nullptr) != multiply; });
-  return chosen;
-}
-
 }  // namespace
+
+bool Operation::has(Algorithm algorithm) const {
+  return std::ranges::count(algorithms, algorithm, &AlgorithmRow::algorithm) != 0;
+}
 
 const AlgorithmRow& Operation::method(Algorithm algorithm) const {
   const auto found = std::ranges::find(algorithms, algorithm, &AlgorithmRow::algorithm);
@@ -54,17 +46,14 @@ const AlgorithmRow& Operation::method(Algorithm algorithm) const {
 
 std::span<const Operation* const> operations() { return kOperations; }
 
-std::span<const Operation* const> collectives() {
-  static const auto kChosen = those_that(false);
-  return kChosen;
-}
-
-std::span<const Operation* const> gemms() {
-  static const auto kChosen = those_that(true);
-  return kChosen;
+std::vector<const Operation*> operations(Kind kind) {
+  std::vector<const Operation*> chosen(kOperations.begin(), kOperations.end());
+  std::erase_if(chosen, [&](const Operation* op) { return op->kind() != kind; });
+  return chosen;
 }
 
 const Operation& operation(Op id) {
+  if (id == kUsersKernel.id) return kUsersKernel;
   const auto* const found = std::ranges::find(kOperations, id, &Operation::id);
   if (found != kOperations.end()) return **found;
   refuse(fmt::format("{} is no operation", static_cast<int>(id)), kOperations,
@@ -79,41 +68,42 @@ const Operation& parse_operation(std::string_view text) {
          std::mem_fn(&Operation::name));
 }
 
-Specialization canonical(Specialization specialization) {
-  return operation(specialization.op).dispatcher->canonical(specialization);
+Specialization canonical(Specialization kernel) {
+  const Dispatcher& dispatcher = *operation(kernel.op).dispatcher;
+  return dispatcher.canonical(std::move(kernel));
 }
 
-DType result_dtype(const Specialization& specialization) {
-  return operation(specialization.op).dispatcher->result_dtype(specialization);
+jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& kernel) {
+  return operation(kernel.op).dispatcher->kernel_spec(target, kernel);
 }
 
-jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization) {
-  return operation(specialization.op).dispatcher->kernel_spec(target, specialization);
-}
-
-void validate(const Specialization& specialization) {
-  const Operation& op = operation(specialization.op);
-  static_cast<void>(op.method(specialization.algorithm));
-  require_among(op, specialization.dtype, op.dtypes);
-  require_among(op, specialization.reduce, op.reductions);
-  if (specialization.world < 1 || specialization.world > kMaxRanks) {
+void validate(const Specialization& kernel) {
+  const Operation& op = operation(kernel.op);
+  if (!op.algorithms.empty()) static_cast<void>(op.method(kernel.algorithm));
+  require_among(op, kernel.dtype, op.dtypes);
+  require_among(op, kernel.reduce, op.reductions);
+  if (kernel.world < 1 || kernel.world > kMaxRanks) {
     throw Error(ErrorCode::invalid_argument,
                 fmt::format("{} does not take {} ranks. Valid values: 1 to {}", op.name,
-                            specialization.world, kMaxRanks));
+                            kernel.world, kMaxRanks));
   }
-  op.dispatcher->validate(specialization);
+  op.dispatcher->validate(kernel);
 }
 
-std::string warm_command(const jit::Target& target, const Specialization& specialization) {
-  const auto& [id, algorithm, dtype, reduce, world, form] = specialization;
-  const Operation& op = operation(id);
-  std::string line = fmt::format("jitccl warm --arch {} --op {}", target.name(), op.name);
+std::string warm_command(const jit::Target& target, const Specialization& kernel) {
+  return fmt::format("jitccl warm --arch {}{}", target.name(),
+                     operation(kernel.op).dispatcher->warm_options(kernel));
+}
+
+std::string warm_selectors(const Specialization& kernel) {
+  const Operation& op = operation(kernel.op);
+  std::string line = fmt::format(" --op {}", op.name);
   // A rank loads all the kernels that send at once.
-  if (id != Op::send_recv) line += fmt::format(" --algo {}", name(algorithm));
-  if (op.signature.has_dtype) line += fmt::format(" --dtype {}", name(dtype));
-  if (op.signature.has_reduction) line += fmt::format(" --reduce {}", name(reduce));
-  if (op.signature.has_world) line += fmt::format(" --world {}", world);
-  return line + op.dispatcher->warm_options(specialization);
+  if (op.id != Op::send_recv) line += fmt::format(" --algo {}", name(kernel.algorithm));
+  if (op.signature.has_dtype) line += fmt::format(" --dtype {}", name(kernel.dtype));
+  if (op.signature.has_reduction) line += fmt::format(" --reduce {}", name(kernel.reduce));
+  if (op.signature.has_world) line += fmt::format(" --world {}", kernel.world);
+  return line;
 }
 
 }  // namespace jitccl

@@ -2,13 +2,16 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <jitccl/gemm.hpp>
 #include <jitccl/types.hpp>
 #include <limits>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "jit/kernel_spec.hpp"
+#include "runtime/dispatch/custom/code.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
@@ -93,34 +96,39 @@ struct Signature {
   bool has_dtype = false;
   bool has_reduction = false;
   bool has_world = true;
-};
-inline constexpr Signature kReducing{.has_dtype = true, .has_reduction = true};
-
-/// What a GEMM operation is made of.
-struct Fusion {
-  std::string_view prologue;
-  std::string_view epilogue;
-  Op collective;  ///< The collective that the unfused pair has.
+  /// One rank may apply the bias and the epilogue to what all ranks get.
+  bool finishes_for_peers = false;
+  /// Its module also holds the small kernels that serve other operations.
+  bool has_helpers = false;
 };
 
+/// How files and commands describe a call: by its bytes and a grid, or by a product and a tiling.
+enum class Kind { collective, gemm };
+template <class Row>
+using ByKind = EnumTable<Kind, 2, Row>;
+
+struct Choice;
 struct Operation;
 struct Plan;
 struct Request;
 struct Specialization;
 struct Topology;
 
-/// How one kind of operation is planned and compiled. The functions of the same names, in this file
-/// and in plan.hpp, go through it.
+/// How some operations are planned and compiled. The functions of the same names, in this file and
+/// in plan.hpp, go through it.
 struct Dispatcher {
+  Kind kind;
   Plan (*plan)(const Operation& op, const Topology& topology, const Request& request);
   std::string (*explain)(const Operation& op, const Topology& topology, const Request& request);
-  Specialization (*canonical)(Specialization specialization);
-  DType (*result_dtype)(const Specialization& specialization);
-  /// Checks what `validate` does not check for all kinds.
-  void (*validate)(const Specialization& specialization);
-  jit::KernelSpec (*kernel_spec)(const jit::Target& target, const Specialization& specialization);
-  /// The options of `jitccl warm` that only this kind has.
-  std::string (*warm_options)(const Specialization& specialization);
+  std::vector<Choice> (*candidates)(const Operation& op, const Topology& topology, bool fp8);
+  Specialization (*canonical)(Specialization kernel);
+  /// Checks what `validate` does not check for all operations.
+  void (*validate)(const Specialization& kernel);
+  jit::KernelSpec (*kernel_spec)(const jit::Target& target, const Specialization& kernel);
+  /// The options of `jitccl warm` that pick the kernel.
+  std::string (*warm_options)(const Specialization& kernel);
+  /// A built-in activation, as the epilogue that its kernels take.
+  const Epilogue& (*activation)(Activation activation);
 };
 
 /// For collectives, which go by tables of rules.
@@ -136,19 +144,19 @@ struct Operation {
   std::span<const AlgorithmRow> algorithms;
   RuleTable (*rules)(jit::Family family, Placement placement);
   Signature signature;
-  const Fusion* fusion = nullptr;  ///< Only GEMMs have one, and they have no rules.
   const Dispatcher* dispatcher = &kByRules;
 
+  [[nodiscard]] Kind kind() const { return dispatcher->kind; }
+  [[nodiscard]] bool has(Algorithm algorithm) const;
   /// Throws, with the valid values, if the operation has no such algorithm.
   [[nodiscard]] const AlgorithmRow& method(Algorithm algorithm) const;
 };
 
+/// The built-in operations, which leaves out Op::custom.
 std::span<const Operation* const> operations();
-/// Those that are no GEMM, and the others.
-std::span<const Operation* const> collectives();
-std::span<const Operation* const> gemms();
+std::vector<const Operation*> operations(Kind kind);
 const Operation& operation(Op id);
-/// Accepts the usual spellings; throws with the valid values.
+/// Accepts the usual spellings of a built-in operation; throws with the valid values.
 const Operation& parse_operation(std::string_view text);
 
 struct GemmForm {
@@ -167,18 +175,19 @@ struct Specialization {
   ReduceOp reduce = ReduceOp::sum;
   int world = 1;
   GemmForm gemm{};
+  custom::CodeRef code{};  ///< An epilogue, or for Op::custom the kernel's own text.
 
   bool operator==(const Specialization&) const = default;
 };
 
 /// The one specialisation that stands for all that share its kernel.
-Specialization canonical(Specialization specialization);
-/// That of its output.
-DType result_dtype(const Specialization& specialization);
+Specialization canonical(Specialization kernel);
 /// Throws Error{invalid_argument}, with the valid values, unless the operation has this kernel.
-void validate(const Specialization& specialization);
-jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization);
+void validate(const Specialization& kernel);
+jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& kernel);
 /// The `jitccl warm` command line that compiles just this kernel.
-std::string warm_command(const jit::Target& target, const Specialization& specialization);
+std::string warm_command(const jit::Target& target, const Specialization& kernel);
+/// The options of that command that all built-in operations have.
+std::string warm_selectors(const Specialization& kernel);
 
 }  // namespace jitccl

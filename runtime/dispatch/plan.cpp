@@ -9,7 +9,9 @@
 #include <cctype>
 
 #include "jit/text.hpp"
+#include "runtime/base/dtypes.hpp"
 #include "runtime/base/names.hpp"
+#include "runtime/dispatch/custom/epilogue.hpp"
 #include "templates/abi.cuh"
 
 namespace jitccl {
@@ -86,16 +88,25 @@ std::string capitalized(std::string_view word) {
 }
 
 Specialization canonical_by_signature(Specialization specialization) {
-  constexpr Specialization kUsual;
+  const Specialization usual;
   const Operation& op = operation(specialization.op);
-  if (!op.signature.has_dtype) specialization.dtype = kUsual.dtype;
-  if (op.reductions.empty()) specialization.reduce = kUsual.reduce;
+  if (!op.signature.has_dtype) specialization.dtype = usual.dtype;
+  if (op.reductions.empty()) specialization.reduce = usual.reduce;
   if (!op.signature.has_world) specialization.world = 2;
   return specialization;
 }
 
+void validate_epilogue(const Specialization& kernel) {
+  const Operation& op = operation(kernel.op);
+  if (!kernel.code || takes_epilogue(op, kernel.dtype)) return;
+  kernel.code->refuse(
+      fmt::format("cannot follow {} of {}. Epilogues are for GEMMs, and for all_reduce and "
+                  "reduce_scatter of f32, f16 and bf16",
+                  op.name, name(kernel.dtype)));
+}
+
 jit::KernelSpec spec_by_signature(const jit::Target& target, const Specialization& specialization) {
-  const auto& [id, algorithm, dtype, reduce, world, form] = specialization;
+  const auto& [id, algorithm, dtype, reduce, world, form, code] = specialization;
   const Operation& op = operation(id);
   const AlgorithmRow& method = op.method(algorithm);
   const Signature& signature = op.signature;
@@ -123,25 +134,50 @@ jit::KernelSpec spec_by_signature(const jit::Target& target, const Specializatio
         fmt::format("jitccl::{}", name(dtype)));
   }
   if (signature.has_reduction) {
+    const std::string reduction = "jitccl::" + capitalized(name(reduce));
     add(fmt::format(" {}", name(reduce)), fmt::format("_{}", name(reduce)),
-        "jitccl::" + capitalized(name(reduce)));
+        code ? fmt::format("jitccl::custom::Then<{}, {}>", reduction, custom::kEpilogueType)
+             : reduction);
   }
   if (signature.has_world) {
     add(fmt::format(", {} rank{}", world, world == 1 ? "" : "s"), fmt::format("_w{}", world),
         fmt::format("/*World=*/{}", world));
   }
+  const bool applies_tensors = code && code->takes_tensors();
+  if (signature.has_helpers || (signature.finishes_for_peers && world > 1 && applies_tensors)) {
+    custom::add_comparison(spec, world);
+  }
+  if (code) {
+    spec.args_type = "jitccl::EpilogueArgs";
+    custom::add_epilogue(spec, *code, dtype);
+  }
   return spec;
+}
+
+std::vector<Choice> each_algorithm(const Operation& op, const Topology& /*topology*/,
+                                   bool /*fp8*/) {
+  std::vector<Choice> choices;
+  for (const AlgorithmRow& method : op.algorithms) choices.push_back({method.algorithm});
+  return choices;
 }
 
 }  // namespace
 
-const Dispatcher kByRules{plan_by_rules,
+const Dispatcher kByRules{Kind::collective,
+                          plan_by_rules,
                           explain_by_rules,
+                          each_algorithm,
                           canonical_by_signature,
-                          [](const Specialization& kernel) { return kernel.dtype; },
-                          [](const Specialization& /*kernel*/) {},
+                          validate_epilogue,
                           spec_by_signature,
-                          [](const Specialization& /*kernel*/) { return std::string(); }};
+                          [](const Specialization& kernel) {
+                            return warm_selectors(kernel) + custom::epilogue_options(kernel);
+                          },
+                          custom::activation_with_bias};
+
+bool takes_epilogue(const Operation& op, DType dtype) {
+  return op.signature.has_reduction && std::ranges::count(kFloatDTypes, dtype) != 0;
+}
 
 std::span<const TunedRule> tuned_rules(const Operation& op, const Topology& topology) {
   const auto found = topology.tuned_rules.find(&op);

@@ -115,6 +115,12 @@ inline Plan plan(const Operation& op, const Topology& topology, const Request& r
 inline std::string explain(const Operation& op, const Topology& topology, const Request& request) {
   return op.dispatcher->explain(op, topology, request);
 }
+/// What the tuner may try. For a collective that is each algorithm, with no launch shape yet.
+inline std::vector<Choice> candidates(const Operation& op, const Topology& topology, bool fp8) {
+  return op.dispatcher->candidates(op, topology, fp8);
+}
+/// Whether a collective of this dtype can end in an epilogue.
+bool takes_epilogue(const Operation& op, DType dtype);
 /// Every algorithm of a collective that `plan` can pick unasked, at any size and for any buffers.
 std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology);
 

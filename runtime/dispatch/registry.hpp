@@ -1,11 +1,11 @@
 #pragma once
 
-// The descriptions of the collectives, which dispatch/operations/ defines.
+// The descriptions of all operations. dispatch/operations/ defines those of the collectives.
 
 #include <array>
 
 #include "runtime/base/dtypes.hpp"
-#include "runtime/dispatch/operation.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
 
 namespace jitccl {
 
@@ -19,5 +19,11 @@ extern const Operation kBroadcast;
 extern const Operation kSendRecv;
 extern const Operation kBarrier;
 extern const Operation kAllReduceRmsNorm;
+extern const Operation kUsersKernel;
+
+inline constexpr auto kOperations = std::to_array<const Operation*>(
+    {&kAllReduce, &kAllGather, &kReduceScatter, &kAllToAll, &kBroadcast, &kSendRecv, &kBarrier,
+     &kAllReduceRmsNorm, &kGemm, &kAllGatherGemm, &kGemmReduceScatter, &kGemmAllToAll,
+     &kGemmAllReduce});
 
 }  // namespace jitccl

@@ -55,7 +55,7 @@ std::optional<Error> Engine::close(bool collects) noexcept {
   // The wait for the device takes in the kernels of peers that share it, which may be waiting for a
   // call that this rank will never make. So they are told first.
   const auto blocks = sequencer.launched_blocks();
-  if (!blocks || !topology.shares_context() || !watchdog.await_blocks(*blocks, kFarewell)) {
+  if (!blocks || !topology.shares_context() || !watchdog_.await_blocks(*blocks, kFarewell)) {
     attempt([&] { device->synchronize_all(); });
   }
   group.board().raise(StatusBoard::quiet);
@@ -63,14 +63,14 @@ std::optional<Error> Engine::close(bool collects) noexcept {
   std::optional<Error> uncollected;
   attempt([&] {
     if (!collects) {
-      watchdog.report();
+      watchdog_.report();
       return;
     }
     trade_failures(*sequencer.team().host, group);
     if (group.failure() != nullptr && !group.is_collected()) uncollected = *group.failure();
   });
   group.collect();  // What goes wrong from here on spoils no result.
-  watchdog.detach();
+  watchdog_.detach();
   attempt([&] { free_all(); });
   return uncollected;
 }
@@ -112,9 +112,9 @@ void Engine::free_all() {
   sequencer.release();
   workspace = {};
   board.raise(StatusBoard::freed);
-  if (await_peers(board, StatusBoard::freed, patience) && heap && !has_failed) {
+  if (await_peers(board, StatusBoard::freed, patience) && heap_ && !has_failed) {
     group.together("close", [] {}, kFarewell);  // A peer that closed alone has ended by now.
-    heap->leave();
+    heap_->leave();
   }
 }
 

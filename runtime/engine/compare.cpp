@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "templates/custom_abi.cuh"
+
 namespace jitccl {
 
 void enqueue_comparison(Engine& engine, const Kernel& kernel, std::span<const Extent> tensors,

@@ -32,17 +32,18 @@ std::vector<Transport> transports_to_try(const Settings& settings, const Topolog
 Engine::Engine(const bootstrap::Membership& membership, const Settings& settings,
                const OpenDevice& open)
     : group(membership, settings.timeout),
-      watchdog(group),
+      watchdog_(group),
       device(made_together(group, "open the device", open)),
-      tenancy(group, device->info()),
-      topology(agree_on_topology(group, device->info(), settings, tenancy)),
-      heap(settings.transport == Transport::nvshmem
-               ? std::make_unique<SymmetricHeap>(group, device, settings, topology.ranks_in_process)
-               : nullptr),
-      workspace(make_workspace({group, device, {}, heap.get()}, settings.workspace_bytes,
+      tenancy_(group, device->info()),
+      topology(agree_on_topology(group, device->info(), settings, tenancy_)),
+      heap_(
+          settings.transport == Transport::nvshmem
+              ? std::make_unique<SymmetricHeap>(group, device, settings, topology.ranks_in_process)
+              : nullptr),
+      workspace(make_workspace({group, device, {}, heap_.get()}, settings.workspace_bytes,
                                topology.max_blocks,
                                transports_to_try(settings, topology, device->info()))),
-      buffers({group, device, workspace.transport, heap.get()}),
+      buffers({group, device, workspace.transport, heap_.get()}),
       timeline(settings.trace ? std::make_unique<Timeline>(group, *device, buffers) : nullptr),
       kernels(group, *device, settings, timeline.get()),
       sequencer(group, *device, workspace,
@@ -52,7 +53,18 @@ Engine::Engine(const bootstrap::Membership& membership, const Settings& settings
   log(LogLevel::info,
       fmt::format("rank {} of {} is on {} ({}), over {}", group.rank(), group.world(),
                   device->info().name, device->info().target.name(), name(workspace.transport)));
-  watchdog.attach(device, sequencer.team(), workspace);
+  watchdog_.attach(device, sequencer.team(), workspace);
+}
+
+void Engine::call_back(const ChunkWork& work, const Chunk& chunk) {
+  is_in_callback_ = true;
+  try {
+    work(chunk);
+  } catch (...) {
+    is_in_callback_ = false;
+    throw;
+  }
+  is_in_callback_ = false;
 }
 
 void Engine::refuse_call_from_callback() {
@@ -66,14 +78,14 @@ void Engine::refuse_call_from_child() {
 }
 
 void Engine::abort() {
-  if (!birthplace.is_here()) refuse_call_from_child();
+  if (is_in_forked_child()) refuse_call_from_child();
   if (is_closed_) is_abandoned_ = true;
   if (group.failure() == nullptr) {
     group.collect();
     const int name = group.name_of(group.rank());
     group.record({ErrorCode::aborted, fmt::format("rank {} aborted the communicator", name), name});
   }
-  watchdog.stop_kernels();
+  watchdog_.stop_kernels();
 }
 
 }  // namespace jitccl

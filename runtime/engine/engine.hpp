@@ -26,20 +26,23 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  /// These two count the whole communicator, and `group` only this node.
+  // `rank` and `world` count the whole communicator, and `group` counts only this node.
   [[nodiscard]] int rank() const { return group.name_of(group.rank()); }
   [[nodiscard]] int world() const { return group.job_world(); }
 
   /// Waits for the device, and frees all. Returns the failure, if nobody has collected it and
   /// `collects` is set; otherwise it is logged. No other thread may be using the engine.
   std::optional<Error> close(bool collects) noexcept;
-  // Any thread may call these three at any time.
+  // Any thread may call the next five at any time.
+  [[nodiscard]] bool is_in_forked_child() const { return !birthplace_.is_here(); }
   void abort();
+  /// After a failure, ends the waits of this rank's kernels.
+  void stop_kernels() { watchdog_.stop_kernels(); }
   /// Unlike `check`, it does not collect the failure.
   [[nodiscard]] bool has_failed() const { return sequencer.has_failed(); }
   /// Throws if the communicator has failed.
   void check() {
-    if (!birthplace.is_here()) refuse_call_from_child();
+    if (is_in_forked_child()) refuse_call_from_child();
     sequencer.check();
   }
 
@@ -54,7 +57,7 @@ class Engine {
   /// Starts any other call.
   [[nodiscard]] Lock begin() {
     Lock lock = begin_local();
-    if (is_in_callback) refuse_call_from_callback();
+    if (is_in_callback_) refuse_call_from_callback();
     workspace.all.facts = 0;
     return lock;
   }
@@ -65,9 +68,12 @@ class Engine {
     // Even a call that will be refused counts. Otherwise this rank's next call could pass for the
     // one that its peers did make.
     ++workspace.all.position;
-    ++collective_calls;
+    ++collective_calls_;
     return lock;
   }
+  [[nodiscard]] u64 collective_calls() const { return collective_calls_; }
+  /// Runs an overlap's callback, in which only `begin_local` is allowed.
+  void call_back(const ChunkWork& work, const Chunk& chunk);
 
   /// For communication that runs beside the caller's stream.
   Queue& side_queue() {
@@ -84,13 +90,26 @@ class Engine {
   /// Keeps other threads out, even after a failure.
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
 
-  Birthplace birthplace;
+  // The members are made in this order, each from those before it.
   bootstrap::Group group;
-  Watchdog watchdog;
+
+ private:
+  Birthplace birthplace_;
+  Watchdog watchdog_;
+
+ public:
   std::shared_ptr<Device> device;
-  Tenancy tenancy;
+
+ private:
+  Tenancy tenancy_;
+
+ public:
   Topology topology;
-  std::unique_ptr<SymmetricHeap> heap;  ///< For Transport::nvshmem.
+
+ private:
+  std::unique_ptr<SymmetricHeap> heap_;  ///< For Transport::nvshmem.
+
+ public:
   Workspace workspace;
   BufferTable buffers;
   Scratch scratch;
@@ -98,15 +117,14 @@ class Engine {
   KernelTable kernels;
   Sequencer sequencer;
   std::shared_ptr<multinode::Multinode> multinode;  ///< Null if there is one node.
-  u64 collective_calls = 0;
-  int block_budget = kMaxBlocks;  ///< Of a collective; lower while it runs beside other work.
-  bool is_in_callback = false;
 
  private:
   [[noreturn]] static void refuse_call_from_callback();
   [[noreturn]] static void refuse_call_from_child();
   void free_all();
 
+  u64 collective_calls_ = 0;
+  bool is_in_callback_ = false;
   std::atomic<bool> is_closed_ = false;
   std::atomic<bool> is_abandoned_ = false;  ///< `abort` has ended the wait in `close`.
   std::unique_ptr<Queue> side_queue_;

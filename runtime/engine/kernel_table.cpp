@@ -11,49 +11,45 @@
 namespace jitccl {
 namespace {
 
-const Kernel* find_in(const std::deque<Kernel>& kernels, const Specialization& wanted,
-                      const custom::CodeRef& code) {
+const Kernel* find_in(const std::deque<Kernel>& kernels, const Specialization& wanted) {
   for (const Kernel& kernel : kernels) {
-    if (kernel.specialization == wanted && kernel.code == code) return &kernel;
+    if (kernel.specialization == wanted) return &kernel;
   }
   return nullptr;
 }
 
 }  // namespace
 
-const Kernel& KernelTable::get(const Specialization& specialization, const custom::CodeRef& code) {
-  const Specialization wanted = canonical(specialization, code);
-  if (const Kernel* found = find_in(kernels_, wanted, code)) return *found;
-  validate(specialization, code);
-  const jit::KernelSpec spec = spec_of(wanted, code);
+const Kernel& KernelTable::get(const Specialization& specialization) {
+  const Specialization wanted = canonical(specialization);
+  if (const Kernel* found = find_in(kernels_, wanted)) return *found;
+  validate(specialization);
+  const jit::KernelSpec spec = spec_of(wanted);
   // Loading waits for running kernels. Once all ranks are here, those can all end; and none starts
   // another before the step below is over.
   agree_on(spec);
   Kernel kernel;
   group_.together(
-      "load " + spec.name, [&] { kernel = load(spec, wanted, code); },
+      "load " + spec.name, [&] { kernel = load(spec, wanted); },
       group_.timeout() + kCompileAllowance);
   return kernels_.emplace_back(std::move(kernel));
 }
 
-const Kernel& KernelTable::get_alone(const Specialization& specialization,
-                                     const custom::CodeRef& code) {
-  const Specialization wanted = canonical(specialization, code);
+const Kernel& KernelTable::get_alone(const Specialization& specialization) {
+  const Specialization wanted = canonical(specialization);
   for (const auto* kernels : {&own_kernels_, &kernels_}) {
-    if (const Kernel* found = find_in(*kernels, wanted, code)) return *found;
+    if (const Kernel* found = find_in(*kernels, wanted)) return *found;
   }
-  validate(specialization, code);
-  return own_kernels_.emplace_back(load(spec_of(wanted, code), wanted, code));
+  validate(specialization);
+  return own_kernels_.emplace_back(load(spec_of(wanted), wanted));
 }
 
-jit::KernelSpec KernelTable::spec_of(const Specialization& specialization,
-                                     const custom::CodeRef& code) const {
-  jit::KernelSpec spec = kernel_spec(device_.info().target, specialization, code);
+jit::KernelSpec KernelTable::spec_of(const Specialization& specialization) const {
+  jit::KernelSpec spec = kernel_spec(device_.info().target, specialization);
   return timeline_ != nullptr ? jit::traced(std::move(spec)) : spec;
 }
 
-Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& specialization,
-                         const custom::CodeRef& code) {
+Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& specialization) {
   std::vector<std::string> entry_points{spec.name, "jitccl_gate"};
   std::vector members{&Kernel::entry, &Kernel::gate};
   const auto add = [&](const std::string& name, Function Kernel::* member) {
@@ -61,22 +57,22 @@ Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& spec
     members.push_back(member);
   };
   if (spec.companion) add(spec.companion->name, &Kernel::compare);
-  if (specialization.op == Op::barrier) {
+  if (operation(specialization.op).signature.has_helpers) {
     add("jitccl_call_check", &Kernel::call_check);
     add("jitccl_poison", &Kernel::poison);
     add("jitccl_extremum", &Kernel::extremum);
   }
   const auto started = Timeline::Clock::now();
-  const jit::Binary binary = fetch(spec, specialization, code);
+  const jit::Binary binary = fetch(spec, specialization);
   const auto fetched = Timeline::Clock::now();
   Kernel kernel{.specialization = specialization,
                 .id = cache::digest({spec.name}).low,
-                .code = code,
                 .shared_bytes = spec.shared_bytes};
   const auto functions = device_.load(binary.image, entry_points);
   for (std::size_t k = 0; k < members.size(); ++k) kernel.*members[k] = functions[k];
   if (spec.shared_bytes != 0) device_.allow_shared_memory(kernel.entry.get(), spec.shared_bytes);
-  if (timeline_ != nullptr) timeline_->note_kernel(spec, binary.compiled, started, fetched);
+  if (timeline_ != nullptr)
+    timeline_->note_kernel(operation(specialization.op), spec, binary.compiled, started, fetched);
   return kernel;
 }
 
@@ -85,7 +81,7 @@ void KernelTable::load_link_kernels() {
   std::vector<Kernel> loaded;
   for (const AlgorithmRow& method : operation(Op::send_recv).algorithms) {
     const Specialization kernel = canonical({Op::send_recv, method.algorithm});
-    loaded.push_back(load(spec_of(kernel, {}), kernel, {}));
+    loaded.push_back(load(spec_of(kernel), kernel));
   }
   link_kernels_ = std::move(loaded);
 }
@@ -143,9 +139,8 @@ void KernelTable::agree_on(const jit::KernelSpec& spec) {
   }
 }
 
-jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization& specialization,
-                               const custom::CodeRef& code) {
-  if (record_) append_to_warm_list(*record_, {spec.target, specialization, code});
+jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization& specialization) {
+  if (record_) append_to_warm_list(*record_, {spec.target, specialization});
   try {
     // On a thread of its own, as neither a compiler nor a file system can be interrupted.
     auto fetching = start_abandonable([jit = jit_, spec] { return jit->get(spec); });
@@ -158,7 +153,7 @@ jit::Binary KernelTable::fetch(const jit::KernelSpec& spec, const Specialization
     throw;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::cache_miss) throw;
-    std::string command = warm_command(spec.target, specialization, code);
+    std::string command = warm_command(spec.target, specialization);
     if (spec.trace) command.insert(command.find(" --"), " --trace");
     throw Error(error.code(), fmt::format("{}\nFill the cache with: {}", error.what(), command));
   }

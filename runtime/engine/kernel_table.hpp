@@ -7,7 +7,6 @@
 #include "runtime/base/environment.hpp"
 #include "runtime/bootstrap/group.hpp"
 #include "runtime/device/device.hpp"
-#include "runtime/dispatch/custom/spec.hpp"
 #include "runtime/dispatch/operation.hpp"
 #include "runtime/timeline/timeline.hpp"
 
@@ -15,15 +14,14 @@ namespace jitccl {
 
 struct Kernel {
   Specialization specialization;
-  std::uint64_t id = 0;  ///< The same on every rank.
+  std::uint64_t id = 0;  ///< Every rank gives a kernel the same id.
   Function entry;
   Function gate;
   Function compare;  ///< Only where the ranks' tensors must be the same.
-  // Only the barrier's module has these three.
+  // Only a module with Signature::has_helpers has the next three.
   Function call_check;
   Function poison;
   Function extremum;
-  custom::CodeRef code;  ///< A user's, if it holds any.
   std::size_t shared_bytes = 0;
 };
 
@@ -38,9 +36,9 @@ class KernelTable {
         timeline_(timeline) {}
 
   /// Collective at the first use of a kernel, and a short search after that.
-  const Kernel& get(const Specialization& specialization, const custom::CodeRef& code = {});
+  const Kernel& get(const Specialization& specialization);
   /// Loads a kernel that waits for no peer, without the other ranks. They must not share a context.
-  const Kernel& get_alone(const Specialization& specialization, const custom::CodeRef& code);
+  const Kernel& get_alone(const Specialization& specialization);
   /// Gets a kernel of send and receive, for which only the ranks `to` and `from` take part. Each
   /// may be negative for none.
   const Kernel& get_for_links(Algorithm algorithm, int to, int from);
@@ -56,15 +54,12 @@ class KernelTable {
   }
 
  private:
-  [[nodiscard]] jit::KernelSpec spec_of(const Specialization& specialization,
-                                        const custom::CodeRef& code) const;
-  Kernel load(const jit::KernelSpec& spec, const Specialization& specialization,
-              const custom::CodeRef& code);
+  [[nodiscard]] jit::KernelSpec spec_of(const Specialization& specialization) const;
+  Kernel load(const jit::KernelSpec& spec, const Specialization& specialization);
   void load_link_kernels();
   void load_with_link_peers(int to, int from);
   void agree_on(const jit::KernelSpec& spec);
-  jit::Binary fetch(const jit::KernelSpec& spec, const Specialization& specialization,
-                    const custom::CodeRef& code);
+  jit::Binary fetch(const jit::KernelSpec& spec, const Specialization& specialization);
 
   bootstrap::Group& group_;
   Device& device_;

@@ -42,7 +42,7 @@ class Watchdog {
   void talk_to_kernels(std::chrono::milliseconds now);
   void hear_peers();
   bool have_kernels_ended();
-  // These two need `device_mutex_`.
+  // The next two need `device_mutex_`.
   u64 read(const u64* on_device);
   void copy_word(u64* to, const u64* from);
 

@@ -68,7 +68,7 @@ void Multinode::load_once(std::uint64_t key, Stream stream, const std::function<
 }
 
 u64 Multinode::mark_of(const Operation& op, DType dtype, Rows part, u64 detail) const {
-  return fingerprint({engine_.collective_calls, engine_.workspace.all.facts,
+  return fingerprint({engine_.collective_calls(), engine_.workspace.all.facts,
                       static_cast<u64>(op.id), static_cast<u64>(dtype), part.count, part.bytes,
                       detail});
 }

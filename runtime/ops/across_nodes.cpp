@@ -26,8 +26,8 @@ void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions
   const Algorithm algorithm = options.algorithm == Algorithm::automatic
                                   ? op.algorithms.front().algorithm
                                   : options.algorithm;
-  const Specialization call{op.id, algorithm, dtype, options.reduce};
-  validate(call, code);
+  const Specialization call{op.id, algorithm, dtype, options.reduce, 1, {}, code};
+  validate(call);
   if (facts_of(dtype).kind == DTypeFacts::integer && options.reduce == ReduceOp::avg) {
     throw Error(
         ErrorCode::unsupported,

@@ -11,8 +11,7 @@ Outputs outputs(const Engine& engine, const Call& call) {
 }
 
 void within_node(Engine& engine, const Call& call) {
-  Transfer(engine, kAllReduce, call.input, call.output, call.dtype, whole_of(call))
-      .enqueue(call.options, call.stream);
+  Transfer(engine, kAllReduce, call.input, call.output, call.dtype, whole_of(call)).enqueue(call);
 }
 
 void over_rails(Engine& engine, const Call& call) {

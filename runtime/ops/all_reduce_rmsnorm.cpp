@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "runtime/ops/across_nodes.hpp"
+#include "templates/norm_abi.cuh"
 
 namespace jitccl {
 namespace {

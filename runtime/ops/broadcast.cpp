@@ -18,7 +18,7 @@ void within_node(Engine& engine, const Call& call) {
   check_rank(kBroadcast, "root", root, engine.topology.world);
   Transfer transfer(engine, kBroadcast, input_of(call), call.output, call.dtype, whole_of(call));
   transfer.pass_input_through_output();  // The other ranks may have given no input.
-  transfer.enqueue(call.options, call.stream, root);
+  transfer.enqueue(call, root);
 }
 
 void over_rails(Engine& engine, const Call& call) {

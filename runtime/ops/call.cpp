@@ -16,8 +16,8 @@ void submit(Engine& engine, const Call& call) {
                                                                : engine.begin_local();
     enqueue(engine, call);
   } catch (const std::exception&) {  // A callback may pass the failure on as its own kind.
-    if (engine.group.failure() == nullptr || !engine.birthplace.is_here()) throw;
-    engine.watchdog.stop_kernels();
+    if (engine.group.failure() == nullptr || engine.is_in_forked_child()) throw;
+    engine.stop_kernels();
     const auto lock = engine.lock();
     attempt([&] {
       for (const Poison& output : how.outputs(engine, call)) {
@@ -34,8 +34,9 @@ void submit(Engine& engine, const Call& call) {
 void count_refused_call(Communicator& comm, Op op, Link link) {
   Engine& engine = EngineAccess::of(comm);
   // After a failure no more calls pair, and the failure is left for the caller to collect.
-  if (engine.has_failed() || op == Op::gemm) return;
-  if (op == Op::send_recv) {
+  const Implementation::Scope scope = implementation_of(op).scope;
+  if (engine.has_failed() || scope == Implementation::own_rank) return;
+  if (scope == Implementation::two_ranks) {
     const auto lock = engine.begin();
     count_on_links(engine, link);
   } else {
@@ -43,7 +44,7 @@ void count_refused_call(Communicator& comm, Op op, Link link) {
   }
 }
 
-void prepare(Engine& engine, Op op, DType dtype, const ReduceOptions& options) {
+void prepare_collective(Engine& engine, Op op, DType dtype, const ReduceOptions& options) {
   if (!engine.multinode) {
     prepare_within_node(engine, op, dtype, options);
     return;
@@ -63,8 +64,13 @@ void prepare_within_node(Engine& engine, Op op, DType dtype, const ReduceOptions
                               ? reachable_algorithms(operation(op), engine.topology)
                               : std::vector{options.algorithm};
   for (const Algorithm algorithm : algorithms) {
-    engine.kernels.get({op, algorithm, dtype, options.reduce, engine.topology.world},
-                       custom::Access::code(options.epilogue));
+    engine.kernels.get({op,
+                        algorithm,
+                        dtype,
+                        options.reduce,
+                        engine.topology.world,
+                        {},
+                        custom::Access::code(options.epilogue)});
   }
 }
 

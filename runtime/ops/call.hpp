@@ -6,6 +6,7 @@
 
 #include "runtime/dispatch/registry.hpp"
 #include "runtime/engine/engine.hpp"
+#include "templates/custom_abi.cuh"
 
 namespace jitccl {
 
@@ -20,7 +21,7 @@ struct Link {
   int from = kNoRank;
 };
 struct GemmArguments {
-  const Operation* op;
+  const GemmOperation* op;
   const void* weight;
   GemmShape shape;
   GemmOptions options;
@@ -39,13 +40,14 @@ struct Call {
   const Implementation& how;
   const void* input = nullptr;
   void* output = nullptr;
-  Shape shape = 0;  ///< Of the input.
+  Shape shape = 0;  ///< This is the input's shape.
   DType dtype = DType::u8;
   Stream stream = nullptr;
   ReduceOptions options{};
   std::variant<std::monostate, Root, Link, RmsNorm, GemmArguments, KernelArguments,
                OverlapArguments>
       more{};
+  int max_blocks = kMaxBlocks;  ///< It is lower for a collective that runs beside other work.
 
   /// For an operation that takes a count in place of a shape.
   [[nodiscard]] std::size_t count() const { return shape.extents().front(); }
@@ -53,6 +55,10 @@ struct Call {
 
 /// The outputs of a call. Those that it does not have are empty.
 using Outputs = std::array<Poison, kMaxSlots>;
+
+/// Collective: loads the kernels that a collective can need.
+void prepare_collective(Engine& engine, Op op, DType dtype, const ReduceOptions& options);
+void prepare_within_node(Engine& engine, Op op, DType dtype, const ReduceOptions& options);
 
 /// How an operation runs. Each file of ops/ defines that of its own.
 struct Implementation {
@@ -63,9 +69,11 @@ struct Implementation {
   u64 (*facts)(const Call& call);
   /// It throws for arguments that the call refuses, and which say nothing of the outputs' sizes.
   Outputs (*outputs)(const Engine& engine, const Call& call);
-  // These two check the call, plan it and enqueue it.
+  // The next two check the call, plan it and enqueue it.
   void (*within_node)(Engine& engine, const Call& call);
   void (*across_nodes)(Engine& engine, const Call& call);
+  void (*prepare)(Engine& engine, Op op, DType dtype,
+                  const ReduceOptions& options) = prepare_collective;
 };
 
 namespace ops {
@@ -86,7 +94,28 @@ extern const Implementation kOverlapReduceScatter;
 extern const Implementation kOverlapAllGatherGemm;
 extern const Implementation kOverlapGemmReduceScatter;
 
+/// By Op.
+inline constexpr std::array kAll{&kAllReduce,
+                                 &kAllGather,
+                                 &kReduceScatter,
+                                 &kAllToAll,
+                                 &kBroadcast,
+                                 &kSendRecv,
+                                 &kBarrier,
+                                 &kAllReduceRmsNorm,
+                                 &kPlainGemm,
+                                 &kGemmWithCollective,
+                                 &kGemmWithCollective,
+                                 &kGemmWithCollective,
+                                 &kGemmWithCollective,
+                                 &kUsersKernel};
+static_assert(kAll.size() == kOperations.size() + 1);
+
 }  // namespace ops
+
+inline const Implementation& implementation_of(Op op) {
+  return *ops::kAll.at(static_cast<std::size_t>(operation(op).id));
+}
 
 /// Counts a caller's call and enqueues it. If the communicator has failed, this throws, and poisons
 /// the outputs as a kernel would have, for a caller that goes on regardless.
@@ -94,7 +123,7 @@ void submit(Engine& engine, const Call& call);
 /// Counts a call that C or Python refuses before it can be submitted.
 void count_refused_call(Communicator& comm, Op op, Link link = {});
 
-// These two are for a call that is a step of another.
+// The next two are for a call that is a step of another.
 inline void enqueue(Engine& engine, const Call& call) {
   (engine.multinode ? call.how.across_nodes : call.how.within_node)(engine, call);
 }
@@ -102,9 +131,6 @@ inline void enqueue_within_node(Engine& engine, const Call& call) {
   call.how.within_node(engine, call);
 }
 
-/// Collective: loads the kernels that a collective can need.
-void prepare(Engine& engine, Op op, DType dtype, const ReduceOptions& options);
-void prepare_within_node(Engine& engine, Op op, DType dtype, const ReduceOptions& options);
 /// Counts a send and a receive, as even one that is refused has to be.
 void count_on_links(Engine& engine, Link link);
 

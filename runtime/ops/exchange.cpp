@@ -25,7 +25,7 @@ template <const Operation& Which>
 void within_node(Engine& engine, const Call& call) {
   Transfer(engine, Which, call.input, call.output, call.dtype,
            own_part(Which, call, engine.topology.world), split_of(Which))
-      .enqueue(call.options, call.stream);
+      .enqueue(call);
 }
 
 template <const Operation& Which>
@@ -39,7 +39,8 @@ void over_rails(Engine& engine, const Call& call) {
   const u64 mark = nodes.mark_of(Which, call.dtype, part, 0);
   const auto exchange_in_node = [&](const std::byte* from, std::byte* to, std::size_t bytes) {
     const Shape by_node{static_cast<std::size_t>(nodes.layout().nodes()), bytes};
-    within_node<Which>(engine, {call.how, from, to, by_node, DType::u8, stream, {.dim = 1}});
+    within_node<Which>(
+        engine, {call.how, from, to, by_node, DType::u8, stream, {.dim = 1}, {}, call.max_blocks});
   };
 
   const auto gather = [&](const Piece& piece, std::size_t step) {

@@ -15,20 +15,6 @@ constexpr int kMaxChunks = 64;
 constexpr std::size_t kColumnStep = 8;
 constexpr std::size_t kWideColumnStep = 256;
 
-/// Gives a variable another value for a while.
-template <class T>
-class Override {
- public:
-  Override(T& variable, T value) : variable_(variable), old_(std::exchange(variable, value)) {}
-  Override(const Override&) = delete;
-  Override& operator=(const Override&) = delete;
-  ~Override() { variable_ = old_; }
-
- private:
-  T& variable_;
-  T old_;
-};
-
 void check(const Operation& op, const ChunkWork& work, const OverlapOptions& options) {
   if (!work) refuse(op, "the callback is empty");
   if (options.schedule != Schedule::ring && options.schedule != Schedule::pipeline) {
@@ -48,12 +34,11 @@ int budget_of(const Engine& engine, const OverlapOptions& options) {
 /// `reserved` multiprocessors are the communication's.
 void call_back(Engine& engine, const ChunkWork& work, Chunk chunk, int reserved = 0) {
   chunk.multiprocessors = std::max(engine.device->info().usable_multiprocessors - reserved, 1);
-  const Override inside(engine.is_in_callback, true);
   const auto stamp = [&](Activity activity) {
     if (engine.timeline) engine.sequencer.stamp(barrier_kernel(engine), activity, chunk.stream);
   };
   stamp(Activity::callback_begins);
-  work(chunk);
+  engine.call_back(work, chunk);
   stamp(Activity::callback_ends);
 }
 
@@ -222,9 +207,11 @@ void beside(Engine& engine, const Call& call) {
   const auto& [work, options, unused] = std::get<OverlapArguments>(call.more);
   check(Which, *work, options);
   Fork fork(engine, call.stream);
-  const Override budget(engine.block_budget, budget_of(engine, options));
-  enqueue(engine, {Collective, call.input, call.output, call.shape, call.dtype, fork.side()});
-  call_back(engine, *work, {call.stream}, engine.block_budget);
+  const int budget = budget_of(engine, options);
+  enqueue(
+      engine,
+      {Collective, call.input, call.output, call.shape, call.dtype, fork.side(), {}, {}, budget});
+  call_back(engine, *work, {call.stream}, budget);
   fork.join();
 }
 

@@ -15,7 +15,7 @@ Outputs outputs(const Engine& engine, const Call& call) {
 void within_node(Engine& engine, const Call& call) {
   Transfer(engine, kReduceScatter, call.input, call.output, call.dtype,
            own_part(call, engine.topology.world), {.input = true})
-      .enqueue(call.options, call.stream);
+      .enqueue(call);
 }
 
 void over_rails(Engine& engine, const Call& call) {
@@ -42,7 +42,9 @@ void over_rails(Engine& engine, const Call& call) {
                            by_node,
                            dtype,
                            stream,
-                           {.reduce = reduce, .dim = 1}});
+                           {.reduce = reduce, .dim = 1},
+                           {},
+                           call.max_blocks});
       nodes.along_rail(mark, stream, std::cref(cross));
       nodes.copy(across_nodes::piece_of(total, part, piece), nodes.stage(0), piece.bytes, stream);
     };

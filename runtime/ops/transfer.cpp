@@ -24,7 +24,8 @@ Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void*
   registered_output_ = engine.buffers.find(output, output_bytes);
 }
 
-void Transfer::choose(const ReduceOptions& options) {
+void Transfer::choose(const Call& call) {
+  const ReduceOptions& options = call.options;
   const custom::CodeRef code = custom::Access::code(options.epilogue);
   if (code) {
     epilogue_.emplace(*code, custom::Access::arguments(options.epilogue), dtype_);
@@ -40,9 +41,9 @@ void Transfer::choose(const ReduceOptions& options) {
   const int world = engine_.topology.world;
   plan_ = plan(op_, engine_.topology,
                {part_.total() * (split_.input ? world : 1), buffer_kind, options.algorithm});
-  plan_.blocks = std::min(plan_.blocks, engine_.block_budget);
-  kernel_ =
-      &engine_.kernels.get({op_.id, plan_.method->algorithm, dtype_, options.reduce, world}, code);
+  plan_.blocks = std::min(plan_.blocks, call.max_blocks);
+  kernel_ = &engine_.kernels.get(
+      {op_.id, plan_.method->algorithm, dtype_, options.reduce, world, {}, code});
 }
 
 std::size_t Transfer::lay_paths() {
@@ -60,8 +61,9 @@ std::size_t Transfer::lay_paths() {
                                  channel.sources.bank_packs, is_direct});
 }
 
-void Transfer::enqueue(const ReduceOptions& options, Stream stream, int root) {
-  choose(options);
+void Transfer::enqueue(const Call& call, int root) {
+  Stream stream = call.stream;
+  choose(call);
   const std::size_t capacity = lay_paths();
   Channel& channel = engine_.workspace.all;
   const AlgorithmRow& method = *plan_.method;
@@ -97,7 +99,7 @@ void Transfer::enqueue(const ReduceOptions& options, Stream stream, int root) {
     };
     engine_.sequencer.fill_team_args(args.team, channel, *kernel_, plan_, mark, stream);
     // With PDL, the next piece's blocks would be resident too, beyond the budget.
-    if (engine_.block_budget < kMaxBlocks) args.team.uses_pdl = false;
+    if (call.max_blocks < kMaxBlocks) args.team.uses_pdl = false;
     if (epilogue_) {
       engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads,
                                EpilogueArgs{args, out / size_of(dtype_), epilogue_->slots}, stream,

@@ -21,11 +21,11 @@ class Transfer {
     in_place_ = true;
   }
 
-  void enqueue(const ReduceOptions& options, Stream stream, int root = 0);
+  void enqueue(const Call& call, int root = 0);
 
  private:
   /// Plans the call and gets its kernel.
-  void choose(const ReduceOptions& options);
+  void choose(const Call& call);
   /// Has peers reach the buffers directly where they can. Returns the most packs for a launch.
   std::size_t lay_paths();
 

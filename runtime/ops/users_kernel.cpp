@@ -29,7 +29,8 @@ const Kernel& load(Engine& engine, const CodeRef& code, DType dtype) {
     throw Error(ErrorCode::unsupported,
                 "launch: a kernel reaches only its own node; make a communicator for that");
   }
-  return engine.kernels.get({.dtype = dtype, .world = engine.topology.world}, code);
+  return engine.kernels.get(
+      {.op = Op::custom, .dtype = dtype, .world = engine.topology.world, .code = code});
 }
 
 Plan plan_launch(const Engine& engine, const Binding& binding, const LaunchOptions& options) {
@@ -117,6 +118,11 @@ void enqueue_kernel(Engine& engine, const Call& call) {
   engine.sequencer.launch(loaded, plan.blocks, plan.threads, args, stream, binding.extents);
 }
 
+void refuse_without_code(Engine& /*engine*/, Op /*op*/, DType /*dtype*/,
+                         const ReduceOptions& /*options*/) {
+  refuse("to prepare a kernel of your own, pass its CustomKernel");
+}
+
 }  // namespace
 
 void prepare_kernel(Engine& engine, const CustomKernel& kernel, DType dtype) {
@@ -125,6 +131,7 @@ void prepare_kernel(Engine& engine, const CustomKernel& kernel, DType dtype) {
 
 }  // namespace jitccl::custom
 
-const jitccl::Implementation jitccl::ops::kUsersKernel{Implementation::all_ranks, no_facts,
-                                                       custom::outputs, custom::enqueue_kernel,
-                                                       custom::enqueue_kernel};
+const jitccl::Implementation jitccl::ops::kUsersKernel{
+    Implementation::all_ranks, no_facts,
+    custom::outputs,           custom::enqueue_kernel,
+    custom::enqueue_kernel,    custom::refuse_without_code};

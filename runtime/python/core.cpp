@@ -23,7 +23,7 @@ std::exception_ptr Core::end(bool collects) noexcept {
   const auto held = std::move(taken);
   Engine& engine = EngineAccess::of(*held);
   // From a callback, the closing is left to the call that is under way.
-  if (!engine.birthplace.is_here() || (Call::depth != 0 && held.use_count() > 1)) return {};
+  if (engine.is_in_forked_child() || (Call::depth != 0 && held.use_count() > 1)) return {};
   for (const Deadline deadline(kTimeToFinish); held.use_count() > 1;) {
     if (deadline.passed()) engine.abort();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -214,16 +214,15 @@ void multiply(const Core& core, Handle handle, const Input& input, const Output&
     GemmOptions options{.layout = parse_layout(layout.text),
                         .activation = parse_activation(activation.text)};
     const bool is_nk = options.layout == WeightLayout::nk;
-    const std::size_t inputs = Which == Op::all_gather_gemm ? world : 1;
+    const std::size_t inputs = gemm::of(Which).gathers_input ? world : 1;
+    const std::size_t shares = gemm::of(Which).scatters_output ? world : 1;
     const GemmShape shape{x.rows() * inputs, is_nk ? w.rows() : w.columns(), x.columns()};
     w.expect(x.expect_native().dtype())
         .expect_native()
         .expect(is_nk ? std::array{shape.n, shape.k} : std::array{shape.k, shape.n});
     options.output_dtype = gemm::is_fp8(x.dtype()) ? y.dtype() : y.expect(x.dtype()).dtype();
     // The library refuses rows that the ranks cannot share.
-    if (Which != Op::gemm_reduce_scatter || shape.m % world == 0) {
-      y.expect(shape.m / (Which == Op::gemm_reduce_scatter ? world : 1), shape.n);
-    }
+    if (shape.m % shares == 0) y.expect(shape.m / shares, shape.n);
     options.bias = Tensor(comm, "bias", bias).expect(y.dtype()).expect(1, shape.n).optional_data();
     options.input_scale = scale_of(Tensor(comm, "input_scale", input_scale),
                                    [&](const Tensor& it) { expect_one_per_row(it, x, inputs); });
@@ -240,8 +239,7 @@ void multiply(const Core& core, Handle handle, const Input& input, const Output&
                            .expect(shape.m, shape.k)
                            .optional_data();
     return [&, x, w, y, shape, options](Stream stream) {
-      (comm.*gemm::method_of(Which))(x.data(), w.data(), y.data(), shape, x.dtype(), stream,
-                                     options);
+      gemm::submit(comm, Which, x.data(), w.data(), y.data(), shape, x.dtype(), stream, options);
     };
   });
 }

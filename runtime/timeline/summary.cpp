@@ -51,7 +51,7 @@ class Tally {
   std::vector<Edge> edges_;
 };
 
-/// That of the block that has the most exposed.
+/// Returns the tally of the block with the most exposed time.
 Cost cost_of(const RankTrace& trace) {
   std::map<u32, Tally> blocks;
   std::vector<Interval> callbacks;

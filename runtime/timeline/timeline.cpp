@@ -1,7 +1,5 @@
 #include "runtime/timeline/timeline.hpp"
 
-#include "runtime/dispatch/custom/spec.hpp"
-
 namespace jitccl {
 
 Timeline::Timeline(bootstrap::Group& group, Device& device, BufferTable& buffers)
@@ -19,12 +17,11 @@ void Timeline::drop_intervals(Stream stream) {
   device_.fill(buffer_.data(), 0, sizeof(TimelineMemory::count) / sizeof(u32), stream);
 }
 
-void Timeline::note_kernel(const jit::KernelSpec& spec, bool compiled, Clock::time_point started,
-                           Clock::time_point fetched) {
-  const Operation* op = spec.op == kUsersOp ? nullptr : &parse_operation(spec.op);
+void Timeline::note_kernel(const Operation& op, const jit::KernelSpec& spec, bool compiled,
+                           Clock::time_point started, Clock::time_point fetched) {
   Arrival arrival{.trace = *spec.trace,
-                  .is_gemm = op != nullptr && op->fusion != nullptr,
-                  .is_of_all_ranks = op == nullptr || op->signature.has_world,
+                  .is_gemm = op.kind() == Kind::gemm,
+                  .is_of_all_ranks = op.signature.has_world,
                   .compiled = compiled,
                   .started = started,
                   .fetched = fetched,

@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "jit/kernel_spec.hpp"
+#include "runtime/dispatch/operation.hpp"
 #include "runtime/memory/buffer_table.hpp"
+#include "templates/timeline_abi.cuh"
 
 namespace jitccl {
 
@@ -37,8 +38,8 @@ class Timeline {
   /// Enqueues the emptying of this rank's.
   void drop_intervals(Stream stream);
   /// For a kernel that has just been loaded.
-  void note_kernel(const jit::KernelSpec& spec, bool compiled, Clock::time_point started,
-                   Clock::time_point fetched);
+  void note_kernel(const Operation& op, const jit::KernelSpec& spec, bool compiled,
+                   Clock::time_point started, Clock::time_point fetched);
 
   std::vector<Arrival> arrivals;
   Clock::time_point written_until{};

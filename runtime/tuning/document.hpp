@@ -15,10 +15,10 @@ struct Node {
 
   Kind kind = Kind::null;
   std::string key;   ///< As it was spelled, for a member of an object.
-  std::string text;  ///< Of a scalar, so that 8, 8.0 and "8" read alike.
+  std::string text;  ///< A scalar is kept as text, so that 8, 8.0 and "8" read alike.
   std::vector<Node> children;
   int line = 1;
-  std::size_t begin = 0;  ///< Of an array or an object: the offset of its opening bracket.
+  std::size_t begin = 0;  ///< The offset of an array's or an object's opening bracket.
   std::size_t end = 0;    ///< The offset after the value.
 
   /// The member of an object with this key, however it is spelled; null if there is none.

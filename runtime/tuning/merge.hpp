@@ -10,7 +10,7 @@ struct Finding {
   std::size_t min_bytes = 0;
   std::size_t max_bytes = kAnySize;
   std::optional<Choice> choice;  ///< Empty where the built-in rules do best.
-  Product product{};             ///< Of a GEMM, whose buffers count as plain.
+  Product product{};             ///< Only a GEMM has one. Its buffers count as plain.
 };
 
 /// A tuning file's text with the findings in place of what it said of their calls. Neighbours with

@@ -88,7 +88,7 @@ struct Reader {
     const bool is_list = buffers->kind == Kind::array;
     for (const Node& item : is_list ? std::span(buffers->children) : std::span(buffers, 1)) {
       expect(item, Kind::scalar, "a kind of buffers");
-      bits |= bit_of(parsed(item, parse_reach));
+      bits |= bit_of(parsed(item, parse_buffer_kind));
     }
     if (bits == 0)
       refuse_at(source, buffers->line, "'buffers' is empty; leave it out for all kinds");
@@ -96,9 +96,55 @@ struct Reader {
   }
 };
 
-std::span<const std::string_view> keys_of(const Operation& op) {
-  return op.fusion != nullptr ? std::span<const std::string_view>(kGemmKeys) : kRuleKeys;
+TunedRule read_grid(const Reader& reader, const Node& rule, jit::Family family) {
+  const auto parse_threads = [&](std::string_view word) {
+    const auto threads = static_cast<int>(text::parse_integer(word, "threads", 1, kMaxThreads));
+    check_threads(threads, family);
+    return threads;
+  };
+  // The plan bounds the blocks further, to those that can be resident together.
+  TunedRule own(Choice{.threads = reader.value(rule, "threads", parse_threads),
+                       .max_blocks = reader.integer(rule, "blocks", kMaxBlocks)});
+  own.buffer_kinds = reader.buffer_kinds(rule);
+  return own;
 }
+
+TunedRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) {
+  const auto parse_fp8 = [](std::string_view word) { return text::parse_flag(word, "fp8"); };
+  const Product product{static_cast<std::size_t>(reader.integer(rule, "n", INT_MAX)),
+                        static_cast<std::size_t>(reader.integer(rule, "k", INT_MAX)),
+                        rule.find("fp8") != nullptr && reader.value(rule, "fp8", parse_fp8)};
+  const int stages = reader.integer(rule, "stages", gemm::kMaxStages);
+  const int cluster =
+      rule.find("cluster") != nullptr ? reader.integer(rule, "cluster", gemm::kMaxCluster) : 1;
+  const auto parse_tiling = [&](std::string_view word) {
+    Tiling wanted = gemm::parse_tile(word);
+    wanted.stages = stages;
+    wanted.cluster = cluster;
+    // A rule is passed over on a processor with too little shared memory for it.
+    const std::size_t most = most_shared_bytes(family);
+    for (const gemm::TileCandidate& candidate : gemm::tile_candidates(family, product.fp8)) {
+      const Tiling tiling{candidate.tiling.m, candidate.tiling.n, candidate.tiling.k, stages,
+                          cluster};
+      if (gemm::matches(tiling, wanted) && gemm::can_run(family, tiling, product.fp8, most))
+        return tiling;
+    }
+    gemm::refuse_tiling(family, wanted, product.fp8, most);
+  };
+  TunedRule own(Choice{.tiling = reader.value(rule, "tile", parse_tiling)}, product);
+  own.buffer_kinds = bit_of(BufferKind::plain);
+  return own;
+}
+
+struct RuleFormat {
+  std::span<const std::string_view> keys;
+  /// Reads the keys that only this kind of operation has.
+  TunedRule (*read)(const Reader& reader, const Node& rule, jit::Family family);
+};
+constexpr ByKind<RuleFormat> kFormats{RuleFormat{kRuleKeys, read_grid},
+                                      RuleFormat{kGemmKeys, read_tiling}};
+
+std::span<const std::string_view> keys_of(const Operation& op) { return kFormats[op.kind()].keys; }
 
 const Node* unknown_key(const Node& rule, const Operation& op) {
   const auto found = std::ranges::find_if(rule.children, [&](const Node& member) {
@@ -148,42 +194,6 @@ Profile read_profile(const Node& node, Tuning& tuning) {
   return profile;
 }
 
-TunedRule read_grid(const Reader& reader, const Node& rule, jit::Family family) {
-  const auto parse_threads = [&](std::string_view word) {
-    const auto threads = static_cast<int>(text::parse_integer(word, "threads", 1, kMaxThreads));
-    check_threads(threads, family);
-    return threads;
-  };
-  // The plan bounds the blocks further, to those that can be resident together.
-  return TunedRule(Choice{.threads = reader.value(rule, "threads", parse_threads),
-                          .max_blocks = reader.integer(rule, "blocks", kMaxBlocks)});
-}
-
-TunedRule read_tiling(const Reader& reader, const Node& rule, jit::Family family) {
-  const auto parse_fp8 = [](std::string_view word) { return text::parse_flag(word, "fp8"); };
-  const Product product{static_cast<std::size_t>(reader.integer(rule, "n", INT_MAX)),
-                        static_cast<std::size_t>(reader.integer(rule, "k", INT_MAX)),
-                        rule.find("fp8") != nullptr && reader.value(rule, "fp8", parse_fp8)};
-  const int stages = reader.integer(rule, "stages", gemm::kMaxStages);
-  const int cluster =
-      rule.find("cluster") != nullptr ? reader.integer(rule, "cluster", gemm::kMaxCluster) : 1;
-  const auto parse_tiling = [&](std::string_view word) {
-    Tiling wanted = gemm::parse_tile(word);
-    wanted.stages = stages;
-    wanted.cluster = cluster;
-    // A rule is passed over on a processor with too little shared memory for it.
-    const std::size_t most = most_shared_bytes(family);
-    for (const gemm::TileCandidate& candidate : gemm::tile_candidates(family, product.fp8)) {
-      const Tiling tiling{candidate.tiling.m, candidate.tiling.n, candidate.tiling.k, stages,
-                          cluster};
-      if (gemm::matches(tiling, wanted) && gemm::can_run(family, tiling, product.fp8, most))
-        return tiling;
-    }
-    gemm::refuse_tiling(family, wanted, product.fp8, most);
-  };
-  return TunedRule(Choice{.tiling = reader.value(rule, "tile", parse_tiling)}, product);
-}
-
 using Identity = std::tuple<jit::Family, Placement, int, std::string>;
 
 Identity identity(const Machine& machine) {
@@ -208,7 +218,7 @@ std::string_view name_of(Placement placement) {
   return kPlacements.at(static_cast<int>(placement));
 }
 
-BufferKind parse_reach(std::string_view word) {
+BufferKind parse_buffer_kind(std::string_view word) {
   return kBufferKinds.at(parse_among(kBufferKindNames, word, "buffers"));
 }
 
@@ -252,11 +262,9 @@ std::optional<TunedRule> read_rule(const Node& rule, const Operation& op, jit::F
   const auto parse_method = [&](std::string_view word) {
     return op.method(parse_algorithm(word)).algorithm;
   };
-  TunedRule own =
-      op.fusion != nullptr ? read_tiling(reader, rule, family) : read_grid(reader, rule, family);
+  TunedRule own = kFormats[op.kind()].read(reader, rule, family);
   own.algorithm = reader.value(rule, "algorithm", parse_method);
   own.line = rule.line;
-  own.buffer_kinds = op.fusion != nullptr ? bit_of(BufferKind::plain) : reader.buffer_kinds(rule);
   own.max_bytes = reader.size(rule, "up_to").value_or(kAnySize);
   if (const auto above = reader.size(rule, "above")) {
     if (*above >= own.max_bytes) refuse_at(source, rule.line, "'above' must be less than 'up_to'");

@@ -30,7 +30,7 @@ struct Machine {
 
 std::string_view name_of(Placement placement);
 /// Throws Error{invalid_argument} with the valid values.
-BufferKind parse_reach(std::string_view word);
+BufferKind parse_buffer_kind(std::string_view word);
 std::string describe(const Machine& machine);
 
 struct Profile {

@@ -20,6 +20,7 @@
 #include "runtime/base/log.hpp"
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
+#include "runtime/dispatch/registry.hpp"
 #include "runtime/tuning/document.hpp"
 #include "templates/abi.cuh"
 
@@ -59,12 +60,37 @@ custom::CodeRef code_field(const Node& entry, custom::Role role) {
   return custom::make_code(role, field(entry, name(role)), {"recorded code"});
 }
 
-GemmForm gemm_fields(const Node& entry) {
-  GemmForm form{parse_layout(field(entry, "layout")), parse_dtype(field(entry, "output_dtype")),
-                gemm::parse_tile(field(entry, "tile"))};
+void read_form(const Node& entry, Specialization& kernel) {
+  GemmForm& form = kernel.gemm = {parse_layout(field(entry, "layout")),
+                                  parse_dtype(field(entry, "output_dtype")),
+                                  gemm::parse_tile(field(entry, "tile"))};
   form.tiling.stages = integer_field(entry, "stages", gemm::kMaxStages);
   form.tiling.cluster = integer_field(entry, "cluster", gemm::kMaxCluster);
-  return form;
+  validate(kernel);
+  if (form.output != gemm::result_dtype(kernel)) {
+    refuse(fmt::format(R"(the "output_dtype" of a GEMM of {} is {}, not {})", name(kernel.dtype),
+                       name(gemm::result_dtype(kernel)), name(form.output)));
+  }
+}
+
+void write_form(const Specialization& kernel, nlohmann::ordered_json& line) {
+  line["output_dtype"] = name(gemm::result_dtype(kernel));
+  line["layout"] = name(kernel.gemm.layout);
+  line["tile"] = gemm::tile_name(kernel.gemm.tiling);
+  line["stages"] = kernel.gemm.tiling.stages;
+  line["cluster"] = kernel.gemm.tiling.cluster;
+}
+
+/// The fields that only one kind of operation has.
+struct OwnFields {
+  void (*read)(const Node& entry, Specialization& kernel);
+  void (*write)(const Specialization& kernel, nlohmann::ordered_json& line);
+};
+constexpr ByKind<OwnFields> kOwnFields{OwnFields{[](auto&, auto&) {}, [](auto&, auto&) {}},
+                                       OwnFields{read_form, write_form}};
+
+bool has_dtype(const Specialization& kernel) {
+  return !operation(kernel.op).dtypes.empty() || (kernel.code && kernel.code->has_dtype());
 }
 
 WarmItem to_item(const Node& entry) {
@@ -72,29 +98,26 @@ WarmItem to_item(const Node& entry) {
     refuse(fmt::format("this jitccl reads version {} of the format, not {}; use a newer jitccl",
                        kVersion, version));
   }
-  Specialization kernel;
-  custom::CodeRef code;
-  if (text::fold(field(entry, "op")) == kUsersOp) {
-    code = code_field(entry, custom::Role::kernel);
-    if (entry.find("constants") != nullptr) code = with_constants(code, field(entry, "constants"));
-    if (code->has_dtype()) kernel.dtype = parse_dtype(field(entry, "dtype"));
+  const bool is_users = text::fold(field(entry, "op")) == kUsersKernel.name;
+  const Operation& op = is_users ? kUsersKernel : parse_operation(field(entry, "op"));
+  Specialization kernel{op.id};
+  if (is_users) {
+    kernel.code = code_field(entry, custom::Role::kernel);
+    if (entry.find("constants") != nullptr) {
+      kernel.code = with_constants(kernel.code, field(entry, "constants"));
+    }
   } else {
-    const Operation& op = parse_operation(field(entry, "op"));
-    kernel = {op.id, parse_algorithm(field(entry, "algo"))};
-    if (!op.dtypes.empty()) kernel.dtype = parse_dtype(field(entry, "dtype"));
-    if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
-    if (op.fusion != nullptr) kernel.gemm = gemm_fields(entry);
-    if (entry.find("epilogue") != nullptr) code = code_field(entry, custom::Role::epilogue);
+    kernel.algorithm = parse_algorithm(field(entry, "algo"));
+    if (entry.find("epilogue") != nullptr) kernel.code = code_field(entry, custom::Role::epilogue);
   }
+  if (has_dtype(kernel)) kernel.dtype = parse_dtype(field(entry, "dtype"));
+  if (!op.reductions.empty()) kernel.reduce = parse_reduce(field(entry, "reduce"));
   kernel.world = integer_field(entry, "world", kMaxRanks);
-  validate(kernel, code);
-  if (operation(kernel.op).fusion != nullptr && kernel.gemm.output != result_dtype(kernel)) {
-    refuse(fmt::format(R"(the "output_dtype" of a GEMM of {} is {}, not {})", name(kernel.dtype),
-                       name(result_dtype(kernel)), name(kernel.gemm.output)));
-  }
+  kOwnFields[op.kind()].read(entry, kernel);
+  validate(kernel);
   const jit::Target target = jit::parse_target(field(entry, "arch"));
-  static_cast<void>(kernel_spec(target, kernel, code));  // Refuses a tiling that the target lacks.
-  return {target, kernel, code};
+  static_cast<void>(kernel_spec(target, kernel));  // Refuses a tiling that the target lacks.
+  return {target, kernel};
 }
 
 /// Whether `content` has this line outside a comment, under any version.
@@ -137,28 +160,16 @@ void append_line(const std::filesystem::path& path, std::string line) {
 }  // namespace
 
 std::string format_warm_item(const WarmItem& item) {
-  const auto& [target, kernel, code] = item;
-  nlohmann::ordered_json line{{"version", kVersion}, {"arch", target.name()}};
-  if (is_users_kernel(code)) {
-    line["op"] = kUsersOp;
-    if (code->has_dtype()) line["dtype"] = name(kernel.dtype);
-    line["constants"] = code->constants();
-  } else {
-    const Operation& op = operation(kernel.op);
-    line["op"] = op.name;
-    line["algo"] = name(kernel.algorithm);
-    if (!op.dtypes.empty()) line["dtype"] = name(kernel.dtype);
-    if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
-    if (op.fusion != nullptr) {
-      line["output_dtype"] = name(result_dtype(kernel));
-      line["layout"] = name(kernel.gemm.layout);
-      line["tile"] = gemm::tile_name(kernel.gemm.tiling);
-      line["stages"] = kernel.gemm.tiling.stages;
-      line["cluster"] = kernel.gemm.tiling.cluster;
-    }
-  }
+  const auto& [target, kernel] = item;
+  const Operation& op = operation(kernel.op);
+  nlohmann::ordered_json line{{"version", kVersion}, {"arch", target.name()}, {"op", op.name}};
+  if (!op.algorithms.empty()) line["algo"] = name(kernel.algorithm);
+  if (has_dtype(kernel)) line["dtype"] = name(kernel.dtype);
+  if (!op.reductions.empty()) line["reduce"] = name(kernel.reduce);
+  if (&op == &kUsersKernel) line["constants"] = kernel.code->constants();
+  kOwnFields[op.kind()].write(kernel, line);
   line["world"] = kernel.world;
-  if (code) line[std::string(name(code->role))] = code->text;
+  if (kernel.code) line[std::string(name(kernel.code->role))] = kernel.code->text;
   return line.dump();
 }
 

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "jit/target.hpp"
-#include "runtime/dispatch/custom/spec.hpp"
+#include "runtime/dispatch/operation.hpp"
 
 namespace jitccl {
 
@@ -23,7 +23,6 @@ inline constexpr std::size_t kMaxWarmListBytes = std::size_t{16} << 20;
 struct WarmItem {
   jit::Target target;
   Specialization specialization;
-  custom::CodeRef code{};  ///< A user's, if the kernel holds any.
 
   bool operator==(const WarmItem&) const = default;
 };

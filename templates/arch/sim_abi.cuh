@@ -28,7 +28,7 @@ struct Position {
 
 /// An access is of 1, 2, 4, 8 or 16 bytes, and must be aligned to its size.
 struct Hooks {
-  Position position;  ///< Of the thread that is running.
+  Position position;  ///< Where the running thread is in its grid.
   void (*load)(const void* from, void* value, u32 bytes, Order order, Site site);
   void (*store)(void* to, const void* value, u32 bytes, Order order, Site site);
   u64 (*fetch_add)(u64* counter, u64 amount, Site site);

@@ -42,7 +42,7 @@ class BlockNorm {
   }
 
  private:
-  static constexpr u32 kMostGroups = 128;  ///< Of the longest row.
+  static constexpr u32 kMostGroups = 128;  ///< The longest row has this many.
   static constexpr u32 kUsualGroups = 64;  ///< Shorter rows are taken several at a time.
   /// As many as leave a block half of the smallest shared memory.
   static constexpr u32 kKept = 1920;

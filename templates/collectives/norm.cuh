@@ -2,6 +2,7 @@
 
 #include "collectives/elements.cuh"
 #include "collectives/pieces.cuh"
+#include "norm_abi.cuh"
 
 namespace jitccl {
 

@@ -4,6 +4,7 @@
 
 #include "collectives/reduce.cuh"
 #include "collectives/span.cuh"
+#include "custom_abi.cuh"
 
 namespace jitccl::custom {
 

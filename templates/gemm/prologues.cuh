@@ -174,7 +174,7 @@ class AllGather {
   Waiter& waiter_;
   u32 awaited_;
   u32 ticket_ = kNoTicket;  ///< Counts the slices for the first peer, then for the second...
-  u32 stretch_ = 0;         ///< Those of the slice that have been sent.
+  u32 stretch_ = 0;         ///< How many of the slice's stretches have been sent.
   u32 draws_ = 0;
   u32 kept_ = 0;
 };

@@ -5,7 +5,7 @@
 
 namespace jitccl::gemm {
 
-enum class Layout { nk, kn };  ///< Of the weight.
+enum class Layout { nk, kn };  ///< How the weight is stored.
 
 /// A block computes M x N tiles, K elements deep at a time, with `Stages` such steps in shared
 /// memory. The blocks of a cluster have tiles below one another.
@@ -25,7 +25,7 @@ struct Tile {
   u32 shard;
   u32 row;  ///< In the shard.
   u32 column;
-  u32 rows;  ///< Those that exist, which may be none.
+  u32 rows;  ///< How many of its rows exist, which may be none.
 };
 
 /// Where a tile's rows of the input are.

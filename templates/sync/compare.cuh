@@ -1,6 +1,7 @@
 #pragma once
 
 #include "collectives/span.cuh"
+#include "custom_abi.cuh"
 #include "sync/mailbox.cuh"
 
 namespace jitccl {

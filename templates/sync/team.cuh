@@ -90,7 +90,7 @@ class Team {
   [[nodiscard]] JITCCL_DEVICE Waiter& waiter() { return waiter_; }
   [[nodiscard]] JITCCL_DEVICE Signals& signals() const { return own_; }
   [[nodiscard]] JITCCL_DEVICE u32 bank() const { return waiter_.call() % 2; }
-  /// The same on every rank, never zero, and different for every call.
+  /// It is the same on every rank, never zero, and different for every call.
   [[nodiscard]] JITCCL_DEVICE u64 serial() const { return counts_ + 1; }
 
   /// Counts this call among those that use the row statistics, and returns its number there. It

@@ -14,7 +14,7 @@ class TileScheduler {
  public:
   JITCCL_DEVICE TileScheduler(Team<World>& team, u32 count) : team_(team), count_(count) {}
 
-  /// The same on every rank.
+  /// Every rank comes to the same answer.
   [[nodiscard]] JITCCL_DEVICE bool is_worthwhile() const {
     return count_ >= kLeastTilesPerBlock * World * Batch * team_.threads();
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "abi.cuh"
+#include "timeline_abi.cuh"
 
 namespace jitccl {
 

@@ -72,6 +72,28 @@ TEST_CASE("signals are uncached over both transports, where the release can do t
   }
 }
 
+TEST_CASE("the communicators of a device share a module until the last one has ended") {
+  if (!can_compile("gfx942")) return;
+  FakeHip hip;
+  const auto alone_on = [&](int device) {
+    hip.options.device_index = device;
+    auto comm = Communicator::join(Communicator::unique_group(), 0, 1, hip.options);
+    comm.barrier(nullptr);
+    return comm;
+  };
+  std::optional first = alone_on(0);
+  std::optional second = alone_on(0);
+  CHECK(hip.count("module") == 1);
+  const Communicator elsewhere = alone_on(1);
+  CHECK(hip.count("module") == 2);
+  first.reset();
+  second->barrier(nullptr);
+  CHECK(hip.state.launches.size() == 4);
+  CHECK(hip.count("module") == 2);
+  second.reset();
+  CHECK(hip.count("module") == 1);
+}
+
 TEST_CASE("hipIpc comes first, and all ranks fall back if it fails on one or on all") {
   for (const int failing : {0, 1, 3}) {
     FakeHip hip;

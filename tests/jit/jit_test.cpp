@@ -85,6 +85,20 @@ TEST_CASE_FIXTURE(Fixture, "a moved compiler and a moved cache hit, and the hit 
   CHECK(jit.list(spec, Listing::key) == key);
 }
 
+TEST_CASE_FIXTURE(Fixture, "a second Jit of the process uses the compiler that the first found") {
+  config.toolchain.nvrtc = folder / "nvrtc.so";
+  fs::create_symlink(FAKE_NVRTC, *config.toolchain.nvrtc);
+  {
+    Jit first = run();
+    REQUIRE(first.get(scale_spec("sm90")).compiled);
+    fs::remove(*config.toolchain.nvrtc);
+    Jit second = run();
+    CHECK(second.get(scale_spec("sm90", 4)).compiled);
+    CHECK(first.compiles() == 1);
+  }
+  check_error([&] { run().get(scale_spec("sm90", 5)); }, ErrorCode::not_found, {"nvrtc.so"});
+}
+
 TEST_CASE_FIXTURE(Fixture, "a warmed cache serves a host that cannot, or may not, compile") {
   config.toolchain.nvrtc = FAKE_NVRTC;
   REQUIRE(run().get(scale_spec("sm90")).compiled);

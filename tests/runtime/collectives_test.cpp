@@ -152,7 +152,7 @@ TEST_CASE("seeded random sequences of all operations give right results") {
     ranks.settings.max_blocks = 1 + static_cast<int>(random() % 12);
     std::vector<Call> calls(50);
     for (Call& call : calls) {
-      const Operation& op = *any(collectives());
+      const Operation& op = *any(operations(Kind::collective));
       call = {.op = op.id,
               .algorithm = any(op.algorithms).algorithm,
               .rows = 1 + random() % 2 * (random() % 6)};

@@ -164,9 +164,9 @@ TEST_CASE("users' code is recorded with its text, from which the same kernels fo
   CHECK(recorded.size() == 3);
   ranks.settings.jit.may_compile = false;
   jit::Jit reader(ranks.settings.jit);
-  for (const auto& [target, kernel, code] : recorded) {
-    CHECK(code != nullptr);
-    CHECK_NOTHROW(reader.get(kernel_spec(target, kernel, code)));
+  for (const auto& [target, kernel] : recorded) {
+    CHECK(kernel.code != nullptr);
+    CHECK_NOTHROW(reader.get(kernel_spec(target, kernel)));
   }
 }
 

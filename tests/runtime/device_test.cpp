@@ -56,7 +56,7 @@ std::vector<Call> every_way(const Call& call) {
 
 std::vector<Call> one_of_each(int world) {
   std::vector<Call> calls;
-  for (const Operation* op : collectives()) {
+  for (const Operation* op : operations(Kind::collective)) {
     if (op->id == Op::all_reduce) continue;
     append(calls, every_way({.op = op->id, .count = std::size_t{3} * 328 * world, .rows = 3}));
   }

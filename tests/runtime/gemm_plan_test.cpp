@@ -14,7 +14,7 @@ TEST_SUITE_BEGIN("host");
 
 TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable kernel") {
   std::mt19937_64 random(1);
-  const auto gemms = jitccl::gemms();
+  const auto gemms = operations(Kind::gemm);
   for (int round = 0; round < 3000; ++round) {
     const Operation& op = *gemms[random() % gemms.size()];
     Topology topology{jit::kFamilies[random() % jit::kFamilies.size()],

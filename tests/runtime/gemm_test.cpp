@@ -1,5 +1,7 @@
 #include "tests/runtime/gemm_test.hpp"
 
+#include "runtime/ops/gemm/enqueue.hpp"
+
 namespace jitccl::test {
 
 bool matches_its_parts(Rank& rank, Op op, GemmShape shape, const GemmOptions& fused_options,
@@ -29,8 +31,8 @@ bool matches_its_parts(Rank& rank, Op op, GemmShape shape, const GemmOptions& fu
       comm.reduce_scatter(middle.data(), apart.data(), m * n, kType, rank.stream);
     }
   }
-  harness::enqueue_gemm(comm, op, input.data(), weight.data(), fused.data(), shape, kType,
-                        rank.stream, fused_options);
+  gemm::submit(comm, op, input.data(), weight.data(), fused.data(), shape, kType, rank.stream,
+               fused_options);
   const bool same = fused.read() == apart.read();
   rank.barrier();
   return same;
@@ -132,11 +134,11 @@ TEST_CASE("a snippet sees each element's sum once, with its index, and may read 
       for (const bool has_bias : {false, true}) {
         const std::size_t count = op == Op::gemm_all_reduce ? kCount : kCount / 2;
         output.write(Matrix16(kCount, kOne));
-        harness::enqueue_gemm(rank.comm, op, ones.data(), ones.data(), output.data(), kShape,
-                              DType::bf16, rank.stream,
-                              {.bias = has_bias ? ones.data() : nullptr,
-                               .epilogue = snippet(TensorRef{output.data(), count}, 2),
-                               .tiling = kSmallTile});
+        gemm::submit(rank.comm, op, ones.data(), ones.data(), output.data(), kShape, DType::bf16,
+                     rank.stream,
+                     {.bias = has_bias ? ones.data() : nullptr,
+                      .epilogue = snippet(TensorRef{output.data(), count}, 2),
+                      .tiling = kSmallTile});
         const Matrix16 got = output.read();
         std::size_t wrong = 0;
         for (std::size_t i = 0; i < count; ++i) {

@@ -16,7 +16,7 @@ TEST_SUITE_BEGIN("host");
 
 TEST_CASE("every call gets a plan that fits the rank's share, from a reachable algorithm") {
   std::mt19937_64 random(1);
-  for (const Operation* op : collectives()) {
+  for (const Operation* op : operations(Kind::collective)) {
     for (int round = 0; round < 4000; ++round) {
       const Topology topology{
           jit::kFamilies[random() % jit::kFamilies.size()], 1 + static_cast<int>(random() % 8),

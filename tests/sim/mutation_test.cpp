@@ -210,7 +210,7 @@ constexpr int kMutantRounds = 600;
 
 /// Small blocks, since a thread costs the same whether it has data or not.
 void shrink_grids(Rank& rank) {
-  for (const Operation* op : collectives()) {
+  for (const Operation* op : operations(Kind::collective)) {
     for (const AlgorithmRow& method : op->algorithms) {
       rank.engine.topology.tuned_rules[op].emplace_back(Choice{method.algorithm, 64, 2});
     }

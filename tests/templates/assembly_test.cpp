@@ -17,7 +17,7 @@ std::vector<Specialization> sample(std::size_t compiler) {
   constexpr std::array kOddWorlds{7, 5, 7, 3, 7, 1};
   std::vector<Specialization> chosen;
   std::size_t algorithms = compiler;
-  for (const Operation* op : collectives()) {
+  for (const Operation* op : operations(jitccl::Kind::collective)) {
     for (const AlgorithmRow& method : op->algorithms) {
       const auto choose = [&](int world) {
         const std::size_t turn = compiler + chosen.size();

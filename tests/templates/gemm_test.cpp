@@ -29,7 +29,7 @@ std::vector<Specialization> kernels_of(jit::Family family, const std::vector<int
           {op.id, choice.algorithm, dtype, ReduceOp::sum, world, {layout, output, choice.tiling}});
     }
   };
-  for (const Operation* op : jitccl::gemms()) {
+  for (const Operation* op : operations(jitccl::Kind::gemm)) {
     for (const int world : op->id == Op::gemm ? std::vector{1} : worlds) {
       for (const DType dtype : op->dtypes) {
         add(*op, world, dtype, WeightLayout::nk, DType::bf16);

@@ -113,10 +113,13 @@ TEST_CASE_FIXTURE(Workshop, "users' code compiles for all four families, from a 
 
   const auto list = folder / "recorded.jsonl";
   const jit::Target sm90 = jit::parse_target("sm90");
-  append_to_warm_list(list,
-                      {sm90, {.world = 2}, make_code(custom::Role::epilogue, text, {"x.cpp"})});
   append_to_warm_list(
-      list, {sm90, {.dtype = DType::f16, .world = 3}, read_code(custom::Role::kernel, ring)});
+      list, {sm90, {.world = 2, .code = make_code(custom::Role::epilogue, text, {"x.cpp"})}});
+  append_to_warm_list(list, {sm90,
+                             {.op = Op::custom,
+                              .dtype = DType::f16,
+                              .world = 3,
+                              .code = read_code(custom::Role::kernel, ring)}});
   CHECK(warm("--from " + list.string()) == Counts{0, 2, 0});
   CHECK(warm("--op all_reduce --from " + list.string()) == Counts{0, 1, 0});
 }

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "runtime/base/names.hpp"
+#include "templates/norm_abi.cuh"
 #include "tools/harness/timing.hpp"
 
 namespace jitccl {

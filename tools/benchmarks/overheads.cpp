@@ -64,7 +64,7 @@ void time_gemm_compiles(jit::Config config) {
   for (const char* arch : {"sm90", "sm80"}) {
     const jit::Target target = jit::parse_target(arch);
     std::vector<double> compiles;
-    for (const Operation* op : jitccl::gemms()) {
+    for (const Operation* op : operations(Kind::gemm)) {
       const Specialization kernel{
           op->id,      op->algorithms.front().algorithm,
           DType::bf16, ReduceOp::sum,

@@ -45,16 +45,15 @@ class Random {
   std::mt19937_64 engine;
 };
 
-Call random_call(Random& random, std::size_t world) {
-  const Operation& op = *random.among(random.one_in(20) ? operations() : collectives());
-  Call call{.op = op.id};
-  call.buffers = static_cast<Buffers>(random.below(static_cast<int>(Buffers::plain_vmm)));
-  if (op.fusion != nullptr) {
-    call.algorithm = random.among(op.algorithms).algorithm;
-    call.gemm = {.shape = {world * random.up_to(64), 8 * random.up_to(32), 8 * random.up_to(16)},
-                 .tiling = {64, 64}};
-    return call;
-  }
+Call random_gemm(Call call, Random& random, std::size_t world) {
+  call.algorithm = random.among(operation(call.op).algorithms).algorithm;
+  call.gemm = {.shape = {world * random.up_to(64), 8 * random.up_to(32), 8 * random.up_to(16)},
+               .tiling = {64, 64}};
+  return call;
+}
+
+Call random_collective(Call call, Random& random, std::size_t world) {
+  const Operation& op = operation(call.op);
   if (!op.dtypes.empty()) call.dtype = random.among(op.dtypes);
   if (op.reductions.size() > 1 && random.one_in(4)) call.reduce = random.among(op.reductions);
   if (random.one_in(2)) call.algorithm = random.among(op.algorithms).algorithm;
@@ -70,6 +69,15 @@ Call random_call(Random& random, std::size_t world) {
   if (random.one_in(3)) call.data = Data::awkward;
   if (splits_input(op.id)) call.count -= call.count % world;
   return call;
+}
+
+Call random_call(Random& random, std::size_t world) {
+  static const auto kCollectives = operations(Kind::collective);
+  constexpr ByKind<decltype(&random_gemm)> kFillers{&random_collective, &random_gemm};
+  const Operation& op = *random.among(random.one_in(20) ? operations() : std::span(kCollectives));
+  Call call{.op = op.id};
+  call.buffers = static_cast<Buffers>(random.below(static_cast<int>(Buffers::plain_vmm)));
+  return kFillers[op.kind()](call, random, world);
 }
 
 const CustomKernel& comparison() {

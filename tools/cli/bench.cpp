@@ -15,8 +15,6 @@ namespace {
 
 constexpr std::size_t kLargestPlain = 64 * kKiB;
 
-bool is_gemm(const harness::Call& call) { return operation(call.op).fusion != nullptr; }
-
 Json time_call(harness::Rank& rank, const harness::Call& call, double bandwidth) {
   const std::size_t bytes = call.count * size_of(call.dtype);
   const bool registered = call.buffers == harness::Buffers::registered;
@@ -36,12 +34,12 @@ Json time_call(harness::Rank& rank, const harness::Call& call, double bandwidth)
           {"buffers", registered ? "registered" : "plain"},
           {"algorithm", name(chosen.method->algorithm)},
           {"us", measured.us},
-          {"floor_us", ranks_on_device * batch.traffic(0) / bandwidth},
+          {"floor_us", ranks_on_device * batch.work(0).traffic / bandwidth},
           {"wrong", measured.wrong},
           {"device", describe_place(rank)}};
 }
 
-Json time_gemm(harness::Rank& rank, const harness::Call& call) {
+Json time_gemm(harness::Rank& rank, const harness::Call& call, double /*bandwidth*/) {
   const Operation& op = operation(call.op);
   const GemmShape shape = call.gemm.shape;
   const Plan chosen = plan(op, rank.engine.topology,
@@ -65,6 +63,16 @@ Json time_gemm(harness::Rank& rank, const harness::Call& call) {
           {"unfused_us", or_null(measured.unfused_us)},
           {"wrong", measured.wrong},
           {"device", describe_place(rank)}};
+}
+
+struct Timing {
+  Json (*time)(harness::Rank& rank, const harness::Call& call, double bandwidth);
+  bool needs_bandwidth;
+};
+
+const Timing& timing_of(const harness::Call& call) {
+  static constexpr ByKind<Timing> kAll{Timing{time_call, true}, Timing{time_gemm, false}};
+  return kAll[operation(call.op).kind()];
 }
 
 std::string time_of(const Json& us) {
@@ -122,7 +130,7 @@ TraceSummary trace(Trial trial, const std::string& path) {
 std::vector<Trial> trials_to_time(const Arguments& arguments, const Settings& settings) {
   const std::vector<std::uint64_t> sizes{8 * kKiB, 64 * kKiB, 256 * kKiB,
                                          kMiB,     8 * kMiB,  64 * kMiB};
-  std::vector<Trial> trials = read_trials(arguments, settings, sizes, {4096, 6144, 12288});
+  std::vector<Trial> trials = read_trials(arguments, settings, {sizes, {4096, 6144, 12288}});
   for (Trial& trial : trials) {
     trial.setup.partition = true;
     for (harness::Call& call : trial.calls) {
@@ -145,15 +153,14 @@ Status bench(const Arguments& arguments, const Settings& settings) {
   double bandwidth = 0;
   bool right = true;
   for (const Trial& trial : trials) {
-    if (bandwidth == 0 && !std::ranges::all_of(trial.calls, is_gemm)) {
+    if (bandwidth == 0 && std::ranges::any_of(trial.calls, &Timing::needs_bandwidth, timing_of)) {
       harness::run_ranks({1, trial.setup.settings}, [&](harness::Rank& rank) {
         bandwidth = harness::copy_bandwidth(*rank.engine.device);
       });
     }
     harness::run_ranks(trial.setup, [&](harness::Rank& rank) {
       for (const harness::Call& call : trial.calls) {
-        const Json result =
-            is_gemm(call) ? time_gemm(rank, call) : time_call(rank, call, bandwidth);
+        const Json result = timing_of(call).time(rank, call, bandwidth);
         if (rank.index() != 0) continue;
         right = right && result["wrong"] == 0;
         results.push_back(result);

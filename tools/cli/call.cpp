@@ -38,10 +38,9 @@ Value pick(const std::vector<Value>& chosen, std::span<const Value> offered, Val
   return offered.empty() || std::ranges::count(offered, usual) > 0 ? usual : offered.front();
 }
 
-Algorithm forced_algorithm(const Selection& selection, const Operation& op) {
-  const Algorithm named =
-      selection.algorithms.empty() ? Algorithm::automatic : selection.algorithms.front();
-  if (selection.stages.empty() || op.fusion != nullptr) return named;
+/// The algorithm of a collective that --algo and --stages name.
+Algorithm forced_algorithm(const Selection& selection, const Operation& op, Algorithm named) {
+  if (selection.stages.empty()) return named;
   const int stages = selection.stages.front();
   for (const AlgorithmRow& method : op.algorithms) {
     if (method.stages != stages) continue;
@@ -51,8 +50,20 @@ Algorithm forced_algorithm(const Selection& selection, const Operation& op) {
                           op.method(named).stages, stages));
 }
 
-/// Those of an A100, an H100, an MI300X and, for gfx1250, a guess.
-constexpr std::array kUsualMultiprocessors{108, 132, 304, 256};
+void plan_collective(Call& call, const Arguments& arguments, const Selection& selection) {
+  const Operation& op = *call.op;
+  const Specialization usual;
+  if (arguments.has("--shape")) usage_error(fmt::format("{} takes --bytes, not --shape", op.name));
+  call.request.algorithm = forced_algorithm(selection, op, call.request.algorithm);
+  call.plan = plan(op, call.topology, call.request);
+  call.specialization = {.op = op.id,
+                         .algorithm = call.plan.method->algorithm,
+                         .dtype = pick(selection.dtypes, op.dtypes, usual.dtype),
+                         .reduce = pick(selection.reductions, op.reductions, usual.reduce),
+                         .world = call.topology.world,
+                         .code = code_for(selection, op)};
+  validate(call.specialization);
+}
 
 void plan_gemm(Call& call, const Arguments& arguments, const Selection& selection) {
   constexpr std::size_t kDefaultRows = 4096;
@@ -60,9 +71,8 @@ void plan_gemm(Call& call, const Arguments& arguments, const Selection& selectio
   if (arguments.has("--bytes")) usage_error("a GEMM takes --shape MxNxK, not --bytes");
   const int sharers = topology.placement == Placement::shared ? topology.world : 1;
   topology.contended = sharers > 1 && !arguments.has("--multiprocessors");
-  topology.max_blocks =
-      arguments.integer("--multiprocessors", 1, kMaxBlocks)
-          .value_or(kUsualMultiprocessors.at(static_cast<int>(topology.family)) / sharers);
+  topology.max_blocks = arguments.integer("--multiprocessors", 1, kMaxBlocks)
+                            .value_or(capabilities(topology.family).multiprocessors / sharers);
   topology.shared_bytes = call.target.shared_bytes();
   const DType dtype = pick(selection.dtypes, call.op->dtypes, DType::bf16);
   GemmOptions options{.layout = or_else(selection.layouts, {WeightLayout::nk}).front(),
@@ -77,9 +87,10 @@ void plan_gemm(Call& call, const Arguments& arguments, const Selection& selectio
   call.plan = plan(*call.op, topology, call.request);
   call.plan.threads = gemm::threads_of(call.target, call.plan.tiling);
   call.specialization = product.specialization(call.plan.choice());
-  if (gemm::reduces(*call.op) && topology.world > 1 &&
-      call.specialization.algorithm == Algorithm::unfused) {
-    call.activation = {};
+  // In an unfused pair that sums, the activation is the collective's.
+  const bool sums = product.op.reduces() && topology.world > 1;
+  if (!sums || call.specialization.algorithm == Algorithm::fused) {
+    call.specialization.code = code_for(selection, *call.op);
   }
 }
 
@@ -96,6 +107,13 @@ void describe_gemm(const Call& call, Json& json) {
   json["cluster"] = form.tiling.cluster;
 }
 
+struct Steps {
+  void (*plan)(Call& call, const Arguments& arguments, const Selection& selection);
+  void (*describe)(const Call& call, Json& json);
+};
+constexpr ByKind<Steps> kSteps{Steps{plan_collective, [](const Call&, Json&) {}},
+                               Steps{plan_gemm, describe_gemm}};
+
 }  // namespace
 
 std::vector<Option> call_options() {
@@ -111,8 +129,7 @@ std::vector<Option> call_options() {
 }
 
 Call read_call(const Arguments& arguments, const Settings& settings) {
-  constexpr Specialization kUsual;
-  const Selection selection = read_selection(arguments, &operation(kUsual.op));
+  const Selection selection = read_selection(arguments, &operation(Op::all_reduce));
   const Operation& op = *selection.ops.front();
   const bool shared = arguments.choice("--placement", {"separate", "shared"}) == 1;
   const auto buffer_kind =
@@ -121,25 +138,13 @@ Call read_call(const Arguments& arguments, const Settings& settings) {
   Call call{.op = &op};
   call.request = {.bytes = arguments.size("--bytes").value_or(kDefaultBytes),
                   .buffer_kind = static_cast<BufferKind>(buffer_kind.value_or(0)),
-                  .algorithm = forced_algorithm(selection, op)};
+                  .algorithm = or_else(selection.algorithms, {Algorithm::automatic}).front()};
   call.target = selection.targets.empty() ? local_target(settings) : selection.targets.front();
   call.topology = {.family = call.target.family,
                    .world = selection.worlds.empty() ? kDefaultWorld : selection.worlds.front(),
                    .placement = shared ? Placement::shared : Placement::separate};
   apply_tuning(call.topology, arguments, settings);
-  call.activation = code_for(selection, op);
-  if (op.fusion != nullptr) {
-    plan_gemm(call, arguments, selection);
-    return call;
-  }
-  if (arguments.has("--shape")) usage_error(fmt::format("{} takes --bytes, not --shape", op.name));
-  call.plan = plan(op, call.topology, call.request);
-  call.specialization = {.op = op.id,
-                         .algorithm = call.plan.method->algorithm,
-                         .dtype = pick(selection.dtypes, op.dtypes, kUsual.dtype),
-                         .reduce = pick(selection.reductions, op.reductions, kUsual.reduce),
-                         .world = call.topology.world};
-  validate(call.specialization, call.activation);
+  kSteps[op.kind()].plan(call, arguments, selection);
   return call;
 }
 
@@ -155,8 +160,8 @@ Json describe(const Call& call) {
   json["target"] = call.target.arch;
   json["algorithm"] = name(call.specialization.algorithm);
   json["stages"] = call.plan.method->stages;
-  if (call.op->fusion != nullptr) describe_gemm(call, json);
-  json["kernel"] = kernel_spec(call.target, call.specialization, call.activation).name;
+  kSteps[call.op->kind()].describe(call, json);
+  json["kernel"] = kernel_spec(call.target, call.specialization).name;
   return json;
 }
 

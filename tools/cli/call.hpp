@@ -4,7 +4,6 @@
 
 #include <vector>
 
-#include "runtime/dispatch/custom/spec.hpp"
 #include "runtime/dispatch/plan.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/output.hpp"
@@ -17,8 +16,7 @@ struct Call {
   Topology topology;
   Request request;
   Plan plan;
-  Specialization specialization;
-  custom::CodeRef activation;  ///< If one was selected, and this kernel applies it.
+  Specialization specialization;  ///< Its code is the selected activation, if it applies one.
 };
 
 std::vector<Option> call_options();

@@ -22,8 +22,7 @@ std::vector<harness::Call> forms_of(const harness::Call& call, bool buffers_name
     vary(forms, &harness::Call::buffers, {harness::Buffers::plain, harness::Buffers::registered});
   }
   // A shape that is quick to check would seldom get the fused kernel unasked.
-  const Operation& op = operation(call.op);
-  if (op.fusion != nullptr && op.id != Op::gemm && call.algorithm == Algorithm::automatic) {
+  if (operation(call.op).has(Algorithm::fused) && call.algorithm == Algorithm::automatic) {
     vary(forms, &harness::Call::algorithm, {Algorithm::fused, Algorithm::unfused});
   }
   return forms;
@@ -60,7 +59,7 @@ void check_trial(const Trial& trial, bool buffers_named, Tally& tally) {
 Status check(const Arguments& arguments, const Settings& settings) {
   Tally tally;
   for (const Trial& trial :
-       read_trials(arguments, settings, {8 * kKiB, 2 * kMiB}, {840, 272, 144})) {
+       read_trials(arguments, settings, {{8 * kKiB, 2 * kMiB}, {840, 272, 144}})) {
     check_trial(trial, arguments.has("--buffers"), tally);
   }
   const std::size_t failed = tally.failed.size();

@@ -17,7 +17,7 @@ Status explain_call(const Arguments& arguments, const Settings& settings) {
     json["file"] = call.topology.tuning_file;
     json["line"] = call.plan.line;
   }
-  json["warm"] = jitccl::warm_command(call.target, call.specialization, call.activation);
+  json["warm"] = jitccl::warm_command(call.target, call.specialization);
 
   if (arguments.json()) {
     print_json(json);

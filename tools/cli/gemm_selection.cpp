@@ -23,7 +23,7 @@ std::vector<GemmOptions> options_of(const Selection& selection, const Operation&
   vary(all, &GemmOptions::tiling, tilings_of(selection));
   vary(all, &GemmOptions::layout, or_else(selection.layouts, {WeightLayout::nk, WeightLayout::kn}));
   vary(all, &GemmOptions::algorithm, selection.algorithms);
-  if (gemm::reduces(op)) vary<const void*>(all, &GemmOptions::bias, {nullptr, &kSomeBias});
+  if (gemm::of(op).reduces()) vary<const void*>(all, &GemmOptions::bias, {nullptr, &kSomeBias});
   if (gemm::is_fp8(dtype)) {
     const auto dtypes = or_else(selection.output_dtypes, {DType::f16, DType::bf16});
     vary<std::optional<DType>>(all, &GemmOptions::output_dtype, {dtypes.begin(), dtypes.end()});
@@ -52,7 +52,8 @@ void read_gemm_selection(const Arguments& arguments, Selection& selection) {
     usage_error(fmt::format("the output cannot be {}; valid values: f16, bf16", name(dtype)));
   });
   selection.activation = arguments.value("--activation", parse_activation);
-  if (selection.ops.empty() || std::ranges::any_of(selection.ops, &Operation::fusion)) return;
+  if (selection.ops.empty() || std::ranges::count(selection.ops, Kind::gemm, &Operation::kind) != 0)
+    return;
   for (const char* option : {"--layout", "--tile", "--cluster", "--output-dtype"}) {
     if (arguments.has(option)) usage_error(fmt::format("{} is only for GEMMs", option));
   }
@@ -79,16 +80,15 @@ std::vector<WarmItem> expand_gemm(const Selection& selection, const jit::Target&
   for (const DType dtype : op.dtypes) {
     if (std::ranges::count(or_else(selection.dtypes, {dtype}), dtype) == 0) continue;
     for (const GemmOptions& options : options_of(selection, op, dtype)) {
-      if (options.algorithm != Algorithm::automatic &&
-          std::ranges::count(op.algorithms, options.algorithm, &AlgorithmRow::algorithm) == 0) {
+      if (options.algorithm != Algorithm::automatic && !op.has(options.algorithm)) {
         continue;
       }
       for (Topology& topology : topologies_of(selection, target.family, world)) {
         topology.shared_bytes = target.shared_bytes();
         try {
           const gemm::Problem call(op, gemm::kEmptyShape, dtype, options, world);
-          for (const auto& [kernel, code] : call.kernels(topology)) {
-            items.push_back({target, kernel, code});
+          for (const Specialization& kernel : call.kernels(topology)) {
+            items.push_back({target, kernel});
           }
         } catch (const Error& error) {
           if (!refusal) refusal = error;

@@ -8,9 +8,9 @@
 #include <span>
 
 #include "jit/text.hpp"
+#include "runtime/base/dtypes.hpp"
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/custom/binding.hpp"
-#include "runtime/dispatch/gemm/operations.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
 #include "templates/abi.cuh"
 #include "tools/cli/gemm_selection.hpp"
@@ -38,26 +38,6 @@ std::string names_of(const Range& values) {
     if (!contains(names, name(value))) names.emplace_back(name(value));
   }
   return fmt::format("{}", fmt::join(names, ", "));
-}
-
-/// Every value that some of the selected operations has.
-Selection offered_by(const std::vector<const Operation*>& ops) {
-  Selection all{.algorithms = {Algorithm::automatic}};
-  for (const Operation* op : operations()) {
-    if (!allows(ops, op)) continue;
-    all.dtypes.insert(all.dtypes.end(), op->dtypes.begin(), op->dtypes.end());
-    all.reductions.insert(all.reductions.end(), op->reductions.begin(), op->reductions.end());
-    for (const AlgorithmRow& method : op->algorithms) {
-      if (op->fusion == nullptr) all.stages.push_back(method.stages);
-      all.algorithms.push_back(method.algorithm);
-    }
-    for (int depth = gemm::kMinStages; op->fusion != nullptr && depth <= gemm::kMaxStages;
-         ++depth) {
-      all.stages.push_back(depth);
-    }
-  }
-  std::ranges::sort(all.stages);
-  return all;
 }
 
 template <class Value, class Parser>
@@ -113,28 +93,65 @@ std::vector<Algorithm> algorithms_for(const Selection& selection, const Operatio
 }
 
 std::vector<WarmItem> expand_collective(const Selection& selection, const jit::Target& target,
-                                        const Operation& op, int world) {
-  constexpr Specialization kDefault;
+                                        const Operation& op, int world,
+                                        std::optional<Error>& /*refusal*/) {
+  const Specialization usual;
   const custom::CodeRef code = code_for(selection, op);
   std::vector<WarmItem> all;
   for (const Algorithm algorithm : algorithms_for(selection, op, target.family, world)) {
-    for (const DType dtype : chosen_of(op.dtypes, selection.dtypes, kDefault.dtype)) {
-      if (code && !is_users_kernel(code) && !takes_epilogue(op, dtype)) continue;
-      for (const ReduceOp reduce :
-           chosen_of(op.reductions, selection.reductions, kDefault.reduce)) {
-        const Specialization kernel{op.id, algorithm, dtype, reduce, world};
-        all.push_back({target, code ? canonical(kernel, code) : kernel, code});
+    for (const DType dtype : chosen_of(op.dtypes, selection.dtypes, usual.dtype)) {
+      if (code && !takes_epilogue(op, dtype)) continue;
+      for (const ReduceOp reduce : chosen_of(op.reductions, selection.reductions, usual.reduce)) {
+        all.push_back({target, {op.id, algorithm, dtype, reduce, world, {}, code}});
       }
     }
   }
   return all;
 }
 
-bool admits_form(const Selection& selection, const GemmForm& form) {
+bool admits_stages(const Selection& selection, const Specialization& kernel) {
+  return allows(selection.stages, operation(kernel.op).method(kernel.algorithm).stages);
+}
+
+bool admits_form(const Selection& selection, const Specialization& kernel) {
+  const GemmForm& form = kernel.gemm;
   return allows(selection.layouts, form.layout) && allows(selection.output_dtypes, form.output) &&
          std::ranges::any_of(tilings_of(selection), [&](const Tiling& wanted) {
            return gemm::matches(form.tiling, wanted);
          });
+}
+
+void add_rounds(const Operation& op, std::vector<int>& stages) {
+  for (const AlgorithmRow& method : op.algorithms) stages.push_back(method.stages);
+}
+
+void add_depths(const Operation& /*op*/, std::vector<int>& stages) {
+  for (int depth = gemm::kMinStages; depth <= gemm::kMaxStages; ++depth) stages.push_back(depth);
+}
+
+/// What the selectors mean for one kind of operation.
+struct Selectors {
+  void (*add_stages)(const Operation& op, std::vector<int>& stages);
+  decltype(&expand_gemm) expand;
+  bool (*admits)(const Selection& selection, const Specialization& kernel);
+};
+constexpr ByKind<Selectors> kSelectors{Selectors{add_rounds, expand_collective, admits_stages},
+                                       Selectors{add_depths, expand_gemm, admits_form}};
+
+/// Every value that some of the selected operations has.
+Selection offered_by(const std::vector<const Operation*>& ops) {
+  Selection all{.algorithms = {Algorithm::automatic}};
+  for (const Operation* op : operations()) {
+    if (!allows(ops, op)) continue;
+    all.dtypes.insert(all.dtypes.end(), op->dtypes.begin(), op->dtypes.end());
+    all.reductions.insert(all.reductions.end(), op->reductions.begin(), op->reductions.end());
+    for (const AlgorithmRow& method : op->algorithms) {
+      all.algorithms.push_back(method.algorithm);
+    }
+    kSelectors[op->kind()].add_stages(*op, all.stages);
+  }
+  std::ranges::sort(all.stages);
+  return all;
 }
 
 std::vector<jit::Target> targets_of(const Selection& selection) {
@@ -196,8 +213,7 @@ Selection read_selection(const Arguments& arguments, const Operation* default_op
 
 custom::CodeRef code_for(const Selection& selection, const Operation& op) {
   if (!selection.activation) return selection.code;
-  return custom::Access::code(
-      gemm::activation_epilogue(*selection.activation, op.fusion == nullptr));
+  return custom::Access::code(op.dispatcher->activation(*selection.activation));
 }
 
 std::vector<Topology> topologies_of(const Selection& selection, jit::Family family, int world) {
@@ -218,9 +234,7 @@ std::vector<WarmItem> expand(const Selection& selection) {
     for (const Operation* op : operations()) {
       if (!allows(selection.ops, op)) continue;
       for (const int world : worlds_of(selection)) {
-        std::ranges::move(op->fusion != nullptr
-                              ? expand_gemm(selection, target, *op, world, refusal)
-                              : expand_collective(selection, target, *op, world),
+        std::ranges::move(kSelectors[op->kind()].expand(selection, target, *op, world, refusal),
                           std::back_inserter(items));
       }
     }
@@ -229,20 +243,34 @@ std::vector<WarmItem> expand(const Selection& selection) {
   return items;
 }
 
+std::vector<WarmItem> expand_users_kernel(const Selection& selection) {
+  std::vector<WarmItem> items;
+  for (const jit::Target& target : targets_of(selection)) {
+    for (const int world : worlds_of(selection)) {
+      for (const DType dtype : chosen_of<DType>(kReducibleDTypes, selection.dtypes, {})) {
+        items.push_back(
+            {target,
+             canonical(
+                 {.op = Op::custom, .dtype = dtype, .world = world, .code = selection.code})});
+      }
+    }
+  }
+  return items;
+}
+
 bool admits(const Selection& selection, const WarmItem& item) {
   const Specialization& kernel = item.specialization;
-  if (is_users_kernel(item.code)) {
+  if (kernel.op == Op::custom) {
     return allows(selection.targets, item.target) && selection.ops.empty() &&
            allows(selection.worlds, kernel.world) &&
-           (!item.code->has_dtype() || allows(selection.dtypes, kernel.dtype));
+           (!kernel.code->has_dtype() || allows(selection.dtypes, kernel.dtype));
   }
   const Operation& op = operation(kernel.op);
   return allows(selection.targets, item.target) && allows(selection.ops, &op) &&
          (op.id == Op::gemm || allows(selection.worlds, kernel.world)) &&
          (op.dtypes.empty() || allows(selection.dtypes, kernel.dtype)) &&
          (op.reductions.empty() || allows(selection.reductions, kernel.reduce)) &&
-         (op.fusion != nullptr ? admits_form(selection, kernel.gemm)
-                               : allows(selection.stages, op.method(kernel.algorithm).stages)) &&
+         kSelectors[op.kind()].admits(selection, kernel) &&
          (leaves_algorithm_open(selection) || contains(selection.algorithms, kernel.algorithm));
 }
 

@@ -41,6 +41,8 @@ custom::CodeRef code_for(const Selection& selection, const Operation& op);
 
 /// The selected kernels; where algorithms are not named, those that the dispatcher can pick.
 std::vector<WarmItem> expand(const Selection& selection);
+/// The kernels of the selection's code, which is a kernel template.
+std::vector<WarmItem> expand_users_kernel(const Selection& selection);
 bool admits(const Selection& selection, const WarmItem& item);
 
 /// The placements of `world` ranks, with the built-in rules and with each profile's.

@@ -12,16 +12,19 @@ Status show(const Arguments& arguments, const Settings& settings) {
                                                "asm",    "key",      "resources"};
   const std::size_t listing = arguments.choice("--emit", listings).value_or(0);
   const Call call = read_call(arguments, settings);
-  custom::CodeRef code = read_users_code(arguments);
-  if (!code) code = call.activation;
-  validate(call.specialization, code);
-  jit::KernelSpec spec = kernel_spec(call.target, call.specialization, code);
+  Specialization kernel = call.specialization;
+  if (const custom::CodeRef code = read_users_code(arguments)) {
+    kernel.code = code;
+    if (code->role == custom::Role::kernel) kernel.op = Op::custom;
+  }
+  validate(kernel);
+  jit::KernelSpec spec = kernel_spec(call.target, kernel);
   if (arguments.has("--trace")) spec = jit::traced(spec);
   const std::string text = jit::Jit(settings.jit).list(spec, static_cast<jit::Listing>(listing));
 
   if (arguments.json()) {
     Json json = describe(call);
-    if (is_users_kernel(code)) {
+    if (kernel.op == Op::custom) {
       for (const char* key : {"reduce", "bytes", "buffers", "placement", "algorithm", "stages"}) {
         json.erase(key);
       }

@@ -94,8 +94,7 @@ std::vector<T> offered(const std::vector<T>& chosen, std::span<const T> valid) {
 }
 
 std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection& selection,
-                                    const Operation& op, int world,
-                                    const std::vector<std::uint64_t>& usual_sizes) {
+                                    const Operation& op, int world, const UsualSizes& usual) {
   if (selection.activation) usage_error("--activation is only for GEMMs here");
   const int most = Shape::kMaxDims;
   const int dim = arguments.integer("--dim", -most, most - 1).value_or(0);
@@ -105,7 +104,7 @@ std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection&
                           : offered(selection.dtypes, op.dtypes);
   for (const DType dtype : dtypes) {
     const harness::Call call{.op = op.id, .dtype = dtype};
-    for (const Extents& shape : shapes_of(arguments, call, world, usual_sizes)) {
+    for (const Extents& shape : shapes_of(arguments, call, world, usual.bytes)) {
       calls.push_back(with_shape(call, shape, op.id == Op::barrier ? 0 : dim, world));
     }
   }
@@ -122,9 +121,10 @@ std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection&
 }
 
 std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selection& selection,
-                                         const Operation& op, int world, GemmShape usual) {
+                                         const Operation& op, int world, const UsualSizes& sizes) {
   using harness::GemmCall;
   if (arguments.has("--bytes")) usage_error("a GEMM takes --shape MxNxK, not --bytes");
+  GemmShape usual = sizes.shape;
   usual.m -= usual.m % world;
   std::vector<GemmCall> forms{{.activation = selection.activation.value_or(Activation::none)}};
   vary(forms, &GemmCall::shape, or_else(arguments.list("--shape", parse_gemm_shape), {usual}));
@@ -138,8 +138,7 @@ std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selec
   vary(calls, &harness::Call::algorithm, selection.algorithms);
   std::erase_if(calls, [&](const harness::Call& call) {
     return std::ranges::count(op.dtypes, call.dtype) == 0 ||
-           (call.algorithm != Algorithm::automatic &&
-            std::ranges::count(op.algorithms, call.algorithm, &AlgorithmRow::algorithm) == 0);
+           (call.algorithm != Algorithm::automatic && !op.has(call.algorithm));
   });
   // A wrong shape is refused before any memory is allocated for it.
   const bool has_fp8 = std::ranges::any_of(calls, gemm::is_fp8, &harness::Call::dtype);
@@ -150,6 +149,8 @@ std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selec
   }
   return calls;
 }
+
+constexpr ByKind<decltype(&calls_of)> kCallsOf{&calls_of, &gemm_calls_of};
 
 }  // namespace
 
@@ -170,8 +171,7 @@ std::vector<Option> trial_options() {
 }
 
 std::vector<Trial> read_trials(const Arguments& arguments, const Settings& settings,
-                               const std::vector<std::uint64_t>& usual_sizes,
-                               GemmShape usual_shape) {
+                               const UsualSizes& usual) {
   harness::allow_many_streams();
   const Selection selection = read_selection(arguments, &operation(Op::all_reduce));
   harness::Setup setup{.settings = settings};
@@ -187,9 +187,7 @@ std::vector<Trial> read_trials(const Arguments& arguments, const Settings& setti
     setup.world = world;
     Trial& trial = trials.emplace_back(setup);
     for (const Operation* op : selection.ops) {
-      std::ranges::copy(op->fusion != nullptr
-                            ? gemm_calls_of(arguments, selection, *op, world, usual_shape)
-                            : calls_of(arguments, selection, *op, world, usual_sizes),
+      std::ranges::copy(kCallsOf[op->kind()](arguments, selection, *op, world, usual),
                         std::back_inserter(trial.calls));
     }
     if (trial.calls.empty())

@@ -15,11 +15,16 @@ struct Trial {
   std::vector<harness::Call> calls;
 };
 
+/// What is tried where neither --bytes nor --shape is given.
+struct UsualSizes {
+  std::vector<std::uint64_t> bytes;
+  GemmShape shape;
+};
+
 std::vector<Option> trial_options();
 /// One trial for each number of ranks. Buffers are left plain unless --buffers names them.
 std::vector<Trial> read_trials(const Arguments& arguments, const Settings& settings,
-                               const std::vector<std::uint64_t>& usual_sizes,
-                               GemmShape usual_shape);
+                               const UsualSizes& usual);
 
 /// The device, and how the ranks sit on it.
 std::string describe_place(const harness::Rank& rank);

@@ -7,7 +7,6 @@
 
 #include "jit/text.hpp"
 #include "runtime/base/names.hpp"
-#include "runtime/dispatch/gemm/plan.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
 #include "runtime/tuning/file.hpp"
 #include "tools/cli/output.hpp"
@@ -31,14 +30,9 @@ void compile_kernels(const TuneJob& job) {
   for (const int world : job.worlds) {
     for (const Series& series : job.series) {
       const Operation& op = *series.op;
-      std::vector<Choice> choices;
-      for (const AlgorithmRow& method : op.algorithms) choices.push_back({method.algorithm});
-      if (op.fusion != nullptr) {
-        const Topology any{
-            .family = target.family, .world = world, .shared_bytes = target.shared_bytes()};
-        choices = gemm::candidates(op, any, series.product.fp8);
-      }
-      for (const Choice& choice : choices) {
+      const Topology any{
+          .family = target.family, .world = world, .shared_bytes = target.shared_bytes()};
+      for (const Choice& choice : candidates(op, any, series.product.fp8)) {
         const Specialization kernel{op.id, choice.algorithm,         job.dtype, ReduceOp::sum,
                                     world, {.tiling = choice.tiling}};
         jit::KernelSpec spec = kernel_spec(target, canonical(kernel));

@@ -43,15 +43,36 @@ std::vector<std::size_t> sizes_of(const Arguments& arguments) {
   return sizes;
 }
 
-std::vector<BufferKind> reaches_of(const Arguments& arguments) {
+std::vector<BufferKind> named_buffer_kinds(const Arguments& arguments) {
   if (!arguments.has("--buffers")) return {BufferKind::plain, BufferKind::registered};
-  return sorted_set(arguments.list("--buffers", tuning::parse_reach));
+  return sorted_set(arguments.list("--buffers", tuning::parse_buffer_kind));
 }
 
-/// A series for each N and K of --shape.
-void add_gemm(const Operation& op, const std::vector<GemmShape>& shapes, TuneJob& job) {
+std::vector<BufferKind> buffer_kinds_of(const Operation& op, const Arguments& arguments) {
+  std::vector<BufferKind> kinds = named_buffer_kinds(arguments);
+  std::erase_if(kinds, [&](BufferKind kind) { return !harness::can_have(op.id, kind); });
+  return kinds;
+}
+
+std::string_view obstacle_to_collective(const Operation& op, const Arguments& arguments) {
+  if (op.algorithms.size() < 2) return "has one form, so there is nothing to tune";
+  if (buffer_kinds_of(op, arguments).empty()) return "has no rules for these --buffers";
+  if (arguments.has("--shape") && !arguments.has("--bytes")) return "takes --bytes, not --shape";
+  return {};
+}
+
+std::string_view obstacle_to_gemm(const Operation& /*op*/, const Arguments& arguments) {
+  return arguments.has("--shape") ? "" : "needs --shape MxNxK";
+}
+
+void add_collective(const Operation& op, const Arguments& arguments, TuneJob& job) {
+  for (const BufferKind kind : buffer_kinds_of(op, arguments)) job.series.push_back({&op, kind});
+}
+
+/// Adds a series for each N and K of --shape.
+void add_gemm(const Operation& op, const Arguments& arguments, TuneJob& job) {
   const std::size_t first = job.series.size();
-  for (const GemmShape& shape : shapes) {
+  for (const GemmShape& shape : arguments.list("--shape", parse_gemm_shape)) {
     if (shape.m == 0) usage_error("--shape needs at least one row");
     const Product product{shape.n, shape.k, gemm::is_fp8(job.dtype)};
     const auto own = std::span(job.series).subspan(first);
@@ -63,40 +84,37 @@ void add_gemm(const Operation& op, const std::vector<GemmShape>& shapes, TuneJob
   }
 }
 
-/// Why an operation cannot be tuned as asked, or nothing.
-std::string_view obstacle_to(const Operation& op, const Arguments& arguments, const TuneJob& job,
-                             bool has_reaches) {
+struct Tuner {
+  std::string_view (*obstacle)(const Operation& op, const Arguments& arguments);
+  void (*add_series)(const Operation& op, const Arguments& arguments, TuneJob& job);
+};
+constexpr ByKind<Tuner> kTuners{Tuner{obstacle_to_collective, add_collective},
+                                Tuner{obstacle_to_gemm, add_gemm}};
+
+/// Says why an operation cannot be tuned as asked. It is empty if it can.
+std::string_view obstacle_to(const Operation& op, const Arguments& arguments, const TuneJob& job) {
   const auto& named = job.space.algorithms;
   const auto is_wanted = [&](const AlgorithmRow& method) {
     return named.empty() || std::ranges::count(named, method.algorithm) != 0;
   };
-  if (op.fusion != nullptr) {
-    if (!arguments.has("--shape")) return "needs --shape MxNxK";
-  } else {
-    if (op.algorithms.size() < 2) return "has one form, so there is nothing to tune";
-    if (!has_reaches) return "has no rules for these --buffers";
-    if (arguments.has("--shape") && !arguments.has("--bytes")) return "takes --bytes, not --shape";
-  }
+  if (const auto own = kTuners[op.kind()].obstacle(op, arguments); !own.empty()) return own;
   if (std::ranges::none_of(op.algorithms, is_wanted)) return "has no such --algo";
   if (std::ranges::count(op.dtypes, job.dtype) == 0) return "does not take this --dtype";
   return {};
 }
 
 void choose_operations(const Arguments& arguments, const Selection& selection, TuneJob& job) {
-  const auto shapes = arguments.list("--shape", parse_gemm_shape);
+  // A mistake in these is an error even if no operation comes to read them.
+  static_cast<void>(arguments.list("--shape", parse_gemm_shape));
+  static_cast<void>(named_buffer_kinds(arguments));
   for (const Operation* op : operations()) {
     const bool is_named = std::ranges::count(selection.ops, op) != 0;
     if (!is_named && !selection.ops.empty()) continue;
-    std::vector<BufferKind> buffer_kinds = reaches_of(arguments);
-    std::erase_if(buffer_kinds,
-                  [&](BufferKind buffer_kind) { return !harness::can_have(op->id, buffer_kind); });
-    const std::string_view obstacle = obstacle_to(*op, arguments, job, !buffer_kinds.empty());
-    if (!obstacle.empty()) {
-      if (is_named) usage_error(fmt::format("{} {}", op->name, obstacle));
-    } else if (op->fusion != nullptr) {
-      add_gemm(*op, shapes, job);
-    } else {
-      for (const BufferKind buffer_kind : buffer_kinds) job.series.push_back({op, buffer_kind});
+    const std::string_view obstacle = obstacle_to(*op, arguments, job);
+    if (obstacle.empty()) {
+      kTuners[op->kind()].add_series(*op, arguments, job);
+    } else if (is_named) {
+      usage_error(fmt::format("{} {}", op->name, obstacle));
     }
   }
   if (job.series.empty()) usage_error("no operation matches all of --dtype, --algo and --buffers");

@@ -49,25 +49,20 @@ CodeRef read_users_code(const Arguments& arguments) {
 
 std::vector<WarmItem> expand(Selection selection, const CodeRef& code) {
   // What is asked for by name must be possible. What is left open narrows to what is.
-  constexpr Specialization kUsual;
+  const bool is_kernel = code->role == Role::kernel;
+  const Op usual = is_kernel ? Op::custom : Op::all_reduce;
   const bool has_gemm =
-      selection.ops.empty() || std::ranges::any_of(selection.ops, &Operation::fusion);
+      selection.ops.empty() || std::ranges::count(selection.ops, Kind::gemm, &Operation::kind) != 0;
   for (const DType dtype : selection.dtypes) {
-    if (is_users_kernel(code) || !has_gemm || dtype != DType::f8_e4m3)
-      validate({.dtype = dtype}, code);
+    if (is_kernel || !has_gemm || dtype != DType::f8_e4m3)
+      validate({.op = usual, .dtype = dtype, .code = code});
   }
   for (const Operation* op : selection.ops) {
-    validate({op->id, op->algorithms.front().algorithm}, code);
+    validate({.op = op->id, .algorithm = op->algorithms.front().algorithm, .code = code});
   }
-  validate(kUsual, code);
-  if (is_users_kernel(code)) {
-    // It varies as one built-in reduction does: by target, dtype and world size.
-    selection.ops = {&operation(kUsual.op)};
-    selection.algorithms = {kUsual.algorithm};
-    selection.reductions = {kUsual.reduce};
-  }
+  validate({.op = usual, .code = code});
   selection.code = code;
-  return expand(selection);
+  return is_kernel ? expand_users_kernel(selection) : expand(selection);
 }
 
 }  // namespace jitccl::cli

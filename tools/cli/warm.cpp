@@ -47,8 +47,8 @@ std::vector<WarmItem> selected_items(const Arguments& arguments, const Settings&
 std::vector<Task> distinct_tasks(const std::vector<WarmItem>& items) {
   std::vector<Task> tasks;
   std::set<std::string> seen;
-  for (const auto& [target, specialization, code] : items) {
-    jit::KernelSpec spec = kernel_spec(target, specialization, code);
+  for (const auto& [target, specialization] : items) {
+    jit::KernelSpec spec = kernel_spec(target, specialization);
     if (seen.insert(target.name() + ' ' + spec.name).second) tasks.push_back({std::move(spec)});
   }
   return tasks;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::size_t kRanks = 2;
 constexpr std::size_t kTokens = 512;
-constexpr std::size_t kWidth = 1024;  // Of the model, and of one rank's part of the hidden layer.
+constexpr std::size_t kWidth = 1024;  // The model's width, and that of a rank's hidden layer.
 constexpr auto kType = jitccl::DType::f32;
 
 void check(cublasStatus_t status) {

@@ -9,7 +9,7 @@ namespace jitccl::harness {
 namespace {
 
 constexpr std::size_t kGuardBytes = 256;
-constexpr std::size_t kPieceBytes = 4 * kMiB;  ///< Of a transfer between host and device.
+constexpr std::size_t kPieceBytes = 4 * kMiB;  ///< Host and device trade this much at a time.
 constexpr std::uint32_t kPoison = 0x7B7B7B7B;  ///< Larger than any result of ordinary data.
 
 std::uint64_t seed_of(std::uint64_t batch_seed, std::size_t call, std::size_t calls) {
@@ -149,7 +149,7 @@ void Batch::enqueue() {
 
 void Batch::rehearse() {
   for (std::size_t call = 0; call < size(); ++call) {
-    if (operation(jobs_[call].call.op).fusion != nullptr) enqueue(call, rank_.stream);
+    if (jobs_[call].work.needs_rehearsal) enqueue(call, rank_.stream);
   }
   rank_.comm.synchronize(rank_.stream);
 }

@@ -26,7 +26,7 @@ class Batch {
   ~Batch();
 
   [[nodiscard]] std::size_t size() const { return jobs_.size(); }
-  [[nodiscard]] double traffic(std::size_t call) const { return jobs_[call].work.traffic; }
+  [[nodiscard]] const Workload& work(std::size_t call) const { return jobs_[call].work; }
   [[nodiscard]] std::span<void* const> inputs(std::size_t call) const { return jobs_[call].inputs; }
   [[nodiscard]] std::span<void* const> outputs(std::size_t call) const {
     return jobs_[call].outputs;

@@ -34,7 +34,7 @@ class CublasGemm {
   Rank& rank_;
   Owner handle_;
   Owner product_;
-  std::vector<Owner> layouts_;  ///< Of the weight, the input and the output.
+  std::vector<Owner> layouts_;  ///< The weight, the input and the output have one each.
   std::vector<cublas::Heuristic> suggestions_;
   std::size_t chosen_ = 0;
   Memory workspace_;

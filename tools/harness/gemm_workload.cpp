@@ -10,7 +10,7 @@
 #include "runtime/dispatch/gemm/operations.hpp"
 #include "runtime/ops/gemm/enqueue.hpp"
 #include "templates/abi.cuh"
-#include "tools/harness/workload.hpp"
+#include "tools/harness/gemm_timing.hpp"
 
 namespace jitccl::harness {
 namespace {
@@ -163,20 +163,15 @@ struct Model {
 
 }  // namespace
 
-void enqueue_gemm(Communicator& comm, Op op, const void* input, const void* weight, void* output,
-                  GemmShape shape, DType dtype, Stream stream, const GemmOptions& options) {
-  (comm.*gemm::method_of(op))(input, weight, output, shape, dtype, stream, options);
-}
-
 Workload gemm_workload(const Call& call, int rank, const Topology& topology) {
   const Model model{call, topology.world, has_fnuz(topology.family)};
   const GemmCall gemm = call.gemm;
   const std::size_t m = gemm.shape.m;
   const std::size_t n = gemm.shape.n;
   const std::size_t k = gemm.shape.k;
-  const bool gathers = call.op == Op::all_gather_gemm;
+  const bool gathers = gemm::of(call.op).gathers_input;
   const std::size_t input_rows = gathers ? m / topology.world : m;
-  const std::size_t output_rows = call.op == Op::gemm_reduce_scatter ? m / topology.world : m;
+  const std::size_t output_rows = gemm::of(call.op).scatters_output ? m / topology.world : m;
   const auto operand = [=](Model::Role role, std::size_t rows, std::size_t width, DType dtype,
                            std::size_t first = 0) {
     const bool transposes = role == Model::weight && gemm.layout == WeightLayout::kn;
@@ -191,7 +186,8 @@ Workload gemm_workload(const Call& call, int rank, const Topology& topology) {
                    .alignment = kPackBytes};
   };
 
-  Workload work;
+  Workload work{.needs_rehearsal = true,
+                .quick_repeats = repeats_for(gemm.shape, topology.world) / kCarefulFactor + 1};
   work.inputs = {operand(Model::input, input_rows, k, call.dtype, gathers ? input_rows * rank : 0),
                  operand(Model::weight, n, k, call.dtype),
                  operand(Model::bias, 1, n, model.output_dtype()),
@@ -220,7 +216,7 @@ Workload gemm_workload(const Call& call, int rank, const Topology& topology) {
       options.input_scale = {static_cast<float*>(in[Model::input_scale]), gemm.has_scale_vectors};
       options.weight_scale = {static_cast<float*>(in[Model::weight_scale]), gemm.has_scale_vectors};
     }
-    enqueue_gemm(comm, call.op, in[0], in[1], out.back(), gemm.shape, call.dtype, stream, options);
+    gemm::submit(comm, call.op, in[0], in[1], out.back(), gemm.shape, call.dtype, stream, options);
   };
   return work;
 }

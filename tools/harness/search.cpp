@@ -6,8 +6,6 @@
 #include <limits>
 #include <utility>
 
-#include "runtime/dispatch/gemm/plan.hpp"
-
 namespace jitccl::harness {
 namespace {
 
@@ -37,7 +35,7 @@ Search::Search(const Operation& op, Topology topology, BufferKind buffer_kind, S
                Stopwatch& stopwatch, std::vector<Algorithm> broken, Product product)
     : op_(op),
       topology_(std::move(topology)),
-      reach_(buffer_kind),
+      buffer_kind_(buffer_kind),
       product_(product),
       space_(std::move(space)),
       stopwatch_(stopwatch),
@@ -65,7 +63,8 @@ Verdict Search::at(std::size_t bytes) {
   const Choice usual = plan(op_, topology_, request()).choice();
   const bool is_broken = std::ranges::count(broken_, usual.algorithm) != 0;
   verdict_.built_in = is_broken ? untimed(usual) : time(usual, Effort::quick);
-  op_.fusion != nullptr ? try_tilings() : try_grids();
+  constexpr ByKind<void (Search::*)()> kTryShapes{&Search::try_grids, &Search::try_tilings};
+  (this->*kTryShapes[op_.kind()])();
   if (last_winner_) screen(*last_winner_);
   hold_final();
   last_winner_.reset();
@@ -122,7 +121,7 @@ std::vector<Sample> Search::ranking(Algorithm algorithm) const {
 }
 
 Request Search::request() const {
-  return {.bytes = verdict_.bytes, .buffer_kind = reach_, .product = product_};
+  return {.bytes = verdict_.bytes, .buffer_kind = buffer_kind_, .product = product_};
 }
 
 void Search::try_grids() {
@@ -133,7 +132,7 @@ void Search::try_grids() {
 }
 
 void Search::try_tilings() {
-  for (const Choice& choice : gemm::candidates(op_, topology_, product_.fp8)) {
+  for (const Choice& choice : candidates(op_, topology_, product_.fp8)) {
     if (std::ranges::count(space_.algorithms, choice.algorithm) != 0) screen(choice);
   }
 }

@@ -34,7 +34,7 @@ struct Space {
 
 struct Sample {
   Choice choice;
-  int blocks = 0;  ///< Those launched, which a small message keeps below the choice's bound.
+  int blocks = 0;  ///< A small message launches fewer than the choice allows.
   Effort effort = Effort::quick;
   double us = 0;
 };
@@ -45,7 +45,7 @@ struct Verdict {
   std::vector<Sample> samples;
   Sample built_in;  ///< Its time is NaN if its algorithm is broken, and then nothing wins.
   std::optional<Sample> winner;  ///< If it beat the built-in choice clearly, with right results.
-  std::vector<Choice> wrong;     ///< Those whose results were checked, and were wrong.
+  std::vector<Choice> wrong;     ///< These gave wrong results when they were checked.
 };
 
 /// By how much a choice must beat the built-in one, in each of two careful timings.
@@ -80,7 +80,7 @@ class Search {
 
   const Operation& op_;
   Topology topology_;
-  BufferKind reach_;
+  BufferKind buffer_kind_;
   Product product_;
   Space space_;
   Stopwatch& stopwatch_;

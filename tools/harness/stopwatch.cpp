@@ -3,18 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "tools/harness/gemm_timing.hpp"
+#include "tools/harness/timing.hpp"
 
 namespace jitccl::harness {
-namespace {
-
-// A graph has enough calls to hide its own launch, and few enough to be captured quickly.
-constexpr std::size_t kQuickGraphBytes = 32 * kMiB;
-constexpr std::size_t kFewestCalls = 2;
-constexpr std::size_t kMostCalls = 48;
-constexpr std::size_t kCarefulFactor = 4;
-
-}  // namespace
 
 bool can_have(Op op, BufferKind buffer_kind) {
   return buffer_kind != BufferKind::registered_in_place || op == Op::all_reduce ||
@@ -37,8 +28,7 @@ void DeviceStopwatch::load(std::size_t bytes) {
   // Peers reach a rank's part directly only if it is whole packs, and a norm's row is 8 elements.
   const std::size_t unit =
       kLeastTunedBytes / kMaxRanks * (splits_input(op_.id) ? rank_.world() : 1);
-  bytes_ = bytes / unit * unit;
-  call_.count = bytes_ / size_of(call_.dtype);
+  call_.count = bytes / unit * unit / size_of(call_.dtype);
   if (op_.id == Op::all_reduce_rmsnorm)
     call_.rows = call_.count / std::gcd(call_.count, kUsualHidden);
   call_.gemm.shape = {bytes, product_.n, product_.k};
@@ -50,7 +40,7 @@ void DeviceStopwatch::load(std::size_t bytes) {
 void DeviceStopwatch::impose(const Choice& choice) {
   rank_.engine.topology.tuned_rules[&op_] = {TunedRule(choice, product_)};
   // The kernel is loaded before the capture starts. The batch has loaded those that send.
-  if (op_.fusion != nullptr) {
+  if (batch_->work(0).needs_rehearsal) {
     batch_->rehearse();
   } else if (op_.id != Op::send_recv) {
     rank_.comm.prepare(op_.id, call_.dtype);
@@ -59,11 +49,9 @@ void DeviceStopwatch::impose(const Choice& choice) {
 
 double DeviceStopwatch::time(const Choice& choice, Effort effort) {
   impose(choice);
-  std::size_t calls = op_.fusion != nullptr
-                          ? repeats_for(call_.gemm.shape, rank_.world()) / kCarefulFactor + 1
-                          : std::clamp(kQuickGraphBytes / bytes_, kFewestCalls, kMostCalls);
-  if (effort == Effort::careful) calls *= kCarefulFactor;
-  return time_in_graph(rank_, static_cast<int>(calls), [&] { batch_->enqueue(); });
+  const int calls =
+      batch_->work(0).quick_repeats * (effort == Effort::careful ? kCarefulFactor : 1);
+  return time_in_graph(rank_, calls, [&] { batch_->enqueue(); });
 }
 
 bool DeviceStopwatch::gives_right_results(const Choice& choice) {

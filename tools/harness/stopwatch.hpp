@@ -32,7 +32,6 @@ class DeviceStopwatch final : public Stopwatch {
   const Operation& op_;
   Product product_;
   Call call_;
-  std::size_t bytes_ = 0;
   std::unique_ptr<Batch> batch_;
 };
 

@@ -11,7 +11,7 @@ namespace jitccl::harness {
 struct Series {
   const Operation* op = nullptr;
   BufferKind buffer_kind = BufferKind::plain;
-  std::vector<Verdict> verdicts;  ///< Of the first sizes.
+  std::vector<Verdict> verdicts;  ///< There is one for each size that is done.
   std::vector<Algorithm> broken;  ///< They failed once, and each try could cost a deadline.
   bool given_up = false;
   // A GEMM has these, and its rows take the place of the sweep's sizes.

@@ -102,36 +102,7 @@ struct Scene {
   }
 };
 
-}  // namespace
-
-std::function<bool(Bits, Bits)> any_nan(DType dtype) {
-  return [=](Bits got, Bits expected) { return is_nan(got, dtype) && is_nan(expected, dtype); };
-}
-
-std::string describe(GemmShape shape) { return fmt::format("{}x{}x{}", shape.m, shape.n, shape.k); }
-
-std::string describe(const Call& call) {
-  constexpr std::array kBuffers{"plain", "registered", "registered input", "registered output",
-                                "plain VMM"};
-  if (operation(call.op).fusion != nullptr) {
-    const GemmCall& gemm = call.gemm;
-    return fmt::format("{} of {} {}, {}, {}, {}, tile {}x{}{}{}{}", operation(call.op).name,
-                       describe(gemm.shape), name(call.dtype), name(gemm.layout),
-                       name(call.algorithm), kBuffers[static_cast<int>(call.buffers)],
-                       gemm.tiling.m, gemm.tiling.n, gemm.has_bias ? ", bias" : "",
-                       gemm.keeps_input ? ", input kept" : "", call.in_place ? ", in place" : "");
-  }
-  return fmt::format("{} of {} x {} {}, {}, {}, {}{}{}{}", operation(call.op).name, call.rows,
-                     call.count / std::max<std::size_t>(call.rows, 1), name(call.dtype),
-                     name(call.reduce), name(call.algorithm),
-                     kBuffers[static_cast<int>(call.buffers)], call.in_place ? ", in place" : "",
-                     call.offset != 0 ? ", unaligned" : "",
-                     call.data == Data::awkward ? ", special values" : "");
-}
-
-Workload workload(const Call& call, int rank, const Topology& topology) {
-  if (call.op == Op::all_reduce_rmsnorm) return norm_workload(call, rank, topology);
-  if (operation(call.op).fusion != nullptr) return gemm_workload(call, rank, topology);
+Workload collective_workload(const Call& call, int rank, const Topology& topology) {
   const Scene scene{call, rank, topology.world};
   const std::size_t bytes = call.op == Op::barrier ? 0 : scene.bytes();
   std::size_t output_bytes = bytes;
@@ -156,6 +127,60 @@ Workload workload(const Call& call, int rank, const Topology& topology) {
             scene.enqueue(comm, inputs[0], outputs[0], stream);
           },
           static_cast<double>(read + output_bytes)};
+}
+
+Workload timed_collective(const Call& call, int rank, const Topology& topology) {
+  // A graph has enough calls to hide its own launch, and few enough to be captured quickly.
+  constexpr std::size_t kGraphBytes = 32 * kMiB;
+  const std::size_t bytes = std::max<std::size_t>(call.count * size_of(call.dtype), 1);
+  Workload work = call.op == Op::all_reduce_rmsnorm ? norm_workload(call, rank, topology)
+                                                    : collective_workload(call, rank, topology);
+  work.quick_repeats = static_cast<int>(std::clamp<std::size_t>(kGraphBytes / bytes, 2, 48));
+  return work;
+}
+
+constexpr std::array kBuffers{"plain", "registered", "registered input", "registered output",
+                              "plain VMM"};
+
+std::string describe_collective(const Call& call) {
+  return fmt::format(
+      "{} x {} {}, {}, {}, {}{}{}{}", call.rows, call.count / std::max<std::size_t>(call.rows, 1),
+      name(call.dtype), name(call.reduce), name(call.algorithm),
+      kBuffers[static_cast<int>(call.buffers)], call.in_place ? ", in place" : "",
+      call.offset != 0 ? ", unaligned" : "", call.data == Data::awkward ? ", special values" : "");
+}
+
+std::string describe_gemm(const Call& call) {
+  const GemmCall& gemm = call.gemm;
+  return fmt::format("{} {}, {}, {}, {}, tile {}x{}{}{}{}", describe(gemm.shape), name(call.dtype),
+                     name(gemm.layout), name(call.algorithm),
+                     kBuffers[static_cast<int>(call.buffers)], gemm.tiling.m, gemm.tiling.n,
+                     gemm.has_bias ? ", bias" : "", gemm.keeps_input ? ", input kept" : "",
+                     call.in_place ? ", in place" : "");
+}
+
+struct Meaning {
+  Workload (*workload)(const Call& call, int rank, const Topology& topology);
+  std::string (*describe)(const Call& call);
+};
+constexpr ByKind<Meaning> kMeanings{Meaning{timed_collective, describe_collective},
+                                    Meaning{gemm_workload, describe_gemm}};
+
+}  // namespace
+
+std::function<bool(Bits, Bits)> any_nan(DType dtype) {
+  return [=](Bits got, Bits expected) { return is_nan(got, dtype) && is_nan(expected, dtype); };
+}
+
+std::string describe(GemmShape shape) { return fmt::format("{}x{}x{}", shape.m, shape.n, shape.k); }
+
+std::string describe(const Call& call) {
+  const Operation& op = operation(call.op);
+  return fmt::format("{} of {}", op.name, kMeanings[op.kind()].describe(call));
+}
+
+Workload workload(const Call& call, int rank, const Topology& topology) {
+  return kMeanings[operation(call.op).kind()].workload(call, rank, topology);
 }
 
 }  // namespace jitccl::harness

@@ -19,6 +19,9 @@ inline constexpr float kNormEpsilon = 1e-5F;
 /// The norm's row, as far as it divides a message.
 inline constexpr std::size_t kUsualHidden = 8192;
 
+/// A careful timing has this many times the calls of a quick one.
+inline constexpr int kCarefulFactor = 4;
+
 /// Whether its input has a part for each rank.
 inline bool splits_input(Op op) { return op == Op::reduce_scatter || op == Op::all_to_all; }
 
@@ -78,16 +81,14 @@ struct Workload {
   std::function<void(Communicator&, std::span<void* const> inputs, std::span<void* const> outputs,
                      Stream)>
       enqueue;
-  double traffic = 0;  ///< Bytes that must be read plus written, a rank.
+  double traffic = 0;            ///< Bytes that must be read plus written, a rank.
+  bool needs_rehearsal = false;  ///< Its workspace grows at a call, which a capture forbids.
+  int quick_repeats = 0;         ///< The calls in a graph for a rough timing.
 };
 
 Workload workload(const Call& call, int rank, const Topology& topology);
 Workload norm_workload(const Call& call, int rank, const Topology& topology);
 Workload gemm_workload(const Call& call, int rank, const Topology& topology);
-
-/// Calls the communicator's function for one of the GEMM operations.
-void enqueue_gemm(Communicator& comm, Op op, const void* input, const void* weight, void* output,
-                  GemmShape shape, DType dtype, Stream stream, const GemmOptions& options);
 
 /// Accepts any NaN for a NaN.
 std::function<bool(Bits, Bits)> any_nan(DType dtype);

@@ -28,7 +28,7 @@ struct Grid {
   Bounds bounds;
   u32 seated = 0;
   u32 admitting = 0;          ///< Blocks that have let the next kernel in, or ended.
-  std::vector<Trail> trails;  ///< Of the blocks that have ended.
+  std::vector<Trail> trails;  ///< Each block that has ended leaves one.
   View view;                  ///< What their threads had seen.
 };
 
@@ -137,7 +137,7 @@ class Block {
   Barrier barrier_;
   std::vector<Wave> waves_;
   SharedCopy shared_;
-  u32 accesses_left_ = 0;  ///< Of the running thread's turn.
+  u32 accesses_left_ = 0;  ///< The running thread's turn ends after these.
   bool admits_next_ = false;
   std::string fault_;
 };

@@ -30,7 +30,7 @@ class Machine {
   /// `waits` asks that a copy or fill be over when this returns, unless it is being captured.
   void enqueue(Stream stream, Work work, bool waits = false);
   void order(Host& host, Stream earlier, Stream later);
-  /// These two throw if the host's work was dropped for a fault or a deadlock.
+  /// The next two functions throw if the host's work was dropped for a fault or a deadlock.
   void synchronize(Host& host, Stream stream);
   void synchronize_gpu(Host& host);
 

@@ -1,6 +1,7 @@
 #include "runtime/dispatch/custom/binding.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 #include <cmath>
@@ -68,14 +69,14 @@ struct Conversion {
 };
 
 [[noreturn]] void refuse_count(const Code& code, std::size_t given) {
-  std::string list;
+  std::vector<std::string_view> list;
   for (const Parameter& parameter : code.parameters) {
-    list += (list.empty() ? "" : ", ") + parameter.declaration;
+    list.push_back(parameter.declaration);
   }
   const std::size_t wanted = code.parameters.size();
   throw Error(ErrorCode::invalid_argument,
               fmt::format("{} takes {} argument{} ({}), but was given {}", code.describe(), wanted,
-                          wanted == 1 ? "" : "s", list, given));
+                          wanted == 1 ? "" : "s", fmt::join(list, ", "), given));
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "runtime/device/device.hpp"
 #include "runtime/dispatch/custom/code.hpp"
-#include "templates/abi.cuh"
+#include "templates/custom_abi.cuh"
 
 namespace jitccl::custom {
 

@@ -34,6 +34,14 @@ std::string Code::describe() const {
   return fmt::format("the {} at {}:{}", name(role), origin.file, origin.first_line(text));
 }
 
+void Code::refuse(std::string_view problem) const {
+  throw Error(ErrorCode::invalid_argument, fmt::format("{} {}", describe(), problem));
+}
+
+bool Code::takes_tensors() const {
+  return std::ranges::count(parameters, Parameter::tensor, &Parameter::kind) != 0;
+}
+
 bool Code::has_dtype() const {
   return std::ranges::count(template_parameters, TemplateParameter::dtype,
                             &TemplateParameter::kind) != 0;

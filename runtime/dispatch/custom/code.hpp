@@ -36,11 +36,11 @@ struct Parameter {
 struct TemplateParameter {
   enum Kind { dtype, world, constant } kind;
   std::string name;
-  std::optional<int> value;  ///< Of a constant.
+  std::optional<int> value;  ///< Only a constant has one.
 };
 
 struct Declaration {
-  std::string function;  ///< Of a kernel.
+  std::string function;  ///< Only a kernel has a name.
   std::vector<TemplateParameter> template_parameters;
   std::vector<Parameter> parameters;
 };
@@ -49,12 +49,15 @@ struct Code : Declaration {
   Role role = Role::epilogue;
   std::string text;  ///< UTF-8, with LF line ends and nothing blank at either end.
   jit::Origin origin;
-  cache::Digest digest;  ///< Of the text and the constants.
+  cache::Digest digest;  ///< It covers the text and the constants.
 
   /// "the epilogue at model.cpp:12"
   [[nodiscard]] std::string describe() const;
+  /// Throws Error{invalid_argument}. The problem goes on from the description.
+  [[noreturn]] void refuse(std::string_view problem) const;
   [[nodiscard]] bool has_dtype() const;
-  /// Those that have a value: "Batch=4,Root=0".
+  [[nodiscard]] bool takes_tensors() const;
+  /// Lists the constants that have a value: "Batch=4,Root=0".
   [[nodiscard]] std::string constants() const;
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/dispatch/custom/declaration.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -9,7 +10,7 @@
 #include <jitccl/error.hpp>
 
 #include "jit/text.hpp"
-#include "templates/abi.cuh"
+#include "templates/custom_abi.cuh"
 
 namespace jitccl::custom {
 namespace {
@@ -222,14 +223,17 @@ class Reader {
   const Type* take_type(bool of_elements) {
     skip_qualifiers();
     if (of_elements && !dtype_name_.empty() && take(dtype_name_)) return &kDType;
-    std::string valid(of_elements ? dtype_name_ : "");
+    std::vector<std::string_view> valid;
+    if (of_elements && !dtype_name_.empty()) valid.emplace_back(dtype_name_);
     for (const Type& type : kTypes) {
       if (type.kind == (of_elements ? Type::truth : Type::storage)) continue;
       if (take(type.name)) return &type;
-      valid += fmt::format("{}{}", valid.empty() ? "" : ", ", type.name);
+      valid.push_back(type.name);
     }
-    if (!of_elements) valid += role_ == Role::kernel ? ", Tensor, Output, Peers" : ", Tensor";
-    expected(fmt::format("{} type ({})", of_elements ? "an element" : "a parameter's", valid));
+    if (!of_elements)
+      valid.emplace_back(role_ == Role::kernel ? "Tensor, Output, Peers" : "Tensor");
+    expected(fmt::format("{} type ({})", of_elements ? "an element" : "a parameter's",
+                         fmt::join(valid, ", ")));
   }
 
   void parameter() {

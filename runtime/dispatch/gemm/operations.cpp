@@ -7,10 +7,13 @@
 
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/arguments.hpp"
+#include "runtime/dispatch/custom/epilogue.hpp"
 #include "runtime/dispatch/gemm/plan.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
+#include "runtime/dispatch/registry.hpp"
 
 namespace jitccl {
+namespace gemm {
 namespace {
 
 constexpr std::array kDTypes{DType::f16, DType::bf16, DType::f8_e4m3};
@@ -18,57 +21,17 @@ constexpr std::array kDTypes{DType::f16, DType::bf16, DType::f8_e4m3};
 constexpr std::array kAlgorithmRows{AlgorithmRow{Algorithm::fused, 0, "fused"},
                                     AlgorithmRow{Algorithm::unfused, 0, "plain"}};
 
-constexpr Fusion kAlone{"Local", "Store", Op::gemm};
-constexpr Fusion kGathering{"AllGather", "Store", Op::all_gather};
-constexpr Fusion kScattering{"Local", "ReduceScatter", Op::reduce_scatter};
-constexpr Fusion kExchanging{"Local", "AllToAll", Op::all_to_all};
-constexpr Fusion kSumming{"Local", "AllReduce", Op::all_reduce};
-
-constexpr Dispatcher kByCosts{gemm::plan,
-                              gemm::explain,
-                              gemm::canonical,
-                              [](const Specialization& kernel) { return gemm::canonical(kernel).gemm.output; },
-                              gemm::validate,
-                              gemm::kernel_spec,
-                              gemm::warm_options};
-
-constexpr Operation describe(Op id, std::string_view name, const Fusion& fusion) {
-  const bool is_plain = id == Op::gemm;
-  return {.id = id,
-          .name = name,
-          .dtypes = kDTypes,
-          .algorithms = std::span(kAlgorithmRows).subspan(is_plain ? 1 : 0),
-          .signature = {.args_type = "GemmArgs", .has_dtype = true, .has_world = !is_plain},
-          .fusion = &fusion,
-          .dispatcher = &kByCosts};
-}
-
-}  // namespace
-
-const Operation kGemm = describe(Op::gemm, "gemm", kAlone);
-const Operation kAllGatherGemm = describe(Op::all_gather_gemm, "all_gather_gemm", kGathering);
-const Operation kGemmReduceScatter =
-    describe(Op::gemm_reduce_scatter, "gemm_reduce_scatter", kScattering);
-const Operation kGemmAllToAll = describe(Op::gemm_all_to_all, "gemm_all_to_all", kExchanging);
-const Operation kGemmAllReduce = describe(Op::gemm_all_reduce, "gemm_all_reduce", kSumming);
-
-namespace gemm {
-
-bool reduces(const Operation& op) {
-  return operation(op.fusion->collective).signature.has_reduction;
-}
-
-Specialization canonical(Specialization specialization) {
+Specialization canonical_form(Specialization specialization) {
   if (specialization.algorithm == Algorithm::unfused) {
     specialization.op = Op::gemm;
     specialization.world = 1;
   }
-  if (!is_fp8(specialization.dtype)) specialization.gemm.output = specialization.dtype;
+  specialization.gemm.output = result_dtype(specialization);
   specialization.reduce = ReduceOp::sum;
   return specialization;
 }
 
-void validate(const Specialization& specialization) {
+void validate_form(const Specialization& specialization) {
   const Operation& op = operation(specialization.op);
   const auto& [layout, output, tiling] = specialization.gemm;
   static_cast<void>(name(layout));
@@ -79,9 +42,9 @@ void validate(const Specialization& specialization) {
   }
 }
 
-jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization) {
-  const Specialization kernel = gemm::canonical(specialization);
-  const Operation& op = operation(kernel.op);
+jit::KernelSpec spec_of(const jit::Target& target, const Specialization& specialization) {
+  const Specialization kernel = canonical_form(specialization);
+  const GemmOperation& op = of(kernel.op);
   const auto& [layout, output, tiling] = kernel.gemm;
   const bool fp8 = is_fp8(kernel.dtype);
   if (!can_run(target.family, tiling, fp8, target.shared_bytes())) {
@@ -116,8 +79,14 @@ jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& spe
     spec.title += fmt::format(", {} rank{}", kernel.world, kernel.world == 1 ? "" : "s");
     spec.name += fmt::format("_w{}", kernel.world);
     spec.template_arguments.push_back(
-        fmt::format("\n      jitccl::gemm::{}, jitccl::gemm::{}, /*World=*/{}", op.fusion->prologue,
-                    op.fusion->epilogue, kernel.world));
+        fmt::format("\n      jitccl::gemm::{}, jitccl::gemm::{}, /*World=*/{}", op.prologue,
+                    op.epilogue, kernel.world));
+  }
+  if (op.signature.finishes_for_peers && kernel.world > 1)
+    custom::add_comparison(spec, kernel.world);
+  if (kernel.code) {
+    spec.template_arguments.emplace_back(custom::kEpilogueType);
+    custom::add_epilogue(spec, *kernel.code, output);
   }
   return spec;
 }
@@ -127,31 +96,50 @@ std::string warm_options(const Specialization& specialization) {
   std::string options = fmt::format(" --layout {} --tile {} --stages {} --cluster {}", name(layout),
                                     tile_name(tiling), tiling.stages, tiling.cluster);
   if (is_fp8(specialization.dtype)) options += fmt::format(" --output-dtype {}", name(output));
-  return options;
+  return warm_selectors(specialization) + options + custom::epilogue_options(specialization);
 }
 
-const Epilogue& activation_epilogue(Activation activation, bool adds_bias) {
-  static const auto kAll = [] {
-    std::array<std::array<Epilogue, 2>, kActivations.size()> all;
-    for (const Activation one : kActivations) {
-      const std::string_view function = one == Activation::none ? "" : name(one);
-      auto& [plain, biased] = all.at(static_cast<int>(one));
-      const CodeOrigin origin{"the built-in activation"};
-      if (one != Activation::none) {
-        plain = Epilogue(fmt::format("[](float x, i64) {{ return {}(x); }}", function), origin);
-      }
-      biased =
-          Epilogue(fmt::format("[](float x, i64 i, Tensor<T> bias) {{\n"
-                               "  return {}(bias.size() != 0 ? x + bias[i % bias.size()] : x);\n"
-                               "}}",
-                               function),
-                   origin);
-    }
-    return all;
-  }();
-  static_cast<void>(name(activation));
-  return kAll.at(static_cast<int>(activation)).at(adds_bias ? 1 : 0);
+constexpr Dispatcher kByCosts{Kind::gemm,       gemm::plan,     gemm::explain,
+                              gemm::candidates, canonical_form, validate_form,
+                              spec_of,          warm_options,   custom::plain_activation};
+
+constexpr Operation describe(Op id, std::string_view name, Signature signature = {}) {
+  signature.args_type = "GemmArgs";
+  signature.has_dtype = true;
+  return {.id = id,
+          .name = name,
+          .dtypes = kDTypes,
+          .algorithms = std::span(kAlgorithmRows).subspan(signature.has_world ? 0 : 1),
+          .signature = signature,
+          .dispatcher = &kByCosts};
+}
+
+}  // namespace
+
+const GemmOperation& of(const Operation& op) {
+  if (op.dispatcher != &kByCosts) refuse(op, "it is no GEMM");
+  return static_cast<const GemmOperation&>(op);
 }
 
 }  // namespace gemm
+
+// clang-format off
+// prologue, epilogue, collective, gathers the input, scatters the output, peers write the output
+constinit const GemmOperation kGemm{
+    gemm::describe(Op::gemm, "gemm", {.has_world = false}),
+    "Local", "Store", nullptr, false, false, false};
+constinit const GemmOperation kAllGatherGemm{
+    gemm::describe(Op::all_gather_gemm, "all_gather_gemm"),
+    "AllGather", "Store", &kAllGather, true, false, false};
+constinit const GemmOperation kGemmReduceScatter{
+    gemm::describe(Op::gemm_reduce_scatter, "gemm_reduce_scatter"),
+    "Local", "ReduceScatter", &kReduceScatter, false, true, false};
+constinit const GemmOperation kGemmAllToAll{
+    gemm::describe(Op::gemm_all_to_all, "gemm_all_to_all"),
+    "Local", "AllToAll", &kAllToAll, false, false, true};
+constinit const GemmOperation kGemmAllReduce{
+    gemm::describe(Op::gemm_all_reduce, "gemm_all_reduce", {.finishes_for_peers = true}),
+    "Local", "AllReduce", &kAllReduce, false, false, false};
+// clang-format on
+
 }  // namespace jitccl

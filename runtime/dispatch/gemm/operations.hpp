@@ -8,11 +8,27 @@
 
 namespace jitccl {
 
-extern const Operation kGemm;
-extern const Operation kAllGatherGemm;
-extern const Operation kGemmReduceScatter;
-extern const Operation kGemmAllToAll;
-extern const Operation kGemmAllReduce;
+/// A GEMM operation: a main loop between a prologue and an epilogue.
+struct GemmOperation : Operation {
+  std::string_view prologue;
+  std::string_view epilogue;
+  const Operation* collective;  ///< The unfused pair ends or starts with it, if any.
+  bool gathers_input;           ///< The collective comes before the product.
+  bool scatters_output;         ///< A rank gets only its share of the rows.
+  bool peers_write_output;      ///< They do so while the epilogue runs.
+
+  [[nodiscard]] bool communicates() const { return collective != nullptr; }
+  /// Whether the ranks' products are summed, so that the bias and the epilogue come after that.
+  [[nodiscard]] bool reduces() const {
+    return communicates() && collective->signature.has_reduction;
+  }
+};
+
+extern const GemmOperation kGemm;
+extern const GemmOperation kAllGatherGemm;
+extern const GemmOperation kGemmReduceScatter;
+extern const GemmOperation kGemmAllToAll;
+extern const GemmOperation kGemmAllReduce;
 
 namespace gemm {
 
@@ -20,18 +36,12 @@ namespace gemm {
 inline constexpr GemmShape kEmptyShape{0, 16, 16};
 
 inline bool is_fp8(DType dtype) { return dtype == DType::f8_e4m3; }
-/// Whether the ranks' products are summed, so that the bias and the epilogue come after that.
-bool reduces(const Operation& op);
-
-// These four are the GEMMs' part of a Dispatcher.
-Specialization canonical(Specialization specialization);
-void validate(const Specialization& specialization);
-jit::KernelSpec kernel_spec(const jit::Target& target, const Specialization& specialization);
-std::string warm_options(const Specialization& specialization);
-
-/// An activation as an epilogue. One that `adds_bias` takes the bias, or an empty tensor, as its
-/// argument; it follows a plain collective in an unfused pair.
-const Epilogue& activation_epilogue(Activation activation, bool adds_bias);
+/// Throws Error{invalid_argument} for an operation that is no GEMM.
+const GemmOperation& of(const Operation& op);
+inline const GemmOperation& of(Op id) { return of(operation(id)); }
+inline DType result_dtype(const Specialization& kernel) {
+  return is_fp8(kernel.dtype) ? kernel.gemm.output : kernel.dtype;
+}
 
 }  // namespace gemm
 }  // namespace jitccl

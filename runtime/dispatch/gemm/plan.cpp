@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "runtime/base/names.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
 
 namespace jitccl::gemm {
@@ -101,7 +102,7 @@ struct Decision {
 };
 
 bool may_fuse(const Operation& op, const Topology& topology) {
-  return op.id != Op::gemm && topology.world > 1;
+  return op.has(Algorithm::fused) && topology.world > 1;
 }
 
 bool can_follow(const TunedRule& rule, const Topology& topology, const Request& request) {
@@ -149,7 +150,7 @@ std::string explain(const Operation& op, const Topology& topology, const Request
   const auto [fused, cover, reason, line] = decide(op, topology, request);
   std::string form = fused ? "one fused kernel" : "the plain GEMM";
   if (!fused && may_fuse(op, topology)) {
-    form = fmt::format("the unfused pair, gemm and {}", operation(op.fusion->collective).name);
+    form = fmt::format("the unfused pair, gemm and {}", of(op).collective->name);
   }
   const std::string origin =
       line != 0 ? fmt::format("the tuning file {}, line {}", topology.tuning_file, line)

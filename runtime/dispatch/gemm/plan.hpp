@@ -1,6 +1,6 @@
 #pragma once
 
-// The dispatcher's part for GEMMs, behind the functions of ops/plan.hpp.
+// The dispatcher's part for GEMMs, behind the functions of dispatch/plan.hpp.
 
 #include "runtime/dispatch/plan.hpp"
 
@@ -13,7 +13,7 @@ std::string explain(const Operation& op, const Topology& topology, const Request
 /// Every choice that `plan` can make for some shape, where the request sets all but the shape.
 std::vector<Choice> reachable_choices(const Operation& op, const Topology& topology,
                                       const Request& request);
-/// Those and more, for the tuner.
+/// The choices that the tuner tries, which include the reachable ones.
 std::vector<Choice> candidates(const Operation& op, const Topology& topology, bool fp8);
 
 }  // namespace jitccl::gemm

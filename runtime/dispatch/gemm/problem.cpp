@@ -7,7 +7,7 @@
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/arguments.hpp"
 #include "runtime/dispatch/custom/binding.hpp"
-#include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/custom/epilogue.hpp"
 #include "runtime/dispatch/gemm/plan.hpp"
 
 namespace jitccl::gemm {
@@ -30,10 +30,10 @@ void check_shape(const Problem& call) {
     refuse(call.op,
            fmt::format("{}x{}x{} is above the limit of 2^28 a side and 2^40 a matrix", m, n, k));
   }
-  if (call.op.id == Op::all_gather_gemm && call.gathered_bytes() > kMaxGatheredBytes) {
+  if (call.op.gathers_input && call.gathered_bytes() > kMaxGatheredBytes) {
     refuse(call.op, "the gathered input is above the limit of 32 GiB");
   }
-  if (call.op.id != Op::gemm_all_reduce && m % call.world != 0) {
+  if (!call.op.signature.finishes_for_peers && m % call.world != 0) {
     refuse(call.op, fmt::format("m is {}, which {} ranks cannot share evenly", m, call.world));
   }
 }
@@ -44,7 +44,7 @@ bool has_epilogue(const GemmOptions& options) {
 
 /// A plain collective takes one epilogue, which would have to add the bias too.
 bool must_fuse(const Problem& call) {
-  return reduces(call.op) && call.world > 1 && call.options.bias != nullptr &&
+  return call.op.reduces() && call.world > 1 && call.options.bias != nullptr &&
          has_epilogue(call.options);
 }
 
@@ -52,12 +52,12 @@ bool must_fuse(const Problem& call) {
 
 Problem::Problem(const Operation& operation, GemmShape product, DType input_dtype,
                  const GemmOptions& chosen, int ranks)
-    : op(operation),
+    : op(of(operation)),
       shape(product),
       dtype(input_dtype),
       output_dtype(chosen.output_dtype.value_or(is_fp8(dtype) ? DType::bf16 : dtype)),
       options(chosen),
-      world(op.id == Op::gemm ? 1 : ranks) {
+      world(op.communicates() ? ranks : 1) {
   jitccl::validate(specialization(
       {options.algorithm == Algorithm::automatic ? Algorithm::unfused : options.algorithm}));
   check_shape(*this);
@@ -72,7 +72,7 @@ Problem::Problem(const Operation& operation, GemmShape product, DType input_dtyp
     refuse(op, fmt::format("give an activation or an epilogue, not both; an epilogue can call {}",
                            name(options.activation)));
   }
-  if (options.gathered != nullptr && op.id != Op::all_gather_gemm) {
+  if (options.gathered != nullptr && !op.gathers_input) {
     refuse(op, "only all_gather_gemm has a gathered input");
   }
   if (options.algorithm == Algorithm::unfused && must_fuse(*this)) {
@@ -88,43 +88,46 @@ Request Problem::request() const {
           .tiling = options.tiling};
 }
 
-Specialization Problem::specialization(const Choice& choice) const {
+Specialization Problem::specialization(const Choice& choice, custom::CodeRef code) const {
   return {.op = op.id,
           .algorithm = choice.algorithm,
           .dtype = dtype,
           .world = choice.algorithm == Algorithm::fused ? world : 1,
-          .gemm = {options.layout, output_dtype, choice.tiling}};
+          .gemm = {options.layout, output_dtype, choice.tiling},
+          .code = std::move(code)};
 }
 
 const Epilogue& Problem::epilogue() const {
   return options.activation == Activation::none ? options.epilogue
-                                                : activation_epilogue(options.activation, false);
+                                                : custom::plain_activation(options.activation);
 }
 
 Epilogue Problem::epilogue_of_sum() const {
   if (options.bias == nullptr && options.activation == Activation::none) return options.epilogue;
-  return activation_epilogue(options.activation,
-                             true)(TensorRef{options.bias, options.bias != nullptr ? shape.n : 0});
+  return custom::activation_with_bias(options.activation)(
+      TensorRef{options.bias, options.bias != nullptr ? shape.n : 0});
 }
 
-std::vector<std::pair<Specialization, custom::CodeRef>> Problem::kernels(
-    const Topology& topology) const {
+std::vector<Specialization> Problem::kernels(const Topology& topology) const {
   static_cast<void>(gemm::plan(op, topology, request()));
-  const bool sums = reduces(op) && world > 1;
-  std::vector<std::pair<Specialization, custom::CodeRef>> all;
+  const bool sums = op.reduces() && world > 1;
+  std::vector<Specialization> all;
   bool has_pair = false;
   for (const Choice& choice : reachable_choices(op, topology, request())) {
     const bool fused = choice.algorithm == Algorithm::fused;
-    all.emplace_back(gemm::canonical(specialization(choice)),
-                     fused || !sums ? custom::Access::code(epilogue()) : custom::CodeRef{});
+    all.push_back(canonical(specialization(
+        choice, fused || !sums ? custom::Access::code(epilogue()) : custom::CodeRef{})));
     has_pair = has_pair || !fused;
   }
   // A lone rank needs an all-gather only to keep its input.
-  if (!has_pair || (world == 1 && op.id != Op::all_gather_gemm)) return all;
-  const Operation& collective = operation(op.fusion->collective);
+  if (!has_pair || (world == 1 && !op.gathers_input)) return all;
+  const Operation& collective = *op.collective;
   for (const Algorithm algorithm : reachable_algorithms(collective, topology)) {
-    all.emplace_back(Specialization{collective.id, algorithm, output_dtype, ReduceOp::sum, world},
-                     sums ? custom::Access::code(epilogue_of_sum()) : custom::CodeRef{});
+    all.push_back({.op = collective.id,
+                   .algorithm = algorithm,
+                   .dtype = output_dtype,
+                   .world = world,
+                   .code = sums ? custom::Access::code(epilogue_of_sum()) : custom::CodeRef{}});
   }
   return all;
 }
@@ -142,10 +145,10 @@ Tensors::Tensors(const Problem& call, int rank, const void* input_data, const vo
   const auto scale = [&](const Scale& factors, std::size_t count) {
     return optional(factors.data, sizeof(float) * (factors.is_vector ? count : 1));
   };
-  const auto share = [&](Op op) { return call.op.id == op ? call.world : 1; };
-  of = {Extent{output_data, call.product_bytes() / share(Op::gemm_reduce_scatter)},
+  const auto share = [&](bool is_split) { return is_split ? call.world : 1; };
+  of = {Extent{output_data, call.product_bytes() / share(call.op.scatters_output)},
         optional(options.gathered, call.gathered_bytes()),
-        {input_data, call.gathered_bytes() / share(Op::all_gather_gemm)},
+        {input_data, call.gathered_bytes() / share(call.op.gathers_input)},
         {weight_data, n * k * size_of(call.dtype)},
         optional(options.bias, n * size_of(call.output_dtype)),
         scale(options.input_scale, m),

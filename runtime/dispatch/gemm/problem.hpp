@@ -4,7 +4,7 @@
 #include <jitccl/gemm.hpp>
 
 #include "runtime/device/device.hpp"
-#include "runtime/dispatch/custom/code.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
 #include "runtime/dispatch/plan.hpp"
 #include "templates/abi.cuh"
 
@@ -17,15 +17,15 @@ struct Problem {
           const GemmOptions& chosen, int ranks);
 
   [[nodiscard]] Request request() const;
-  [[nodiscard]] Specialization specialization(const Choice& choice) const;
+  [[nodiscard]] Specialization specialization(const Choice& choice,
+                                              custom::CodeRef code = {}) const;
   /// The epilogue or the activation, as the GEMM kernel would apply it.
   [[nodiscard]] const Epilogue& epilogue() const;
   /// The epilogue or the activation together with the bias, for the collective of an unfused pair
   /// that reduces.
   [[nodiscard]] Epilogue epilogue_of_sum() const;
   /// Every kernel that such a call can need at any shape. Throws if there is none.
-  [[nodiscard]] std::vector<std::pair<Specialization, custom::CodeRef>> kernels(
-      const Topology& topology) const;
+  [[nodiscard]] std::vector<Specialization> kernels(const Topology& topology) const;
 
   [[nodiscard]] std::size_t shard_rows() const { return (shape.m + world - 1) / world; }
   [[nodiscard]] std::size_t gathered_bytes() const { return shape.m * shape.k * size_of(dtype); }
@@ -33,7 +33,7 @@ struct Problem {
     return shape.m * shape.n * size_of(output_dtype);
   }
 
-  const Operation& op;
+  const GemmOperation& op;
   GemmShape shape;
   DType dtype;
   DType output_dtype;

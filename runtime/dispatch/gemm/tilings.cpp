@@ -1,6 +1,7 @@
 #include "runtime/dispatch/gemm/tilings.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -112,21 +113,21 @@ bool can_run(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
 void refuse_tiling(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
   const std::string what = fmt::format("{} has no {}GEMM", name(family), fp8 ? "fp8 " : "");
   if (tile_candidates(family, fp8).empty()) throw Error(ErrorCode::unsupported, what);
-  std::string valid;
+  std::vector<std::string> valid;
   for (const TileCandidate& candidate : tile_candidates(family, fp8)) {
     Tiling deepest = candidate.tiling;
     deepest.stages = kMaxStages;
     while (deepest.stages >= kMinStages && !can_run(family, deepest, fp8, limit)) --deepest.stages;
     if (deepest.stages < kMinStages) continue;
-    valid += fmt::format("{}{} with {} to {} stages", valid.empty() ? "" : ", ", tile_name(deepest),
-                         kMinStages, deepest.stages);
+    valid.push_back(
+        fmt::format("{} with {} to {} stages", tile_name(deepest), kMinStages, deepest.stages));
   }
   const auto or_any = [](int value) { return value == 0 ? "any" : std::to_string(value); };
   throw Error(
       ErrorCode::invalid_argument,
       fmt::format("{} with tile {}, stages {} and cluster {}. Valid values: {}; a cluster of {}",
                   what, tiling.m == 0 ? "any" : tile_name(tiling), or_any(tiling.stages),
-                  or_any(tiling.cluster), valid,
+                  or_any(tiling.cluster), fmt::join(valid, ", "),
                   capabilities(family).max_cluster > 1
                       ? "1, or 2 if no other rank can take the multiprocessors"
                       : "1"));

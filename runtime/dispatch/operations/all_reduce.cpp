@@ -101,7 +101,12 @@ RuleTable rules(jit::Family family, Placement placement) {
 
 }  // namespace
 
-const Operation kAllReduce{Op::all_reduce, "all_reduce", kReducibleDTypes, kReductions,
-                           kAlgorithmRows, rules,        kReducing};
+const Operation kAllReduce{Op::all_reduce,
+                           "all_reduce",
+                           kReducibleDTypes,
+                           kReductions,
+                           kAlgorithmRows,
+                           rules,
+                           {.has_dtype = true, .has_reduction = true, .finishes_for_peers = true}};
 
 }  // namespace jitccl

@@ -13,6 +13,7 @@ RuleTable rules(jit::Family /*family*/, Placement /*placement*/) {
 
 }  // namespace
 
-const Operation kBarrier{Op::barrier, "barrier", {}, {}, kAlgorithmRows, rules, {}};
+const Operation kBarrier{Op::barrier,          "barrier", {}, {}, kAlgorithmRows, rules,
+                         {.has_helpers = true}};
 
 }  // namespace jitccl

@@ -18,9 +18,12 @@ constexpr std::array kSharedRules{
 
 }  // namespace
 
-const Operation kReduceScatter{Op::reduce_scatter, "reduce_scatter",
-                               kReducibleDTypes,   kReductions,
-                               kAlgorithmRows,     usual_rules<one_stage, 1 * kMiB, kSharedRules>,
-                               kReducing};
+const Operation kReduceScatter{Op::reduce_scatter,
+                               "reduce_scatter",
+                               kReducibleDTypes,
+                               kReductions,
+                               kAlgorithmRows,
+                               usual_rules<one_stage, 1 * kMiB, kSharedRules>,
+                               {.has_dtype = true, .has_reduction = true}};
 
 }  // namespace jitccl

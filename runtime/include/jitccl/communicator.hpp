@@ -55,11 +55,11 @@ struct MoveOptions {
 };
 
 struct LaunchOptions {
-  int threads = 256;  ///< Of a block: a multiple of 64, up to 512.
+  int threads = 256;  ///< A block has a multiple of 64, up to 512.
   /// By default, enough for a thread to have 16 bytes of the longest tensor. A grid never exceeds
   /// the rank's share of the multiprocessors.
   std::optional<int> max_blocks{};
-  std::size_t scratch_bytes = 0;  ///< Of each rank's workspace, for the kernel to use.
+  std::size_t scratch_bytes = 0;  ///< How much of each rank's workspace the kernel uses.
 };
 
 /// What all_reduce_rmsnorm does with the sum. All pointers are to device memory. Tensors have the
@@ -144,7 +144,7 @@ class Communicator {
   [[nodiscard]] Transport transport() const;
   [[nodiscard]] Counters counters() const;
 
-  // These three are collective, wait for the other ranks and cannot be captured.
+  // The next three are collective, wait for the other ranks and cannot be captured.
   Buffer allocate(std::size_t bytes);
   /// Shares the caller's own device memory, which must stay allocated until it is reclaimed.
   Buffer register_buffer(void* data, std::size_t bytes);
@@ -241,7 +241,7 @@ class Communicator {
   /// rank's `path`.
   TraceSummary write_trace(const std::string& path);
 
-  // These two serve programs that link no GPU runtime of their own.
+  // The next two serve programs that link no GPU runtime of their own.
   /// A new stream on the rank's device; `get()` is its handle.
   std::shared_ptr<void> make_stream();
   /// Enqueues a copy between host or device addresses.

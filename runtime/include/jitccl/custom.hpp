@@ -46,7 +46,7 @@ class Argument {
 /// Where a text stands, for error messages. It is no part of a kernel's identity.
 struct CodeOrigin {
   std::string_view file;
-  int line = 1;  ///< Of the text's first character.
+  int line = 1;  ///< The line on which the text starts.
 };
 
 /// What Epilogue and CustomKernel share. Making one reads and hashes its text, and throws if the

@@ -31,7 +31,7 @@ enum class Schedule {
 
 struct OverlapOptions {
   Schedule schedule = Schedule::pipeline;
-  int chunks = 4;  ///< Of a pipeline: 1 to 64. A narrow product gets fewer.
+  int chunks = 4;  ///< A pipeline has 1 to 64. A narrow product gets fewer.
   /// For a collective beside the caller's work. The last chunk has none beside it, and takes more.
   int multiprocessors = 16;
 };

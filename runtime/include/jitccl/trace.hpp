@@ -7,7 +7,7 @@ namespace jitccl {
 
 /// What a timeline shows. docs/timeline.md says how each figure is reckoned.
 struct TraceSummary {
-  // Of the rank with the most exposed time.
+  // The times are those of the rank with the most exposed time.
   double communication_us = 0;  ///< Spent waiting for peers or moving data.
   double exposed_us = 0;        ///< The part of that which no computation hid.
 

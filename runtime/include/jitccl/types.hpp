@@ -36,6 +36,7 @@ enum class Op {
   gemm_reduce_scatter,
   gemm_all_to_all,
   gemm_all_reduce,
+  custom,  ///< A kernel of the caller's own.
 };
 
 /// Every algorithm gives the same bits; they differ in speed alone.
@@ -59,7 +60,7 @@ struct Tiling {
   int m = 0;
   int n = 0;
   int k = 0;
-  int stages = 0;   ///< Of the pipeline, each `k` deep.
+  int stages = 0;   ///< The pipeline has this many, each `k` deep.
   int cluster = 0;  ///< Blocks that share their loads of the weight.
 
   bool operator==(const Tiling&) const = default;

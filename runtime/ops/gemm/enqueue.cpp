@@ -13,10 +13,9 @@ void run_fused(Engine& engine, const Problem& call, const Tensors& tensors, cons
                Stream stream) {
   KernelLaunch kernel(engine, call, tensors, plan, true);
   kernel.load();
-  const Extent written =
-      tensors.of[call.op.id == Op::all_gather_gemm ? Tensors::gathered : Tensors::output];
+  const Extent written = tensors.of[call.op.gathers_input ? Tensors::gathered : Tensors::output];
   RegisteredSlice shared;
-  if (written.bytes != 0 && call.op.id != Op::gemm_reduce_scatter) {
+  if (written.bytes != 0 && !call.op.scatters_output) {
     shared = engine.buffers.find(written.data, written.bytes);
   }
   // Growing moves the table's entries, so the buffer is looked up again.
@@ -43,7 +42,7 @@ void gather_then_multiply(Engine& engine, const Problem& call, const Tensors& te
 
 void multiply_then_exchange(Engine& engine, const Problem& call, const Tensors& tensors,
                             const Plan& plan, Stream stream) {
-  KernelLaunch kernel(engine, call, tensors, plan, !reduces(call.op));
+  KernelLaunch kernel(engine, call, tensors, plan, !call.op.reduces());
   kernel.load();
   reserve_scratch(engine, call.op, call.product_bytes(), stream);
   void* const product = engine.scratch.data();
@@ -51,26 +50,13 @@ void multiply_then_exchange(Engine& engine, const Problem& call, const Tensors& 
   kernel.write_to({product, call.product_bytes()});
   kernel.run_plain(stream, true);
 
-  const std::size_t count = call.shape.m * call.shape.n;
-  if (call.op.id == Op::gemm_all_to_all) {
-    jitccl::enqueue(engine, {ops::kAllToAll, product, output, count, call.output_dtype, stream});
-  } else if (call.op.id == Op::gemm_all_reduce) {
-    jitccl::enqueue(engine, {ops::kAllReduce,
-                             product,
-                             output,
-                             count,
-                             call.output_dtype,
-                             stream,
-                             {.epilogue = call.epilogue_of_sum()}});
-  } else {
-    jitccl::enqueue(engine, {ops::kReduceScatter,
-                             product,
-                             output,
-                             count,
-                             call.output_dtype,
-                             stream,
-                             {.epilogue = call.epilogue_of_sum()}});
-  }
+  jitccl::enqueue(engine, {implementation_of(call.op.collective->id),
+                           product,
+                           output,
+                           call.shape.m * call.shape.n,
+                           call.output_dtype,
+                           stream,
+                           {.epilogue = call.op.reduces() ? call.epilogue_of_sum() : Epilogue{}}});
 }
 
 /// Across nodes every operation is the unfused pair.
@@ -81,8 +67,8 @@ GemmOptions unfused(GemmOptions options) {
   return options;
 }
 
-bool crosses_nodes(const Engine& engine, Op op, const GemmOptions& options) {
-  return engine.multinode && op != Op::gemm && unfused(options).algorithm != options.algorithm;
+bool crosses_nodes(const Engine& engine, const GemmOperation& op, const GemmOptions& options) {
+  return engine.multinode && op.communicates() && unfused(options).algorithm != options.algorithm;
 }
 
 /// Every tiling at once, since the nodes agree on a first use but not on their plans.
@@ -94,31 +80,32 @@ void load_across_nodes(Engine& engine, const Problem& call, Stream stream) {
                                static_cast<u64>(call.options.layout), static_cast<u64>(tiling.m),
                                static_cast<u64>(tiling.n), code ? code->digest.low : 0});
   const auto load = [&] {
-    for (const auto& [kernel, its_code] : call.kernels(engine.topology)) {
-      if (kernel.op == Op::gemm) engine.kernels.get(kernel, its_code);
+    for (const Specialization& kernel : call.kernels(engine.topology)) {
+      if (kernel.op == kGemm.id) engine.kernels.get(kernel);
     }
   };
   engine.multinode->load_once(key, stream, std::cref(load));
 }
 
-void enqueue(Engine& engine, Op op, const void* input, const void* weight, void* output,
-             GemmShape shape, DType dtype, const GemmOptions& options, Stream stream) {
+void enqueue(Engine& engine, const GemmOperation& op, const void* input, const void* weight,
+             void* output, GemmShape shape, DType dtype, const GemmOptions& options,
+             Stream stream) {
   if (crosses_nodes(engine, op, options)) {
     enqueue(engine, op, input, weight, output, shape, dtype, unfused(options), stream);
     return;
   }
-  const Problem call(operation(op), shape, dtype, options, engine.world());
+  const Problem call(op, shape, dtype, options, engine.world());
   const Tensors tensors(call, engine.rank(), input, weight, output);
   const Plan chosen = gemm::plan(call.op, engine.topology, call.request());
 
-  if (engine.multinode && op != Op::gemm) load_across_nodes(engine, call, stream);
+  if (engine.multinode && op.communicates()) load_across_nodes(engine, call, stream);
   if (chosen.method->algorithm == Algorithm::fused) {
     run_fused(engine, call, tensors, chosen, stream);
   } else if (call.world == 1 && options.gathered == nullptr) {
     KernelLaunch kernel(engine, call, tensors, chosen, true);
     kernel.load_alone();
-    kernel.run_plain(stream, op != Op::gemm);
-  } else if (op == Op::all_gather_gemm) {
+    kernel.run_plain(stream, op.communicates());
+  } else if (op.gathers_input) {
     gather_then_multiply(engine, call, tensors, chosen, stream);
   } else {
     multiply_then_exchange(engine, call, tensors, chosen, stream);
@@ -127,7 +114,7 @@ void enqueue(Engine& engine, Op op, const void* input, const void* weight, void*
 
 void enqueue_call(Engine& engine, const Call& call) {
   const auto& [op, weight, shape, options] = std::get<GemmArguments>(call.more);
-  enqueue(engine, op->id, call.input, weight, call.output, shape, call.dtype, options, call.stream);
+  enqueue(engine, *op, call.input, weight, call.output, shape, call.dtype, options, call.stream);
 }
 
 u64 facts(const Call& call) {
@@ -143,43 +130,40 @@ Outputs outputs(const Engine& engine, const Call& call) {
   return {output, gathered};
 }
 
-}  // namespace
-
-Function method_of(Op op) {
-  constexpr std::array<std::pair<Op, Function>, 5> kFunctions{
-      {{Op::gemm, &Communicator::gemm},
-       {Op::all_gather_gemm, &Communicator::all_gather_gemm},
-       {Op::gemm_reduce_scatter, &Communicator::gemm_reduce_scatter},
-       {Op::gemm_all_to_all, &Communicator::gemm_all_to_all},
-       {Op::gemm_all_reduce, &Communicator::gemm_all_reduce}}};
-  for (const auto& [id, function] : kFunctions) {
-    if (id == op) return function;
-  }
-  refuse(operation(op), "it is no GEMM");
+void prepare_kernels(Engine& engine, Op op, DType dtype, const ReduceOptions& options) {
+  prepare(engine, of(op), kEmptyShape, dtype,
+          {.epilogue = options.epilogue, .algorithm = options.algorithm});
 }
 
-void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
-  const Operation& description = operation(op);
-  if (description.fusion == nullptr) refuse(description, "only a GEMM is prepared with a shape");
+}  // namespace
+
+void submit(Communicator& comm, Op op, const void* input, const void* weight, void* output,
+            GemmShape shape, DType dtype, Stream stream, const GemmOptions& options) {
+  const GemmArguments more{&of(op), weight, shape, options};
+  submit(EngineAccess::of(comm),
+         {implementation_of(op), input, output, 0, dtype, stream, {}, more});
+}
+
+void prepare(Engine& engine, const GemmOperation& op, GemmShape largest, DType dtype,
+             const GemmOptions& options) {
   if (crosses_nodes(engine, op, options)) {
     prepare(engine, op, largest, dtype, unfused(options));
     return;
   }
-  const Problem call(description, largest, dtype, options, engine.world());
+  const Problem call(op, largest, dtype, options, engine.world());
   bool needs_workspace = call.world > 1;
-  if (engine.multinode && op != Op::gemm) {
+  if (engine.multinode && op.communicates()) {
     load_across_nodes(engine, call, engine.stream_after_all());
-    jitccl::prepare(engine, description.fusion->collective, call.output_dtype,
-                    {.epilogue = reduces(call.op) ? call.epilogue_of_sum() : Epilogue{}});
+    prepare_collective(engine, op.collective->id, call.output_dtype,
+                       {.epilogue = call.op.reduces() ? call.epilogue_of_sum() : Epilogue{}});
   } else {
-    for (const auto& [kernel, code] : call.kernels(engine.topology)) {
-      engine.kernels.get(kernel, code);
+    for (const Specialization& kernel : call.kernels(engine.topology)) {
+      engine.kernels.get(kernel);
       needs_workspace = needs_workspace || kernel.algorithm == Algorithm::fused;
     }
   }
   if (!needs_workspace) return;
-  const std::size_t of_pair =
-      op == Op::all_gather_gemm ? call.gathered_bytes() : call.product_bytes();
+  const std::size_t of_pair = op.gathers_input ? call.gathered_bytes() : call.product_bytes();
   reserve_scratch(engine, call.op, std::max(of_pair, fused_scratch_bytes(call, false)),
                   std::nullopt);
 }
@@ -188,9 +172,11 @@ void prepare(Engine& engine, Op op, GemmShape largest, DType dtype, const GemmOp
 
 namespace jitccl {
 
-const Implementation ops::kPlainGemm{Implementation::own_rank, no_facts, gemm::outputs,
-                                     gemm::enqueue_call, gemm::enqueue_call};
-const Implementation ops::kGemmWithCollective{Implementation::all_ranks, gemm::facts, gemm::outputs,
-                                              gemm::enqueue_call, gemm::enqueue_call};
+const Implementation ops::kPlainGemm{
+    Implementation::own_rank, no_facts,           gemm::outputs,
+    gemm::enqueue_call,       gemm::enqueue_call, gemm::prepare_kernels};
+const Implementation ops::kGemmWithCollective{
+    Implementation::all_ranks, gemm::facts,        gemm::outputs,
+    gemm::enqueue_call,        gemm::enqueue_call, gemm::prepare_kernels};
 
 }  // namespace jitccl

@@ -17,7 +17,7 @@ T* as(const void* data) {
 
 /// A rank's inbox has a shard of the product from each peer.
 std::size_t inbox_bytes(const Problem& call) {
-  if (!reduces(call.op)) return 0;
+  if (!call.op.reduces()) return 0;
   return (call.world - 1) * call.shard_rows() * call.shape.n * size_of(call.output_dtype);
 }
 
@@ -31,7 +31,7 @@ void check_epilogue(const Problem& call, const custom::Code& code, const Tensors
              overlap(data, bytes, tensors.of.at(role).data, tensors.of.at(role).bytes);
     };
     if (overlaps(Tensors::gathered)) refuse_argument(code, index, "overlaps the gathered input");
-    if (call.op.id == Op::gemm_all_to_all && overlaps(Tensors::output)) {
+    if (call.op.peers_write_output && overlaps(Tensors::output)) {
       refuse_argument(code, index, "is the output, which peers write meanwhile");
     }
   }
@@ -40,9 +40,8 @@ void check_epilogue(const Problem& call, const custom::Code& code, const Tensors
 }  // namespace
 
 std::size_t fused_scratch_bytes(const Problem& call, bool has_shared_buffer) {
-  if (has_shared_buffer || call.op.id == Op::gemm_reduce_scatter) return inbox_bytes(call);
-  return inbox_bytes(call) +
-         (call.op.id == Op::all_gather_gemm ? call.gathered_bytes() : call.product_bytes());
+  if (has_shared_buffer || call.op.scatters_output) return inbox_bytes(call);
+  return inbox_bytes(call) + (call.op.gathers_input ? call.gathered_bytes() : call.product_bytes());
 }
 
 KernelLaunch::KernelLaunch(Engine& engine, const Problem& call, const Tensors& tensors,
@@ -76,14 +75,14 @@ KernelLaunch::KernelLaunch(Engine& engine, const Problem& call, const Tensors& t
 }
 
 void KernelLaunch::load() {
-  kernel_ = &engine_.kernels.get(call_.specialization(plan_.choice()), code_);
+  kernel_ = &engine_.kernels.get(call_.specialization(plan_.choice(), code_));
 }
 
 void KernelLaunch::load_alone() {
   if (engine_.topology.shares_context()) {
     load();
   } else {
-    kernel_ = &engine_.kernels.get_alone(call_.specialization(plan_.choice()), code_);
+    kernel_ = &engine_.kernels.get_alone(call_.specialization(plan_.choice(), code_));
   }
 }
 
@@ -114,7 +113,7 @@ void KernelLaunch::run_fused(const RegisteredSlice& shared, const RegisteredSlic
   const Window delivered = shared ? window(shared, 0) : window(scratch, inbox_bytes(call_));
   args_.shard_rows = static_cast<u32>(call_.shard_rows());
   args_.arrivals = engine_.workspace.arrivals;
-  if (call_.op.id == Op::all_gather_gemm) {
+  if (call_.op.gathers_input) {
     args_.inboxes = delivered;
     args_.gathered = as<Pack>(call_.options.gathered);
   } else {
@@ -124,7 +123,7 @@ void KernelLaunch::run_fused(const RegisteredSlice& shared, const RegisteredSlic
     args_.staged_output = shared ? nullptr : delivered.base[rank];
   }
   // Where all ranks get the whole result, each finishes a shard for the others.
-  const bool shares_epilogue = call_.op.id == Op::gemm_all_reduce;
+  const bool shares_epilogue = call_.op.signature.finishes_for_peers;
   const u64 mark = fingerprint(
       {args_.m, args_.n, args_.k, args_.band, shared.buffer_id, shared.offset, scratch.buffer_id,
        shares_epilogue ? epilogue_mark_ : 0, u64{shares_epilogue && args_.bias != nullptr}});
@@ -143,7 +142,7 @@ void KernelLaunch::describe_matrices() {
   Device& device = *engine_.device;
   device.describe(&args_.input_map,
                   {args_.input, extents_[Tensors::input].bytes / row_bytes, row_bytes, tiling.m});
-  if (call_.op.id == Op::all_gather_gemm && args_.inboxes.base[0] != nullptr) {
+  if (call_.op.gathers_input && args_.inboxes.base[0] != nullptr) {
     device.describe(&args_.gathered_map,
                     {args_.inboxes.base[engine_.group.rank()], args_.m, row_bytes, tiling.m});
   }

@@ -15,6 +15,8 @@ from . import _admission, _core
 from .errors import Error
 
 F = TypeVar("F", bound=Callable[..., Any])
+SCHEMAS: dict[str, str] = {}
+"""The parameters of each operation's operator, as torch.library spells them."""
 _NO_RANK = -1
 _disabled: dict[Callable[..., Any], Any] = {}  # Dynamo would warn of functools.cache.
 
@@ -99,6 +101,16 @@ def operation(method: F) -> F:
         count_operation(comm._core, comm.world_size, method.__name__, arguments)
 
     return _guarded_method(method, count)
+
+
+def traceable(schema: str) -> Callable[[F], F]:
+    """For an operation that is an operator too. `schema` lists what the method hands the core."""
+
+    def decorate(method: F) -> F:
+        SCHEMAS[method.__name__] = schema
+        return operation(method)
+
+    return decorate
 
 
 def host_step(step: str) -> Callable[[F], F]:

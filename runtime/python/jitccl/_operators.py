@@ -66,30 +66,6 @@ def _target(number: int) -> Target:
     return _targets[number]
 
 
-_GEMM = (
-    "Tensor input, Tensor(a!) out, Tensor weight, Tensor? bias, str activation, str layout, "
-    "Tensor? input_scale, Tensor? weight_scale, Tensor(b!)? gathered"
-)
-PARAMETERS = {
-    "all_reduce": "Tensor input, Tensor(a!) out, str op",
-    "all_gather": "Tensor input, Tensor(a!) out, int dim",
-    "reduce_scatter": "Tensor input, Tensor(a!) out, str op, int dim",
-    "all_to_all": "Tensor input, Tensor(a!) out, int dim",
-    "broadcast": "Tensor input, Tensor(a!) out, int root",
-    "send_recv": "Tensor? input, int to, Tensor(a!)? out, int source",
-    "barrier": "",
-    "all_reduce_rmsnorm": (
-        "Tensor input, Tensor(a!)? out, Tensor weight, Tensor? residual, Tensor(b!)? residual_out, "
-        "float eps, bool one_plus_weight, Tensor(c!)? fp8_out, Tensor? static_scale, "
-        "Tensor(d!)? token_scales"
-    ),
-    "gemm": _GEMM,
-    "all_gather_gemm": _GEMM,
-    "gemm_reduce_scatter": _GEMM,
-    "gemm_all_to_all": _GEMM,
-    "gemm_all_reduce": _GEMM,
-}
-
 _library = torch.library.Library("jitccl", "FRAGMENT")
 
 
@@ -178,7 +154,7 @@ def _gathering_outputs(world: int, x: Tensor, weight: Tensor, _: Any, layout: st
     return _arrays.empty_product(x, weight, layout, world), _arrays.empty_like(x, times=world)
 
 
-for _name, _parameters in PARAMETERS.items():
+for _name, _parameters in _calls.SCHEMAS.items():
     _define_writing(_name, _parameters)
 
 _define_returning(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from . import _core, _operators, _order
+from . import _calls, _core, _operators, _order
 from .errors import ArgumentError
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -75,7 +75,7 @@ class Rank(_operators.Target):
                 "docs/python.md lists those that have; otherwise use torch.no_grad()"
             )
         if _is_traced():
-            if name in _operators.PARAMETERS:
+            if name in _calls.SCHEMAS:
                 token = _order.usable(self.token, name)
                 getattr(torch.ops.jitccl, f"{name}_out")(self.number(), token, *arguments)
                 torch.ops.jitccl.seal(token)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from . import _arrays
-from ._calls import operation
+from ._calls import operation, traceable
 from ._member import Member
 from .errors import ArgumentError
 
@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 """A PyTorch tensor, or on the simulator also a NumPy array."""
+
+_GEMM = (
+    "Tensor input, Tensor(a!) out, Tensor weight, Tensor? bias, str activation, str layout, "
+    "Tensor? input_scale, Tensor? weight_scale, Tensor(b!)? gathered"
+)
 
 
 class Chunk(NamedTuple):
@@ -47,7 +52,7 @@ class Communicator(Member):
     a new tensor. Only the latter has a gradient.
     """
 
-    @operation
+    @traceable("Tensor input, Tensor(a!) out, str op")
     def all_reduce(self, input: T, out: T | None = None, *, op: str = "sum") -> T:
         """The `sum`, `avg`, `max` or `min` of all ranks' inputs. `out` may be `input`."""
         if out is None:
@@ -57,7 +62,7 @@ class Communicator(Member):
         self._run("all_reduce", (input, out, op), (out,))
         return out
 
-    @operation
+    @traceable("Tensor input, Tensor(a!) out, int dim")
     def all_gather(self, input: T, out: T | None = None, *, dim: int = 0) -> T:
         """All inputs, joined along `dim` in rank order."""
         if out is None:
@@ -67,7 +72,7 @@ class Communicator(Member):
         self._run("all_gather", (input, out, dim), (out,))
         return out
 
-    @operation
+    @traceable("Tensor input, Tensor(a!) out, str op, int dim")
     def reduce_scatter(self, input: T, out: T | None = None, *, op: str = "sum", dim: int = 0) -> T:
         """This rank's part of the reduction, split evenly along `dim`."""
         if out is None:
@@ -77,14 +82,14 @@ class Communicator(Member):
         self._run("reduce_scatter", (input, out, op, dim), (out,))
         return out
 
-    @operation
+    @traceable("Tensor input, Tensor(a!) out, int dim")
     def all_to_all(self, input: T, out: T | None = None, *, dim: int = 0) -> T:
         """Part p along `dim` is this rank's part of rank p's input."""
         out = _arrays.empty_like(input) if out is None else out
         self._run("all_to_all", (input, out, dim), (out,))
         return out
 
-    @operation
+    @traceable("Tensor input, Tensor(a!) out, int root")
     def broadcast(self, input: T, out: T | None = None, *, root: int = 0) -> T:
         """The root's input. `out` may be `input`."""
         out = _arrays.empty_like(input) if out is None else out
@@ -101,18 +106,22 @@ class Communicator(Member):
         self._run("send_recv", (None, -1, out, source), (out,))
         return out
 
-    @operation
+    @traceable("Tensor? input, int to, Tensor(a!)? out, int source")
     def send_recv(self, input: T, out: T | None = None, *, to: int, source: int) -> T:
         out = _arrays.empty_like(input) if out is None else out
         self._run("send_recv", (input, to, out, source), (out,))
         return out
 
-    @operation
+    @traceable("")
     def barrier(self) -> None:
         """Holds the stream, not the host, until every rank's stream has come to its barrier."""
         self._run("barrier", (), ())
 
-    @operation
+    @traceable(
+        "Tensor input, Tensor(a!)? out, Tensor weight, Tensor? residual, Tensor(b!)? residual_out, "
+        "float eps, bool one_plus_weight, Tensor(c!)? fp8_out, Tensor? static_scale, "
+        "Tensor(d!)? token_scales"
+    )
     def all_reduce_rmsnorm(
         self,
         input: T,
@@ -134,33 +143,33 @@ class Communicator(Member):
         self._run("all_reduce_rmsnorm", arguments, (out, residual_out, fp8_out, token_scales))
         return out
 
-    @operation
+    @traceable(_GEMM)
     def gemm(self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]) -> T:
         """input x weight. No other rank takes part."""
         return self._multiply("gemm", input, weight, out, **options)
 
-    @operation
+    @traceable(_GEMM)
     def all_gather_gemm(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
         """The product of all ranks' inputs, joined along dimension 0."""
         return self._multiply("all_gather_gemm", input, weight, out, **options)
 
-    @operation
+    @traceable(_GEMM)
     def gemm_reduce_scatter(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
         """This rank's part, along dimension 0, of the sum of all products."""
         return self._multiply("gemm_reduce_scatter", input, weight, out, **options)
 
-    @operation
+    @traceable(_GEMM)
     def gemm_all_to_all(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
         """This rank's rows of each rank's product, in rank order."""
         return self._multiply("gemm_all_to_all", input, weight, out, **options)
 
-    @operation
+    @traceable(_GEMM)
     def gemm_all_reduce(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
@@ -179,7 +188,7 @@ class Communicator(Member):
     def overlap_reduce_scatter(
         self, input: T, out: T, work: Callable[[], object], *, multiprocessors: int = 16
     ) -> T:
-        """The same for a `reduce_scatter` that sums."""
+        """A `reduce_scatter` that sums, beside `work` that touches neither tensor."""
         self._run(
             "overlap_reduce_scatter", (input, out, lambda *_: work(), multiprocessors), (out,)
         )

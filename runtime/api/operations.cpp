@@ -1,0 +1,279 @@
+// The operations of the C++ and the C interface. Each fills in a Call and submits it.
+
+#include "runtime/api/c_support.hpp"
+#include "runtime/ops/gemm/enqueue.hpp"
+#include "runtime/ops/users_kernel.hpp"
+
+namespace jitccl {
+namespace {
+
+ReduceOptions widened(const MoveOptions& options) {
+  return {.algorithm = options.algorithm, .dim = options.dim};
+}
+
+}  // namespace
+
+void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
+  const auto call = engine().begin();
+  implementation_of(op).prepare(*engine_, op, dtype, options);
+}
+
+void Communicator::prepare(const CustomKernel& kernel, DType dtype) {
+  const auto call = engine().begin();
+  custom::prepare_kernel(*engine_, kernel, dtype);
+}
+
+void Communicator::prepare(Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
+  const auto call = engine().begin();
+  gemm::prepare(*engine_, gemm::of(op), largest, dtype, options);
+}
+
+void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
+                              Stream stream, const ReduceOptions& options) {
+  submit(engine(), {ops::kAllReduce, input, output, count, dtype, stream, options});
+}
+
+void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
+                                      std::size_t hidden, DType dtype, Stream stream,
+                                      const RmsNorm& norm) {
+  submit(engine(),
+         {ops::kAllReduceRmsNorm, input, output, {tokens, hidden}, dtype, stream, {}, norm});
+}
+
+void Communicator::all_gather(const void* input, void* output, const Shape& shape, DType dtype,
+                              Stream stream, const MoveOptions& options) {
+  submit(engine(), {ops::kAllGather, input, output, shape, dtype, stream, widened(options)});
+}
+
+void Communicator::reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
+                                  Stream stream, const ReduceOptions& options) {
+  submit(engine(), {ops::kReduceScatter, input, output, shape, dtype, stream, options});
+}
+
+void Communicator::all_to_all(const void* input, void* output, const Shape& shape, DType dtype,
+                              Stream stream, const MoveOptions& options) {
+  submit(engine(), {ops::kAllToAll, input, output, shape, dtype, stream, widened(options)});
+}
+
+void Communicator::broadcast(const void* input, void* output, std::size_t count, DType dtype,
+                             int root, Stream stream, const MoveOptions& options) {
+  submit(engine(),
+         {ops::kBroadcast, input, output, count, dtype, stream, widened(options), Root{root}});
+}
+
+void Communicator::barrier(Stream stream) {
+  submit(engine(), {.how = ops::kBarrier, .stream = stream});
+}
+
+void Communicator::launch(const CustomKernel& kernel, DType dtype, Stream stream,
+                          const LaunchOptions& options) {
+  submit(engine(), {.how = ops::kUsersKernel,
+                    .dtype = dtype,
+                    .stream = stream,
+                    .more = KernelArguments{kernel, options}});
+}
+
+void Communicator::gemm(const void* input, const void* weight, void* output, GemmShape shape,
+                        DType dtype, Stream stream, const GemmOptions& options) {
+  gemm::submit(*this, Op::gemm, input, weight, output, shape, dtype, stream, options);
+}
+
+void Communicator::all_gather_gemm(const void* input, const void* weight, void* output,
+                                   GemmShape shape, DType dtype, Stream stream,
+                                   const GemmOptions& options) {
+  gemm::submit(*this, Op::all_gather_gemm, input, weight, output, shape, dtype, stream, options);
+}
+
+void Communicator::gemm_reduce_scatter(const void* input, const void* weight, void* output,
+                                       GemmShape shape, DType dtype, Stream stream,
+                                       const GemmOptions& options) {
+  gemm::submit(*this, Op::gemm_reduce_scatter, input, weight, output, shape, dtype, stream,
+               options);
+}
+
+void Communicator::gemm_all_to_all(const void* input, const void* weight, void* output,
+                                   GemmShape shape, DType dtype, Stream stream,
+                                   const GemmOptions& options) {
+  gemm::submit(*this, Op::gemm_all_to_all, input, weight, output, shape, dtype, stream, options);
+}
+
+void Communicator::gemm_all_reduce(const void* input, const void* weight, void* output,
+                                   GemmShape shape, DType dtype, Stream stream,
+                                   const GemmOptions& options) {
+  gemm::submit(*this, Op::gemm_all_reduce, input, weight, output, shape, dtype, stream, options);
+}
+
+void Communicator::overlap_all_gather(const void* input, void* output, const Shape& shape,
+                                      DType dtype, Stream stream, const ChunkWork& work,
+                                      const OverlapOptions& options) {
+  submit(engine(), {ops::kOverlapAllGather,
+                    input,
+                    output,
+                    shape,
+                    dtype,
+                    stream,
+                    {},
+                    OverlapArguments{&work, options}});
+}
+
+void Communicator::overlap_reduce_scatter(const void* input, void* output, const Shape& shape,
+                                          DType dtype, Stream stream, const ChunkWork& work,
+                                          const OverlapOptions& options) {
+  submit(engine(), {ops::kOverlapReduceScatter,
+                    input,
+                    output,
+                    shape,
+                    dtype,
+                    stream,
+                    {},
+                    OverlapArguments{&work, options}});
+}
+
+void Communicator::overlap_all_gather_gemm(const void* input, void* gathered, GemmShape shape,
+                                           DType dtype, Stream stream, const ChunkWork& gemm) {
+  submit(engine(), {ops::kOverlapAllGatherGemm,
+                    input,
+                    gathered,
+                    {shape.m, shape.k},
+                    dtype,
+                    stream,
+                    {},
+                    OverlapArguments{&gemm, {}, shape}});
+}
+
+void Communicator::overlap_gemm_reduce_scatter(void* output, GemmShape shape, DType dtype,
+                                               Stream stream, const ChunkWork& gemm,
+                                               const OverlapOptions& options) {
+  submit(engine(), {ops::kOverlapGemmReduceScatter,
+                    nullptr,
+                    output,
+                    {shape.m, shape.n},
+                    dtype,
+                    stream,
+                    {},
+                    OverlapArguments{&gemm, options, shape}});
+}
+
+void Communicator::send(const void* input, std::size_t count, DType dtype, int to, Stream stream,
+                        const MoveOptions& options) {
+  // The output is never written without a rank to receive from; it only names the place.
+  send_recv(input, to, const_cast<void*>(input), kNoRank, count, dtype, stream, options);
+}
+
+void Communicator::recv(void* output, std::size_t count, DType dtype, int from, Stream stream,
+                        const MoveOptions& options) {
+  send_recv(nullptr, kNoRank, output, from, count, dtype, stream, options);
+}
+
+void Communicator::send_recv(const void* input, int to, void* output, int from, std::size_t count,
+                             DType dtype, Stream stream, const MoveOptions& options) {
+  submit(engine(),
+         {ops::kSendRecv, input, output, count, dtype, stream, widened(options), Link{to, from}});
+}
+
+namespace c {
+namespace {
+
+/// The options of a call of `op`.
+template <class Options>
+Options read(const Options* options, Communicator& comm, Op op) {
+  try {
+    return c::read(options);
+  } catch (const Error&) {
+    count_refused_call(comm, op);
+    throw;
+  }
+}
+
+DType type(jitccl_dtype dtype) { return static_cast<DType>(dtype); }
+ReduceOptions reducing(jitccl_reduce reduce) { return {.reduce = static_cast<ReduceOp>(reduce)}; }
+
+}  // namespace
+
+extern "C" {
+
+jitccl_status jitccl_prepare(jitccl_comm* comm, jitccl_op op, jitccl_dtype dtype,
+                             jitccl_reduce reduce) {
+  return with(comm, [&](Communicator& own) {
+    own.prepare(static_cast<Op>(op), type(dtype), reducing(reduce));
+  });
+}
+
+jitccl_status jitccl_all_reduce(jitccl_comm* comm, const void* input, void* output, size_t count,
+                                jitccl_dtype dtype, jitccl_reduce reduce, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.all_reduce(input, output, count, type(dtype), stream, reducing(reduce));
+  });
+}
+
+jitccl_status jitccl_all_gather(jitccl_comm* comm, const void* input, void* output, size_t count,
+                                jitccl_dtype dtype, jitccl_stream stream) {
+  return with(
+      comm, [&](Communicator& own) { own.all_gather(input, output, count, type(dtype), stream); });
+}
+
+jitccl_status jitccl_reduce_scatter(jitccl_comm* comm, const void* input, void* output,
+                                    size_t count, jitccl_dtype dtype, jitccl_reduce reduce,
+                                    jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.reduce_scatter(input, output, count, type(dtype), stream, reducing(reduce));
+  });
+}
+
+jitccl_status jitccl_all_to_all(jitccl_comm* comm, const void* input, void* output, size_t count,
+                                jitccl_dtype dtype, jitccl_stream stream) {
+  return with(
+      comm, [&](Communicator& own) { own.all_to_all(input, output, count, type(dtype), stream); });
+}
+
+jitccl_status jitccl_broadcast(jitccl_comm* comm, const void* input, void* output, size_t count,
+                               jitccl_dtype dtype, int root, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.broadcast(input, output, count, type(dtype), root, stream);
+  });
+}
+
+jitccl_status jitccl_send_recv(jitccl_comm* comm, const void* input, int to, void* output, int from,
+                               size_t count, jitccl_dtype dtype, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    from == JITCCL_NO_RANK ? own.send(input, count, type(dtype), to, stream)
+                           : own.send_recv(input, to, output, from, count, type(dtype), stream);
+  });
+}
+
+jitccl_status jitccl_barrier(jitccl_comm* comm, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) { own.barrier(stream); });
+}
+
+jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, void* output,
+                                        size_t tokens, size_t hidden, jitccl_dtype dtype,
+                                        const jitccl_rmsnorm* norm, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    const jitccl_rmsnorm it = read(norm, own, Op::all_reduce_rmsnorm);
+    own.all_reduce_rmsnorm(
+        input, output, tokens, hidden, type(dtype), stream,
+        {it.weight, it.residual, it.residual_out, it.epsilon, it.one_plus_weight != 0,
+         it.fp8_output, it.static_scale, it.token_scales});
+  });
+}
+
+jitccl_status jitccl_gemm(jitccl_comm* comm, jitccl_op op, const void* input, const void* weight,
+                          void* output, size_t m, size_t n, size_t k, jitccl_dtype dtype,
+                          const jitccl_gemm_options* options, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    const Op id = gemm::of(static_cast<Op>(op)).id;
+    const jitccl_gemm_options it = read(options, own, id);
+    GemmOptions chosen{.layout = it.weight_is_kn != 0 ? WeightLayout::kn : WeightLayout::nk,
+                       .bias = it.bias,
+                       .activation = static_cast<Activation>(it.activation),
+                       .input_scale = {it.input_scale, it.input_scale_is_vector != 0},
+                       .weight_scale = {it.weight_scale, it.weight_scale_is_vector != 0},
+                       .gathered = it.gathered};
+    if (it.output_dtype != nullptr) chosen.output_dtype = type(*it.output_dtype);
+    gemm::submit(own, id, input, weight, output, {m, n, k}, type(dtype), stream, chosen);
+  });
+}
+
+}  // extern "C"
+}  // namespace c
+}  // namespace jitccl

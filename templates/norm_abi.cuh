@@ -1,0 +1,37 @@
+#pragma once
+
+// What the host and the fused norm's kernels both read.
+
+#include "abi.cuh"
+
+namespace jitccl {
+
+/// The packs of a row whose statistics are reduced first.
+inline constexpr u32 kNormGroup = 32;
+/// Ranks take turns at summing this many packs, where the norm takes two stages.
+inline constexpr u32 kNormStripe = 128;
+
+/// All-reduce, residual and RMSNorm over `tokens` rows. `sum.output` takes the result, if not null.
+struct NormArgs {
+  CollectiveArgs sum;
+  const void* residual;  ///< May be null.
+  void* residual_out;
+  const void* weight;
+  void* fp8_output;           ///< May be null; otherwise one of the next two is not.
+  const float* static_scale;  ///< One for all rows.
+  float* token_scales;        ///< Written, one a row.
+  u64* statistics;            ///< Two arrays of `statistic_slots`, of this rank alone.
+  u32 statistic_slots;        ///< A power of two.
+  u32 tokens;
+  u32 block_rows;  ///< Where each block has whole rows.
+  u32 row_packs;
+  u32 row_groups;      ///< Of a row padded to whole waves.
+  u32 row_reciprocal;  ///< 2^31 / row_groups, rounded up, which spares the kernel its divisions.
+  u32 aligned_packs;   ///< All of them if every buffer is aligned to a pack, else none.
+  float inverse_hidden;
+  float epsilon;
+  bool one_plus_weight;
+  Poison poison[4];
+};
+
+}  // namespace jitccl
