@@ -23,7 +23,8 @@ constexpr std::chrono::milliseconds kLongestWait = 24h;
 struct Search {
   std::optional<Entry> entry;
   bool met_damage = false;
-  bool met_newer = false;  ///< In the writable root.
+  bool met_newer = false;                      ///< In the writable root.
+  std::function<bool(const Entry&)> serves{};  ///< If it is empty, any entry does.
 };
 
 using KeysIn = std::function<std::vector<std::string>(const Root&)>;
@@ -81,15 +82,17 @@ struct Store::State {
           Decoded decoded = root->read(key, writable ? Root::Use::record : Root::Use::peek);
           search.met_damage |= decoded.condition == Condition::damaged;
           search.met_newer |= writable && decoded.condition == Condition::newer;
-          if (decoded.condition == Condition::good) search.entry = std::move(decoded.entry);
+          if (decoded.condition == Condition::good &&
+              (!search.serves || search.serves(decoded.entry))) {
+            search.entry = std::move(decoded.entry);
+          }
         });
         if (search.entry) return;
       }
     });
   }
 
-  Search look_everywhere(const KeysIn& keys_in) {
-    Search search;
+  Search look_everywhere(const KeysIn& keys_in, Search search = {}) {
     if (config.directory) look_in(*config.directory, true, keys_in, search);
     for (const fs::path& path : config.read_only) {
       if (!search.entry) look_in(path, false, keys_in, search);
@@ -97,8 +100,8 @@ struct Store::State {
     return search;
   }
 
-  std::optional<Entry> find(const KeysIn& keys_in) {
-    Search search = look_everywhere(keys_in);
+  std::optional<Entry> find(const KeysIn& keys_in, Search search = {}) {
+    search = look_everywhere(keys_in, std::move(search));
     count(search);
     return std::move(search.entry);
   }
@@ -127,7 +130,7 @@ struct Store::State {
     count(stored ? &Counters::stores : &Counters::failed_stores);
   }
 
-  /// Of the processes that call this for a key, one makes the entry and the rest read it.
+  /// Among the processes that call this for a key, one makes the entry and the rest read it.
   Entry make_among_processes(const Key& key, const Make& make, Search search) {
     const fs::path path = config.directory.value_or(fs::path());
     const auto appeared = [&] {
@@ -192,8 +195,9 @@ Store::~Store() = default;
 
 std::optional<Entry> Store::find(const Key& key) { return state_->find(only(key)); }
 
-std::optional<Entry> Store::find_any(const Digest& content) {
-  return state_->find([&](const Root& root) { return root.keys_of(content); });
+std::optional<Entry> Store::find_any(const Digest& content,
+                                     const std::function<bool(const Entry&)>& serves) {
+  return state_->find([&](const Root& root) { return root.keys_of(content); }, {.serves = serves});
 }
 
 Entry Store::find_or_make(const Key& key, const std::function<Entry()>& make) {

@@ -71,8 +71,9 @@ class Store {
   ~Store();
 
   std::optional<Entry> find(const Key& key);
-  /// Finds an entry with this content, whichever producer made it.
-  std::optional<Entry> find_any(const Digest& content);
+  /// Finds an entry with this content, whichever producer made it, if it `serves`.
+  std::optional<Entry> find_any(const Digest& content,
+                                const std::function<bool(const Entry&)>& serves = {});
   /// Finds the entry, or calls `make` and stores its result. Of all who race on a key, one makes
   /// it. What `make` throws passes through.
   Entry find_or_make(const Key& key, const std::function<Entry()>& make);

@@ -23,6 +23,8 @@ class Compiler {
 
   /// Identifies the exact build. A cache hit needs no more, so this neither loads nor runs it.
   [[nodiscard]] virtual std::string build() const = 0;
+  /// Makes sure that a driver of this version can load its code; see Config::cuda_version.
+  virtual void check_fits(int /*cuda_version*/) const {}
   /// Loads it, and makes sure that it knows the target.
   [[nodiscard]] virtual CompilerInfo probe(const Target& target) const = 0;
   /// Only for a target that `probe` has accepted.
@@ -31,7 +33,14 @@ class Compiler {
 
 using Compilers = std::vector<std::unique_ptr<Compiler>>;
 
-std::unique_ptr<Compiler> make_nvrtc(const Toolchain& toolchain);
+/// Every NVRTC that is installed, best first. Throws Error{not_found} if there is none.
+Compilers find_nvrtcs(const Toolchain& toolchain);
+/// Whether such a driver can load what a compiler has made, by its label in the cache:
+/// "NVRTC 13.0".
+bool driver_loads(int cuda_version, std::string_view label);
+/// A sentence that says how to get an NVRTC for such a driver.
+std::string nvrtc_advice(int cuda_version);
+
 std::unique_ptr<Compiler> make_hiprtc(const Toolchain& toolchain);
 std::unique_ptr<Compiler> make_host_cxx(const Toolchain& toolchain);
 /// Every clang that is installed, best first. Throws Error{not_found} if there is none.

@@ -33,10 +33,12 @@ class Hiprtc final : public Compiler {
     CompilerInfo info{"hipRTC", suffix == std::string::npos ? "unknown" : file.substr(suffix + 4),
                       path_.get(), build()};
     (void)library_.get().require("hiprtcCompileProgram");
-    if (!knows(target)) {
-      throw Error(ErrorCode::unsupported,
-                  fmt::format("hipRTC {} ({}) is too old for {}. Set JITCCL_HIPRTC to a newer one.",
-                              info.version, info.path.string(), target.name()));
+    if (is_before_6_3(info.version) || !knows(target) || !has_builtins(target)) {
+      throw Error(
+          ErrorCode::unsupported,
+          fmt::format(
+              "hipRTC {} ({}) is too old for {}. Set JITCCL_HIPRTC to a newer one (6.3 at least).",
+              info.version, info.path.string(), target.name()));
     }
     return info;
   }
@@ -53,6 +55,29 @@ class Hiprtc final : public Compiler {
   }
 
  private:
+  /// These lack an option that jitccl needs, and some builds of them end the process in a compile.
+  static bool is_before_6_3(std::string_view version) {
+    return version.starts_with("5.") || version.starts_with("6.0.") ||
+           version.starts_with("6.1.") || version.starts_with("6.2.");
+  }
+
+  /// Releases of one number are built on different LLVMs, and the templates need that of mid-2024.
+  bool has_builtins(const Target& target) const {
+    const std::scoped_lock lock(probing_);
+    if (!has_builtins_) {
+      const Source source{
+          .file = "probe.cu",
+          .expanded =
+              "static_assert(__has_builtin(__builtin_amdgcn_make_buffer_rsrc) &&\n"
+              "              __has_builtin(__builtin_amdgcn_raw_buffer_load_b128) &&\n"
+              "              __has_builtin(__builtin_readsteadycounter) &&\n"
+              "              __has_builtin(__scoped_atomic_load_n));\n"
+              "extern \"C\" __attribute__((global)) void probe() {}\n"};
+      has_builtins_ = !compile(source, target).image.empty();
+    }
+    return *has_builtins_;
+  }
+
   /// hipRTC crashes on a target that comgr does not list.
   bool knows(const Target& target) const {
     int (*get_count)(std::size_t*) = nullptr;
@@ -98,6 +123,8 @@ class Hiprtc final : public Compiler {
   }
 
   LibrarySearch search_;
+  mutable std::mutex probing_;
+  mutable std::optional<bool> has_builtins_;
   Lazy<fs::path> path_{[this] { return locate_library(search_); }};
   Lazy<fs::path> comgr_path_{[this] { return locate_comgr(); }};
   Lazy<std::string> build_{[this] { return identify(); }};

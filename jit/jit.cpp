@@ -48,9 +48,10 @@ class Refusals {
     } catch (const Error& error) {
       if (error.code() != ErrorCode::not_found && error.code() != ErrorCode::unsupported) throw;
       if (error.code() == ErrorCode::unsupported) code_ = error.code();
-      reasons_ += fmt::format("\n  {}", error.what());
+      add(error.what());
     }
   }
+  void add(std::string_view line) { reasons_ += fmt::format("\n  {}", line); }
 
   [[nodiscard]] Error error(const Target& target) const {
     return {code_, fmt::format("No compiler for {}:{}", target.name(), reasons_)};
@@ -66,7 +67,7 @@ struct Installed {
   explicit Installed(Toolchain where) : toolchain(std::move(where)) {}
 
   Toolchain toolchain;
-  std::unique_ptr<Compiler> nvrtc = make_nvrtc(toolchain);
+  Lazy<Compilers> nvrtcs{[this] { return find_nvrtcs(toolchain); }};
   std::unique_ptr<Compiler> hiprtc = make_hiprtc(toolchain);
   std::unique_ptr<Compiler> host_cxx = make_host_cxx(toolchain);
   Lazy<Compilers> clangs{[this] { return find_clangs(toolchain); }};
@@ -82,18 +83,23 @@ struct Jit::State {
   void try_compilers(const Target& target, Refusals& refusals, const Use& use) const {
     bool done = false;
     const auto offer = [&](const Compiler& compiler) {
-      if (!done) refusals.attempt([&] { done = use(compiler); });
+      if (!done)
+        refusals.attempt([&] {
+          compiler.check_fits(config.cuda_version);
+          done = use(compiler);
+        });
     };
     if (target.is_simulated) {
       offer(*installed->host_cxx);
       return;
     }
     const bool nvidia = vendor(target.family) == Vendor::nvidia;
-    offer(nvidia ? *installed->nvrtc : *installed->hiprtc);
-    if (done || nvidia) return;
+    if (!nvidia) offer(*installed->hiprtc);
+    if (done) return;
     refusals.attempt([&] {
-      for (const auto& clang : installed->clangs.get()) offer(*clang);
+      for (const auto& one : (nvidia ? installed->nvrtcs : installed->clangs).get()) offer(*one);
     });
+    if (nvidia) refusals.add(nvrtc_advice(config.cuda_version));
   }
 
   [[nodiscard]] const Compiler& compiler_for(const Target& target) const {
@@ -212,10 +218,25 @@ Binary Jit::get(const KernelSpec& spec) {
       return true;
     });
   }
-  if (!entry) entry = state.store.find_any(content);
+  std::string too_new;
+  const auto is_loadable = [&](const cache::Entry& found) {
+    const auto label = found.labels.find("compiler");
+    if (label == found.labels.end() || driver_loads(state.config.cuda_version, label->second))
+      return true;
+    too_new = label->second;
+    return false;
+  };
+  if (!entry) entry = state.store.find_any(content, is_loadable);
   if (entry) return {std::move(entry->bytes), compiled};
 
   const std::string kernel = fmt::format("{} for {}", spec.name, spec.target.name());
+  if (!too_new.empty()) {
+    throw PassedOver(
+        state.config.may_compile ? ErrorCode::unsupported : ErrorCode::cache_miss,
+        fmt::format("The cache has {} only from {}, whose code this driver cannot load. Warm it "
+                    "with an older NVRTC, which JITCCL_NVRTC names. {}",
+                    kernel, too_new, nvrtc_advice(state.config.cuda_version)));
+  }
   const auto obstacle = state.store.find_obstacle(content);
   const Error error =
       state.config.may_compile

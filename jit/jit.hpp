@@ -31,6 +31,9 @@ struct Config {
   Toolchain toolchain;
   bool may_compile = true;
   Templates templates = embedded_templates();
+  /// The version of the CUDA driver that is to load the kernels, as 12080 for 12.8. Compilers and
+  /// cache entries that are too new for it are passed over. Zero stands for any driver.
+  int cuda_version = 0;
 };
 
 struct Binary {

@@ -5,6 +5,7 @@
 #include <link.h>
 
 #include <jitccl/error.hpp>
+#include <set>
 
 #include "jit/elf.hpp"
 #include "jit/files.hpp"
@@ -103,16 +104,22 @@ std::optional<fs::path> loaded_library(const std::string& soname) {
   return path;
 }
 
-fs::path locate_library(const LibrarySearch& search) {
+std::vector<fs::path> locate_libraries(const LibrarySearch& search) {
   std::string details;
+  std::vector<fs::path> found;
+  std::set<fs::path> seen;
   for (const fs::path& candidate : candidates(search)) {
     for (const fs::path& file :
          candidate.has_parent_path() ? std::vector{candidate} : loader_files(candidate)) {
-      if (is_whole_library(file)) return file.is_absolute() ? file : real_path(file);
-      details += not_a_library(file);
+      if (!is_whole_library(file)) {
+        details += not_a_library(file);
+      } else if (seen.insert(real_path(file)).second) {
+        found.push_back(file.is_absolute() ? file : real_path(file));
+      }
     }
   }
-  throw_missing(search, details);
+  if (found.empty()) throw_missing(search, details);
+  return found;
 }
 
 SharedLibrary::SharedLibrary(const LibrarySearch& search) {

@@ -17,8 +17,12 @@ struct LibrarySearch {
   std::vector<std::filesystem::path> folders;  ///< Tried after the dynamic loader's own places.
 };
 
-/// Finds the library's file without loading it. Throws as SharedLibrary's constructor does.
-std::filesystem::path locate_library(const LibrarySearch& search);
+/// Finds every copy of the library, best first, and loads none. If there is none, it throws as
+/// SharedLibrary's constructor does.
+std::vector<std::filesystem::path> locate_libraries(const LibrarySearch& search);
+inline std::filesystem::path locate_library(const LibrarySearch& search) {
+  return locate_libraries(search).front();
+}
 /// The file of a library that this process has already loaded.
 std::optional<std::filesystem::path> loaded_library(const std::string& soname);
 

@@ -1,6 +1,7 @@
 #include "jit/target.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
@@ -16,25 +17,31 @@ constexpr int kMaxMajor = 29;  // Beyond this a number is a slip of the keys, no
 
 constexpr std::size_t kKiB = 1024;
 
-/// Processors with more shared memory than their family promises, by the start of their names. The
-/// figures are the CUDA programming guide's.
+/// Processors that can do more than their family promises, by the start of their names. The figures
+/// are the CUDA programming guide's.
 struct Processor {
   std::string_view prefix;
   Family family;
   std::size_t shared_bytes;
+  bool has_fp8_gemm;
+  bool has_pdl;
 };
-constexpr std::array kRoomyProcessors{
-    Processor{"sm_80", Family::sm80, 163 * kKiB}, Processor{"sm_87", Family::sm80, 163 * kKiB},
-    Processor{"sm_90", Family::sm80, 227 * kKiB}, Processor{"sm_10", Family::sm80, 227 * kKiB}};
+constexpr std::array kProcessors{Processor{"sm_80", Family::sm80, 163 * kKiB, false, false},
+                                 Processor{"sm_87", Family::sm80, 163 * kKiB, false, false},
+                                 Processor{"sm_89", Family::sm80, 99 * kKiB, true, false},
+                                 Processor{"sm_90", Family::sm80, 227 * kKiB, true, true},
+                                 Processor{"sm_10", Family::sm80, 227 * kKiB, true, true},
+                                 Processor{"sm_1", Family::sm80, 99 * kKiB, true, true}};
 
 Target or_refuse(const std::optional<Target>& target, std::string_view what) {
   if (target) return *target;
   throw Error(
       ErrorCode::unsupported,
-      fmt::format("{} is not supported. Supported: sm80 (compute capability 8.x, such as "
-                  "sm86, and 10.x and later, such as sm100), sm90 (9.0), sm80@sm90 (the "
-                  "sm80 family on 9.0), gfx942 and gfx1250; and sim:FAMILY, for the simulator.",
-                  what));
+      fmt::format(
+          "{} is not supported. Supported: {}; a GPU of the sm80 family, which has compute "
+          "capability 8.x, or 10.x and later, such as sm86 or sm100; sm80@sm90, which is that "
+          "family on 9.0; and sim:FAMILY, for the simulator.",
+          what, family_names()));
 }
 
 std::optional<Target> nvidia_target(int major, int minor) {
@@ -84,18 +91,20 @@ std::optional<Target> processor_target(std::string_view text) {
 const Capabilities& capabilities(Family family) {
   using enum Capabilities::Fp8;
   // clang-format off
-  // name, vendor, wave, fp8, multiprocessors, shared memory, PDL, TMA, cluster, option, widely known
-  static constexpr Capabilities kSm80{"sm80", Vendor::nvidia, 32, ocp, 108, 99 * kKiB, false, false, 1, "", true};
-  static constexpr Capabilities kSm90{"sm90", Vendor::nvidia, 32, ocp, 132, 227 * kKiB, true, true, 2, "", true};
+  // name, vendor, wave, fp8, multiprocessors, shared memory, fp8 GEMM, PDL, TMA, cluster, option, widely known
+  static constexpr Capabilities kSm80{"sm80", Vendor::nvidia, 32, ocp, 108, 99 * kKiB, false, false, false, 1, "", true};
+  static constexpr Capabilities kSm90{"sm90", Vendor::nvidia, 32, ocp, 132, 227 * kKiB, true, true, true, 2, "", true};
   // On AMD, a block's vote takes a word of LDS, which alignment may pad. A new clang's default code
   // object is newer than the first runtimes that served gfx942 can load.
-  static constexpr Capabilities kGfx942{"gfx942", Vendor::amd, 64, fnuz, 304, 63 * kKiB, false, false, 1, "-mcode-object-version=5", true};
+  static constexpr Capabilities kGfx942{"gfx942", Vendor::amd, 64, fnuz, 304, 63 * kKiB, true, false, false, 1, "-mcode-object-version=5", true};
+  static constexpr Capabilities kGfx950{"gfx950", Vendor::amd, 64, ocp, 256, 159 * kKiB, true, false, false, 1, "", false};
   // Its number of multiprocessors is a guess.
-  static constexpr Capabilities kGfx1250{"gfx1250", Vendor::amd, 32, ocp, 256, 319 * kKiB, false, false, 1, "", false};
+  static constexpr Capabilities kGfx1250{"gfx1250", Vendor::amd, 32, ocp, 256, 319 * kKiB, true, false, false, 1, "", false};
   switch (family) {
     case Family::sm80: return kSm80;
     case Family::sm90: return kSm90;
     case Family::gfx942: return kGfx942;
+    case Family::gfx950: return kGfx950;
     case Family::gfx1250: return kGfx1250;
   }
   // clang-format on
@@ -104,19 +113,28 @@ const Capabilities& capabilities(Family family) {
 }
 #pragma GCC diagnostic pop
 
-std::size_t Target::shared_bytes() const {
-  // The simulator stands for the family's first processor.
-  for (const Processor& processor : kRoomyProcessors) {
-    if (processor.family == family && (is_simulated || arch.starts_with(processor.prefix))) {
-      return processor.shared_bytes;
-    }
-  }
-  return capabilities(family).shared_bytes;
+Capabilities Target::capabilities() const {
+  Capabilities own = jit::capabilities(family);
+  // The simulator stands for the family's first processor, but it always multiplies fp8.
+  const auto* const row = std::ranges::find_if(kProcessors, [&](const Processor& processor) {
+    return processor.family == family && (is_simulated || arch.starts_with(processor.prefix));
+  });
+  if (row == kProcessors.end()) return own;
+  own.shared_bytes = row->shared_bytes;
+  own.has_fp8_gemm = row->has_fp8_gemm || is_simulated;
+  own.has_pdl = row->has_pdl;
+  return own;
+}
+
+std::string family_names() {
+  std::array<std::string_view, kFamilies.size()> names;
+  std::ranges::transform(kFamilies, names.begin(), [](Family family) { return name(family); });
+  return fmt::format("{}", fmt::join(names, ", "));
 }
 
 std::size_t most_shared_bytes(Family family) {
   std::size_t most = capabilities(family).shared_bytes;
-  for (const Processor& processor : kRoomyProcessors) {
+  for (const Processor& processor : kProcessors) {
     if (processor.family == family) most = std::max(most, processor.shared_bytes);
   }
   return most;
@@ -147,10 +165,8 @@ Target simulated(Family family) {
 Family parse_family(std::string_view text) {
   const auto target = processor_target(text);
   if (target && target->name() == name(target->family)) return target->family;
-  throw Error(ErrorCode::unsupported,
-              fmt::format("The family {} is not supported. Supported: sm80, sm90, gfx942 and "
-                          "gfx1250.",
-                          text::quote(text)));
+  throw Error(ErrorCode::unsupported, fmt::format("The family {} is not supported. Supported: {}.",
+                                                  text::quote(text), family_names()));
 }
 
 Target parse_target(std::string_view text) {

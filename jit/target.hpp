@@ -10,15 +10,17 @@
 namespace jitccl::jit {
 
 /// A set of templates.
-enum class Family { sm80, sm90, gfx942, gfx1250 };
-inline constexpr std::array kFamilies{Family::sm80, Family::sm90, Family::gfx942, Family::gfx1250};
+enum class Family { sm80, sm90, gfx942, gfx950, gfx1250 };
+inline constexpr std::array kFamilies{Family::sm80, Family::sm90, Family::gfx942, Family::gfx950,
+                                      Family::gfx1250};
 
 enum class Vendor { nvidia, amd };
 
 template <class Row>
 using ByFamily = EnumTable<Family, kFamilies.size(), Row>;
 
-/// What a family can do. Code asks for one of these, and never for a family by name.
+/// What every processor of a family can do, or one processor. Code asks for one of these, and never
+/// for a family by name.
 struct Capabilities {
   enum Fp8 { ocp, fnuz };
 
@@ -28,8 +30,8 @@ struct Capabilities {
   Fp8 fp8;
   /// A usual processor has this many. It serves commands that ask no GPU.
   int multiprocessors;
-  /// The most shared memory for a block that every processor of the family allows.
-  std::size_t shared_bytes;
+  std::size_t shared_bytes;  ///< The most that a block can have.
+  bool has_fp8_gemm;
   /// Programmatic dependent launch: a kernel may start early, and waits for the one before itself.
   bool has_pdl;
   /// Its GEMM loads through tensor maps, with a warpgroup beside those that multiply.
@@ -59,13 +61,17 @@ struct Target {
   /// This name is equal for targets that share their binaries, as simulated families of one wave
   /// width do.
   [[nodiscard]] std::string code_name() const;
-  /// The most shared memory that a block can have.
-  [[nodiscard]] std::size_t shared_bytes() const;
+  /// It may be able to do more than its family.
+  [[nodiscard]] Capabilities capabilities() const;
+  [[nodiscard]] std::size_t shared_bytes() const { return capabilities().shared_bytes; }
   bool operator==(const Target&) const = default;
 };
 
 /// The most shared memory that a block can have on any processor of the family.
 std::size_t most_shared_bytes(Family family);
+
+/// "sm80, sm90, ...", for messages.
+std::string family_names();
 
 /// No longer text names a target or a family.
 inline constexpr std::size_t kMaxTargetBytes = 128;

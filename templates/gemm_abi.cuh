@@ -37,6 +37,7 @@ struct GemmArgs {
   u32 k;
   u32 shard_rows;  ///< The last shards of an all-reduce may have fewer.
   u32 band;        ///< Tiles are taken column by column, in bands of this many clusters' rows.
+  bool spreads;    ///< The GPUs form a mesh, so a rank sends to all its peers at once.
   Window inboxes;  ///< Where peers put their shards of the input, or their partial products.
   Window outputs;  ///< Where results go: the outputs, or for peers their workspace.
   /// Where this rank finds what peers have put there, if that is not the output itself.

@@ -45,24 +45,29 @@ timings=()
 
 has_program() { command -v "$1" >/dev/null; }
 
-# has_library NAME FOLDER...: is NAME.so.* in the loader's reach, or in one of the folders?
+# has_library NAME FOLDER...: is NAME* in the loader's reach, or in one of the folders?
 has_library() {
   local name=$1 folder folders
   shift
-  [[ $(PATH=$PATH:/sbin:/usr/sbin ldconfig -p 2>/dev/null) == *"$name.so."* ]] && return
+  [[ $(PATH=$PATH:/sbin:/usr/sbin ldconfig -p 2>/dev/null) == *"$name"* ]] && return
   IFS=: read -ra folders <<<"${LD_LIBRARY_PATH-}"
   for folder in "$@" "${folders[@]}"; do
-    set -- "$folder/$name".so.*
+    set -- "$folder/$name"*
     [[ -e $1 ]] && return
   done
   return 1
 }
 
-has_nvrtc() {
-  [[ -e ${JITCCL_NVRTC-} ]] ||
-    has_library libnvrtc "$toolchain/cuda/lib" /usr/local/cuda/lib64 /usr/local/cuda/lib
+# Prints 12 on a host whose driver has CUDA 12, and so cannot load the code of NVRTC 13. Else 13.
+nvrtc_major() {
+  if [[ $(nvidia-smi 2>/dev/null) =~ CUDA\ Version:\ 12\. ]]; then echo 12; else echo 13; fi
 }
-has_hiprtc() { [[ -e ${JITCCL_HIPRTC-} ]] || has_library libhiprtc "$toolchain/rocm/lib" /opt/rocm/lib; }
+has_nvrtc() {
+  local folders=("$toolchain/cuda/lib" /usr/local/cuda/lib64 /usr/local/cuda/lib)
+  [[ -e ${JITCCL_NVRTC-} ]] || has_library libnvrtc.so.12 "${folders[@]}" ||
+    has_library "libnvrtc.so.$(nvrtc_major)" "${folders[@]}"
+}
+has_hiprtc() { [[ -e ${JITCCL_HIPRTC-} ]] || has_library libhiprtc.so. "$toolchain/rocm/lib" /opt/rocm/lib; }
 has_clang() { [[ -n ${JITCCL_CLANG-} ]] || { has_program clang-22 && has_program ld.lld-22; }; }
 
 # Prints the project's files, tracked or new, each ended by NUL. A source archive has no .git.

@@ -25,7 +25,7 @@ say "no usable GPU (build/bin/jitccl doctor says why), so the kernels will run o
 families=
 if has_nvrtc; then families+=,sm80,sm90; else warn "skipping sm80 and sm90: no NVRTC"; fi
 if has_hiprtc || has_clang; then families+=,gfx942; else warn "skipping gfx942: no hipRTC or clang 22"; fi
-if has_clang; then families+=,gfx1250; else warn "skipping gfx1250: no clang 22"; fi
+if has_clang; then families+=,gfx950,gfx1250; else warn "skipping gfx950 and gfx1250: no clang 22"; fi
 
 selection=(--op all_reduce --dtype bf16 --reduce sum --world 8)
 [[ -z $families ]] || run build/bin/jitccl warm --arch "${families#,}" "${selection[@]}"

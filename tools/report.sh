@@ -56,7 +56,7 @@ section() {
 }
 
 printf '# %s on %s, %s\n' "$("$jitccl" --version)" "$(uname -srm)" "$(date -u +%F)" >"$report"
-section "Devices and compilers" "$jitccl" doctor
+section "Devices, links and compilers" "$jitccl" doctor
 section "Tests of the collectives" "$programs/test_runtime" --test-suite=device,hardware
 section "Tests of the GEMMs" "$programs/test_runtime" "--test-suite=gemm,gemm hardware"
 if ! $quick; then

@@ -216,10 +216,12 @@ fetch_disassemblers() {
 }
 
 fetch_nvrtc() {
-  conda_create "$stage/env" cuda-nvrtc=13.0 || {
+  local package=cuda-nvrtc=13.0 wheel='nvidia-cuda-nvrtc==13.0.*'
+  if [[ $(nvrtc_major) == 12 ]]; then package=cuda-nvrtc=12.9 wheel='nvidia-cuda-nvrtc-cu12==12.9.*'; fi
+  conda_create "$stage/env" "$package" || {
     say "trying NVIDIA's wheel from PyPI"
     rm -rf "$stage/env"
-    create_venv "$stage/env" && pip_install "$stage/env" 'nvidia-cuda-nvrtc==13.0.*'
+    create_venv "$stage/env" && pip_install "$stage/env" "$wheel"
   } || return
   mkdir "$stage/part" || return
   # The folder that holds the files themselves; conda also links to them from lib/.
@@ -245,12 +247,16 @@ fetch_python() {
   pip_install "$stage/part" --no-compile --root-user-action=ignore "${packages[@]}"
 }
 
-# Debian's DLPack is too old. Its makers ship the header in this wheel.
-fetch_dlpack() {
+# fetch_wheel REQUIREMENT FOLDER: that folder of a wheel.
+fetch_wheel() {
   pip_install "$toolchain/python" --root-user-action=ignore --no-deps --no-compile \
-    --target "$stage/wheel" apache-tvm-ffi==0.1.16 &&
-    mv "$stage/wheel/tvm_ffi/include/dlpack" "$stage/part"
+    --target "$stage/wheel" "$1" && mv "$stage/wheel/$2" "$stage/part"
 }
+# Debian's DLPack is too old. Its makers ship the header in this wheel.
+fetch_dlpack() { fetch_wheel apache-tvm-ffi==0.1.16 tvm_ffi/include/dlpack; }
+fetch_nvml_header() { fetch_wheel 'nvidia-nvml-dev-cu12==12.9.*' nvidia/nvml_dev/include; }
+# PyTorch's wheels for CUDA 12 bring these.
+fetch_older_nvrtc() { fetch_wheel "nvidia-cuda-nvrtc-cu12==$release.*" nvidia/cuda_nvrtc/lib; }
 
 fetch_python_linters() {
   create_venv "$stage/part" && pip_install "$stage/part" 'ruff==0.14.*' 'mypy==1.18.*'
@@ -289,5 +295,13 @@ if $for_tests && lacks_pytorch; then go_on_without "PyTorch and Transformers"; f
 if $for_tests && [[ ! -e $toolchain/dlpack/dlpack.h ]]; then
   install_part dlpack "DLPack's header" fetch_dlpack
 fi
+if $for_tests && [[ ! -e $toolchain/nvml/nvml.h ]]; then
+  install_part nvml "NVML's header" fetch_nvml_header
+fi
+for release in 12.4 12.6 12.8; do
+  if $for_tests && [[ ! -e $toolchain/nvrtc/$release ]]; then
+    install_part "nvrtc/$release" "NVRTC $release" fetch_older_nvrtc
+  fi
+done
 if lacks_python lint; then install_part lint "ruff and mypy" fetch_python_linters; fi
 say "set-up is done"

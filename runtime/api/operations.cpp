@@ -36,8 +36,14 @@ void Communicator::all_reduce(const void* input, void* output, std::size_t count
 void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
                                       std::size_t hidden, DType dtype, Stream stream,
                                       const RmsNorm& norm) {
-  submit(engine(),
-         {ops::kAllReduceRmsNorm, input, output, {tokens, hidden}, dtype, stream, {}, norm});
+  submit(engine(), {ops::kAllReduceRmsNorm,
+                    input,
+                    output,
+                    {tokens, hidden},
+                    dtype,
+                    stream,
+                    kUsualOptions,
+                    norm});
 }
 
 void Communicator::all_gather(const void* input, void* output, const Shape& shape, DType dtype,
@@ -106,26 +112,14 @@ void Communicator::gemm_all_reduce(const void* input, const void* weight, void* 
 void Communicator::overlap_all_gather(const void* input, void* output, const Shape& shape,
                                       DType dtype, Stream stream, const ChunkWork& work,
                                       const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapAllGather,
-                    input,
-                    output,
-                    shape,
-                    dtype,
-                    stream,
-                    {},
+  submit(engine(), {ops::kOverlapAllGather, input, output, shape, dtype, stream, kUsualOptions,
                     OverlapArguments{&work, options}});
 }
 
 void Communicator::overlap_reduce_scatter(const void* input, void* output, const Shape& shape,
                                           DType dtype, Stream stream, const ChunkWork& work,
                                           const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapReduceScatter,
-                    input,
-                    output,
-                    shape,
-                    dtype,
-                    stream,
-                    {},
+  submit(engine(), {ops::kOverlapReduceScatter, input, output, shape, dtype, stream, kUsualOptions,
                     OverlapArguments{&work, options}});
 }
 
@@ -137,7 +131,7 @@ void Communicator::overlap_all_gather_gemm(const void* input, void* gathered, Ge
                     {shape.m, shape.k},
                     dtype,
                     stream,
-                    {},
+                    kUsualOptions,
                     OverlapArguments{&gemm, {}, shape}});
 }
 
@@ -150,7 +144,7 @@ void Communicator::overlap_gemm_reduce_scatter(void* output, GemmShape shape, DT
                     {shape.m, shape.n},
                     dtype,
                     stream,
-                    {},
+                    kUsualOptions,
                     OverlapArguments{&gemm, options, shape}});
 }
 

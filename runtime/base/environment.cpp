@@ -224,6 +224,7 @@ void read_all(Reader& read) {
   read(settings.device, "JITCCL_DEVICE", parse_word);
   read(settings.sim_seed, "JITCCL_SIM_SEED", parse_seed);
   read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);
+  read(settings.nvml, "JITCCL_NVML", expand_home);
   read(settings.hip_runtime, "JITCCL_HIP_RUNTIME", expand_home);
   read(settings.nccl, "JITCCL_NCCL", expand_home);
   read(settings.nvshmem, "JITCCL_NVSHMEM", expand_home);

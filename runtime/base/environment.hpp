@@ -35,6 +35,7 @@ struct Settings {
   Transport transport = Transport::automatic;                    ///< JITCCL_TRANSPORT
   std::string device = "auto";                                   ///< JITCCL_DEVICE
   std::optional<std::filesystem::path> cuda_driver;              ///< JITCCL_CUDA_DRIVER
+  std::optional<std::filesystem::path> nvml;                     ///< JITCCL_NVML
   std::optional<std::filesystem::path> hip_runtime;              ///< JITCCL_HIP_RUNTIME
   std::optional<std::filesystem::path> nccl;                     ///< JITCCL_NCCL
   std::optional<std::filesystem::path> nvshmem;                  ///< JITCCL_NVSHMEM

@@ -48,8 +48,9 @@ BackendChoice choose_backend(std::string_view text, const Settings& settings) {
   if (name == "auto") return {open_any(settings), family};
   if (name == "sim") {
     if (family) return {open_simulator(*family, settings), family};
-    throw Error(ErrorCode::invalid_argument,
-                "the simulator needs a family: sim:sm80, sim:sm90, sim:gfx942 or sim:gfx1250");
+    throw Error(
+        ErrorCode::invalid_argument,
+        "the simulator needs a family, as in sim:sm90. Valid values: " + jit::family_names());
   }
   std::string valid = "auto";
   for (const Kind& kind : kKinds) {

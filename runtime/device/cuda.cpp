@@ -5,6 +5,7 @@
 #include "runtime/device/cuda_api.hpp"
 #include "runtime/device/first_launches.hpp"
 #include "runtime/device/gpu_device.hpp"
+#include "runtime/device/nvml_api.hpp"
 
 namespace jitccl::cuda {
 
@@ -23,6 +24,9 @@ Api::Api(const Settings& settings)
 }
 
 namespace {
+
+/// Graphs have had edges for PDL since CUDA 12.3.
+constexpr int kCapturesPdl = 12'030;
 
 /// A context, and whatever keeps it alive.
 using Context = std::shared_ptr<void>;
@@ -81,7 +85,9 @@ class CudaDevice final : public gpu::GpuDevice {
     const Current current(*this);
     std::array<LaunchAttribute, 2> attributes;
     unsigned count = 0;
-    if (capabilities(info().target.family).has_pdl && launch.may_start_early) {
+    const bool is_captured = capture_id(launch.stream) != 0;
+    if (has_pdl_ && launch.may_start_early &&
+        (!is_captured || info().cuda_version >= kCapturesPdl)) {
       attributes[count++] = {.id = kLaunchProgrammaticSerialization, .value = {1}};
     }
     if (launch.cluster > 1) {
@@ -94,7 +100,8 @@ class CudaDevice final : public gpu::GpuDevice {
                               .attributes = attributes.data(),
                               .attribute_count = count};
     void* args = const_cast<std::byte*>(launch.args.data());
-    const auto turn = take_turn(launch.stream);
+    // A captured launch runs nothing, and asking for the stream's id would spoil the capture.
+    const auto turn = is_captured ? std::unique_lock<std::timed_mutex>() : take_turn(launch.stream);
     cuda_.launch_with_attributes(&config, launch.function, &args, nullptr);
   }
 
@@ -129,8 +136,6 @@ class CudaDevice final : public gpu::GpuDevice {
 
  private:
   [[nodiscard]] std::unique_lock<std::timed_mutex> take_turn(Stream stream) {
-    // A captured launch runs nothing, and asking for the stream's id would spoil the capture.
-    if (capture_id(stream) != 0) return {};
     std::uint64_t id = 0;
     cuda_.stream_id(stream, &id);
     return turns_.take(id);
@@ -138,12 +143,14 @@ class CudaDevice final : public gpu::GpuDevice {
 
   const Api& cuda_;
   Context context_;
+  bool has_pdl_ = info().target.capabilities().has_pdl;
   FirstLaunches turns_{info().index};
 };
 
 class CudaBackend final : public gpu::GpuBackend {
  public:
-  explicit CudaBackend(const std::shared_ptr<const Api>& api) : GpuBackend(api), api_(api) {}
+  CudaBackend(const std::shared_ptr<const Api>& api, Settings settings)
+      : GpuBackend(api), api_(api), settings_(std::move(settings)) {}
 
   std::shared_ptr<Device> open(const DeviceRequest& request) override {
     Handle current = nullptr;
@@ -189,6 +196,14 @@ class CudaBackend final : public gpu::GpuBackend {
   [[nodiscard]] int multiprocessors(int index) const override {
     return attribute(index, kAttributeMultiprocessors);
   }
+  void locate(DeviceInfo& info) const override {
+    PciAddress text{};
+    api_->device_address(text.data(), text.size() - 1, info.index);
+    info.address = pci_address(text.data());
+    info.links_to = [settings = settings_, own = info.address](std::span<const PciAddress> peers) {
+      return nvml::links_of(settings, own, peers);
+    };
+  }
 
  private:
   [[nodiscard]] Context retain_primary(int index) const {
@@ -201,6 +216,7 @@ class CudaBackend final : public gpu::GpuBackend {
 
   [[nodiscard]] std::shared_ptr<Device> wrap(DeviceInfo info, Context context) const {
     info.backend = "cuda";
+    api_->driver_version(&info.cuda_version);
     info.clock_ticks_per_ms = 1'000'000;
     info.prefers_vmm = true;  // Such memory outlives its owner for as long as a peer maps it.
     Resource resource{};
@@ -229,11 +245,22 @@ class CudaBackend final : public gpu::GpuBackend {
   }
 
   std::shared_ptr<const Api> api_;
+  Settings settings_;
 };
 
 }  // namespace
 }  // namespace jitccl::cuda
 
 std::shared_ptr<jitccl::Backend> jitccl::open_cuda(const Settings& settings) {
-  return std::make_shared<cuda::CudaBackend>(std::make_shared<cuda::Api>(settings));
+  return std::make_shared<cuda::CudaBackend>(std::make_shared<cuda::Api>(settings), settings);
+}
+
+int jitccl::installed_cuda_version(const Settings& settings) {
+  int version = 0;
+  try {
+    cuda::Api(settings).driver_version(&version);
+  } catch (const Error&) {
+    return 0;
+  }
+  return version;
 }

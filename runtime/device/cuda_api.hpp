@@ -73,7 +73,6 @@ struct alignas(8) Resource {
   X(push_context, cuCtxPushCurrent_v2, Handle) \
   X(pop_context, cuCtxPopCurrent_v2, Handle*) \
   X(context_device, cuCtxGetDevice, int*) \
-  X(context_id, cuCtxGetId, Handle, std::uint64_t*) \
   X(enable_peer_access, cuCtxEnablePeerAccess, Handle, unsigned) \
   X(stream_id, cuStreamGetId, Handle, std::uint64_t*) \
   X(copy, cuMemcpyAsync, void*, const void*, std::size_t, Handle) \
@@ -85,6 +84,8 @@ struct alignas(8) Resource {
 // A driver that lacks these still serves the commands that launch nothing. Green contexts came with
 // CUDA 12.4, and only the benchmarks need them.
 #define JITCCL_CUDA_OPTIONAL_FUNCTIONS(X) \
+  X(context_id, cuCtxGetId, Handle, std::uint64_t*) \
+  X(device_address, cuDeviceGetPCIBusId, char*, int, int) \
   X(register_host, cuMemHostRegister_v2, void*, std::size_t, unsigned) \
   X(unregister_host, cuMemHostUnregister, void*) \
   X(context_resource, cuCtxGetDevResource, Handle, Resource*, int) \

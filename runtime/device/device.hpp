@@ -15,6 +15,7 @@
 
 #include "cache/unique_fd.hpp"
 #include "jit/target.hpp"
+#include "runtime/device/links.hpp"
 
 namespace jitccl {
 
@@ -30,6 +31,11 @@ struct DeviceInfo {
   bool prefers_vmm = false;
   /// It was taken for being the current device, but it is device 0 of several, as after no choice.
   bool may_be_unchosen = false;
+  int cuda_version = 0;  ///< The driver's, as 12080 for 12.8. It is zero with any other back end.
+  PciAddress address{};
+  /// Asks the system how this GPU reaches others, which takes a while. It is empty if there is no
+  /// way to.
+  std::function<std::vector<LinkKind>(std::span<const PciAddress> peers)> links_to{};
 };
 
 /// Owns an allocation, or a mapping of a peer's.

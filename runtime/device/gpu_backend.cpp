@@ -15,11 +15,20 @@ GpuBackend::GpuBackend(std::shared_ptr<const Api> api) : api_(std::move(api)) {
 void GpuBackend::describe(BackendSummary& summary) const {
   summary.library = api_->library.path();
   summary.version = version();
+  std::vector<DeviceInfo> located(device_count_);
+  std::vector<PciAddress> addresses;
+  for (int index = 0; index < device_count_ && device_count_ > 1; ++index) {
+    located[index].index = index;
+    locate(located[index]);
+    addresses.push_back(located[index].address);
+  }
   for (int index = 0; index < device_count_; ++index) {
     DeviceSummary& device = summary.devices.emplace_back();
     device.name = device_name(index);
     device.processor = processor(index);
     device.multiprocessors = multiprocessors(index);
+    if (device_count_ > 1)
+      device.links = [ask = located[index].links_to, addresses] { return ask(addresses); };
     try {
       device.target = jit::parse_target(device.processor);
     } catch (const Error& error) {
@@ -62,6 +71,7 @@ DeviceInfo GpuBackend::select(const DeviceRequest& request, std::optional<int> c
   api_->device_uuid(&uuid, info.index);
   info.uuid = uuid.bytes;
   info.multiprocessors = info.usable_multiprocessors = multiprocessors(info.index);
+  locate(info);
   return info;
 }
 

@@ -127,6 +127,9 @@ class GpuBackend : public Backend {
   [[nodiscard]] virtual std::string processor(int index) const = 0;
   [[nodiscard]] virtual int multiprocessors(int index) const = 0;
 
+  /// Fills in the address and `links_to`.
+  virtual void locate(DeviceInfo& info) const = 0;
+
   [[nodiscard]] int attribute(int index, int which) const;
   /// The device that `request` asks for, when the calling thread's is `current`.
   [[nodiscard]] DeviceInfo select(const DeviceRequest& request, std::optional<int> current) const;

@@ -22,6 +22,27 @@ constexpr Release kImportsByValue{7, 1};
 /// For when the runtime cannot ask the driver and answers 0, which would end every wait at once.
 constexpr int kUsualClockKilohertz = 100'000;
 
+/// HSA_AMD_LINK_INFO_TYPE_XGMI, which the HSA runtime's header defines and HIP's does not.
+constexpr std::uint32_t kLinkIsXgmi = 4;
+
+PciAddress address_of(const Api& api, int index) {
+  PciAddress text{};
+  api.device_address(text.data(), text.size() - 1, index);
+  return pci_address(text.data());
+}
+
+/// HIP tells only of the `count` devices that this process sees.
+LinkKind link_between(const Api& api, int count, int own, const PciAddress& peer) {
+  for (int index = 0; index < count; ++index) {
+    if (index == own || address_of(api, index) != peer) continue;
+    std::uint32_t type = 0;
+    std::uint32_t hops = 0;
+    if (api.link_type.attempt(own, index, &type, &hops) != 0) break;
+    return type == kLinkIsXgmi ? LinkKind::xgmi : pcie_link(address_of(api, own), peer);
+  }
+  return LinkKind::unknown;
+}
+
 class HipDevice final : public gpu::GpuDevice {
  public:
   HipDevice(const std::shared_ptr<const Api>& api, DeviceInfo info)
@@ -169,6 +190,15 @@ class HipBackend final : public gpu::GpuBackend {
   [[nodiscard]] int multiprocessors(int index) const override {
     return attribute(index, kAttributeMultiprocessors);
   }
+  void locate(DeviceInfo& info) const override {
+    info.address = address_of(*api_, info.index);
+    info.links_to = [api = api_, count = device_count(),
+                     own = info.index](std::span<const PciAddress> peers) {
+      std::vector<LinkKind> kinds;
+      for (const PciAddress& peer : peers) kinds.push_back(link_between(*api, count, own, peer));
+      return kinds;
+    };
+  }
 
  private:
   /// Every thread starts on device 0. That is a choice only in a program that uses HIP itself.
@@ -181,11 +211,9 @@ class HipBackend final : public gpu::GpuBackend {
 
   /// Devices without a serial number all have one UUID, and so may the partitions of a GPU. Their
   /// PCI addresses differ, the partitions' in the function number.
-  [[nodiscard]] std::array<char, 16> identity(const DeviceInfo& info) const {
-    std::array<char, 32> address{};
-    api_->device_address(address.data(), address.size() - 1, info.index);
+  [[nodiscard]] static std::array<char, 16> identity(const DeviceInfo& info) {
     return std::bit_cast<std::array<char, 16>>(
-        cache::digest({std::string_view(info.uuid.data(), info.uuid.size()), address.data()}));
+        cache::digest({std::string_view(info.uuid.data(), info.uuid.size()), info.address.data()}));
   }
 
   std::shared_ptr<const Api> api_;

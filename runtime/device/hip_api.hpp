@@ -30,6 +30,7 @@ struct alignas(8) Properties {
   X(set_device, hipSetDevice, int) \
   X(device_properties, hipGetDevicePropertiesR0600, Properties*, int) \
   X(device_address, hipDeviceGetPCIBusId, char*, int, int) \
+  X(link_type, hipExtGetLinkTypeAndHopCount, int, int, std::uint32_t*, std::uint32_t*) \
   X(enable_peer_access, hipDeviceEnablePeerAccess, int, unsigned) \
   X(allocate_with_flags, hipExtMallocWithFlags, void**, std::size_t, unsigned) \
   X(vmm_get_access, hipMemGetAccess, std::uint64_t*, const gpu::Location*, void*) \

@@ -142,7 +142,7 @@ struct Operation {
   std::span<const ReduceOp> reductions;
   /// For each stage count, the first method is the one that the stage count alone stands for.
   std::span<const AlgorithmRow> algorithms;
-  RuleTable (*rules)(jit::Family family, Placement placement);
+  RuleTable (*rules)(const Topology& topology);
   Signature signature;
   const Dispatcher* dispatcher = &kByRules;
 

@@ -17,9 +17,7 @@
 namespace jitccl {
 namespace {
 
-RuleTable built_in(const Operation& op, const Topology& topology) {
-  return op.rules(topology.family, topology.placement);
-}
+RuleTable built_in(const Operation& op, const Topology& topology) { return op.rules(topology); }
 
 bool admits(const Rule& rule, const Topology& topology, const Request& request) {
   return (request.algorithm == Algorithm::automatic || request.algorithm == rule.algorithm) &&

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/device/links.hpp"
 #include "runtime/dispatch/operation.hpp"
 
 namespace jitccl {
@@ -74,6 +75,25 @@ struct Topology {
   TunedRules tuned_rules;        ///< A call that none of them admits goes to the built-in ones.
   std::string tuning_file;       ///< Where they come from.
   std::size_t shared_bytes = 0;  ///< The most that a block can have; zero for the family's usual.
+  bool has_fp8_gemm = true;
+  LinkKind link = LinkKind::unknown;  ///< The slowest that joins two of the GPUs.
+
+  /// Takes on the limits of one processor.
+  void fit(const jit::Target& target) {
+    shared_bytes = target.shared_bytes();
+    has_fp8_gemm = target.capabilities().has_fp8_gemm;
+  }
+  /// Where the links are unknown, this gives the kind that the vendor's servers have.
+  [[nodiscard]] LinkKind likely_link() const {
+    if (link != LinkKind::unknown) return link;
+    return vendor(family) == jit::Vendor::amd ? LinkKind::xgmi : LinkKind::nvswitch;
+  }
+  [[nodiscard]] bool is_on_pcie() const { return link >= LinkKind::pcie_switch; }
+  /// Each pair of GPUs has links of its own, so a rank has to use all its peers at once.
+  [[nodiscard]] bool is_mesh() const {
+    return placement == Placement::separate &&
+           (likely_link() == LinkKind::nvlink || likely_link() == LinkKind::xgmi);
+  }
 
   /// Then loading a kernel waits for those of other ranks, which may be waiting for this one.
   [[nodiscard]] bool shares_context() const {

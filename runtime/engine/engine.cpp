@@ -17,11 +17,15 @@ auto made_together(bootstrap::Group& group, std::string_view step, Make make) {
   return made;
 }
 
-/// Threads share plain allocations. Between processes the back end knows which is better.
+/// Threads on one GPU share plain allocations. On separate GPUs that would need peer access for the
+/// whole context, after which freeing memory waits for the peers' kernels too. So there, and
+/// between processes, the back end knows which is better.
 std::vector<Transport> transports_to_try(const Settings& settings, const Topology& topology,
                                          const DeviceInfo& device) {
   if (settings.transport != Transport::automatic) return {settings.transport};
-  if (device.prefers_vmm && topology.ranks_in_process < topology.world) {
+  const bool is_apart = topology.ranks_in_process < topology.world ||
+                        (topology.placement == Placement::separate && topology.world > 1);
+  if (device.prefers_vmm && is_apart) {
     return {Transport::vmm, Transport::ipc};
   }
   return {Transport::ipc, Transport::vmm};

@@ -20,6 +20,14 @@ const Kernel* find_in(const std::deque<Kernel>& kernels, const Specialization& w
 
 }  // namespace
 
+KernelTable::KernelTable(bootstrap::Group& group, Device& device, const Settings& settings,
+                         Timeline* timeline)
+    : group_(group), device_(device), record_(settings.record), timeline_(timeline) {
+  jit::Config config = settings.jit;
+  config.cuda_version = device.info().cuda_version;
+  jit_ = std::make_shared<jit::Jit>(std::move(config));
+}
+
 const Kernel& KernelTable::get(const Specialization& specialization) {
   const Specialization wanted = canonical(specialization);
   if (const Kernel* found = find_in(kernels_, wanted)) return *found;

@@ -28,12 +28,8 @@ struct Kernel {
 /// The kernels that a communicator has loaded.
 class KernelTable {
  public:
-  KernelTable(bootstrap::Group& group, Device& device, const Settings& settings, Timeline* timeline)
-      : group_(group),
-        device_(device),
-        jit_(std::make_shared<jit::Jit>(settings.jit)),
-        record_(settings.record),
-        timeline_(timeline) {}
+  KernelTable(bootstrap::Group& group, Device& device, const Settings& settings,
+              Timeline* timeline);
 
   /// Collective at the first use of a kernel, and a short search after that.
   const Kernel& get(const Specialization& specialization);

@@ -48,6 +48,8 @@ struct Introduction {
   bool may_be_unchosen;
   bool is_later;
   cache::Digest build;
+  bool has_fp8_gemm;
+  PciAddress address;
 };
 
 void check_alike(const Introduction& mine, const Introduction& theirs, int rank, int peer) {
@@ -75,6 +77,25 @@ void check_devices_were_chosen(const std::vector<Introduction>& all) {
   throw Error(ErrorCode::invalid_argument,
               "every rank's current device is GPU 0, though there are others. Set each rank's "
               "device first, or give the option device_index; with 0 the ranks share that GPU.");
+}
+
+/// Collective: the slowest link that any rank knows of.
+LinkKind agree_on_link(bootstrap::Group& group, const DeviceInfo& device,
+                       const std::vector<Introduction>& all) {
+  std::vector<PciAddress> others;
+  for (const Introduction& theirs : all) {
+    if (theirs.uuid != device.uuid) others.push_back(theirs.address);
+  }
+  if (others.empty()) return LinkKind::unknown;  // That holds for all ranks, or for none.
+  const auto slowest_own = [&] {
+    return bootstrap::encode(device.links_to ? std::ranges::max(device.links_to(others))
+                                             : LinkKind::unknown);
+  };
+  LinkKind slowest = LinkKind::unknown;
+  for (const auto& message : group.gather("find the links", slowest_own)) {
+    slowest = std::max(slowest, bootstrap::decode<LinkKind>(message));
+  }
+  return slowest;
 }
 
 /// Two communicators' kernels can wait for their peers at once, and start in either order on each
@@ -136,7 +157,9 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
                           settings.trace,
                           device.may_be_unchosen,
                           tenancy.is_later(),
-                          build_of(settings)};
+                          build_of(settings),
+                          device.target.capabilities().has_fp8_gemm,
+                          device.address};
   std::vector<Introduction> all;
   for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
     all.push_back(bootstrap::decode<Introduction>(message));
@@ -144,6 +167,7 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
 
   Topology topology{.family = mine.family, .world = group.world(), .max_blocks = kMaxBlocks};
   topology.shared_bytes = std::ranges::min(all, {}, &Introduction::shared_bytes).shared_bytes;
+  topology.has_fp8_gemm = std::ranges::all_of(all, &Introduction::has_fp8_gemm);
   topology.ranks_in_process =
       static_cast<int>(std::ranges::count(all, mine.process, &Introduction::process));
   for (int peer = 0; peer < group.world(); ++peer) {
@@ -159,6 +183,7 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
     if (theirs.usable_multiprocessors > share) topology.contended = true;
   }
   check_devices_were_chosen(all);
+  topology.link = agree_on_link(group, device, all);
   if (std::ranges::any_of(all, &Introduction::is_later)) {
     topology.max_blocks = leaving_room(topology.max_blocks, topology.placement);
   }

@@ -159,7 +159,7 @@ void BufferTable::reclaim() {
 }
 
 RegisteredSlice BufferTable::find(const void* data, std::size_t bytes) const {
-  if (bytes > kMaxBufferBytes) return {};
+  if (levels_ == 0 || bytes > kMaxBufferBytes) return {};
   const int rank = group_.rank();
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   RegisteredSlice oldest;

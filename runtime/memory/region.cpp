@@ -42,7 +42,7 @@ Noticeboard& noticeboard() {
   return board;
 }
 
-struct TileCandidate {
+struct Offer {
   MemoryHandle handle;
   std::uint64_t ticket;  ///< Random, so it is on no other process's noticeboard.
   std::uint64_t bytes;
@@ -81,34 +81,34 @@ Region Sharing::share(std::string_view step, std::size_t bytes,
                       const std::function<Memory()>& provide) const {
   Region region{.bytes = bytes};
   std::shared_ptr<Noticeboard::Notice> notice;
-  const auto tile_candidates = group.gather(step, [&] {
+  const auto offers = group.gather(step, [&] {
     const Memory& own = region.on[group.rank()] = provide();
     region.misalignment = reinterpret_cast<std::uintptr_t>(own.get()) % kPackBytes;
     if (const auto address = heap != nullptr ? heap->locate(own.get(), bytes) : std::nullopt) {
       return bootstrap::encode(
-          TileCandidate{.bytes = bytes, .misalignment = *region.misalignment, .in_heap = address});
+          Offer{.bytes = bytes, .misalignment = *region.misalignment, .in_heap = address});
     }
     ExportedMemory exported = device->export_memory(own.get(), bytes);
     std::random_device random;
     const std::uint64_t ticket = std::uint64_t{random()} << 32 | random();
     notice = noticeboard().post(ticket, {own, device});
-    return bootstrap::encode(TileCandidate{exported.handle, ticket, bytes, *region.misalignment},
+    return bootstrap::encode(Offer{exported.handle, ticket, bytes, *region.misalignment},
                              std::move(exported.fd));
   });
   group.together(step, [&] {
     for (int peer = 0; peer < group.world(); ++peer) {
       if (peer == group.rank()) continue;
-      const auto candidate = bootstrap::decode<TileCandidate>(tile_candidates[peer]);
-      region.bytes = std::min<std::size_t>(region.bytes, candidate.bytes);
-      if (region.misalignment != candidate.misalignment) region.misalignment.reset();
-      const auto neighbour = noticeboard().find(candidate.ticket);
-      if (candidate.in_heap) {
-        region.on[peer] = heap->buffer_kind(*candidate.in_heap);
-      } else if (neighbour && candidate.handle.transport == Transport::ipc) {
+      const auto offer = bootstrap::decode<Offer>(offers[peer]);
+      region.bytes = std::min<std::size_t>(region.bytes, offer.bytes);
+      if (region.misalignment != offer.misalignment) region.misalignment.reset();
+      const auto neighbour = noticeboard().find(offer.ticket);
+      if (offer.in_heap) {
+        region.on[peer] = heap->map(*offer.in_heap);
+      } else if (neighbour && offer.handle.transport == Transport::ipc) {
         device->enable_access_to(*neighbour->device);
         region.on[peer] = neighbour->memory;
       } else {
-        region.on[peer] = device->import_memory(candidate.handle, tile_candidates[peer].fd.get());
+        region.on[peer] = device->import_memory(offer.handle, offers[peer].fd.get());
       }
     }
   });

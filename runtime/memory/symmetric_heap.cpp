@@ -19,13 +19,16 @@ namespace jitccl {
 using nvshmem::InitAttributes;
 using nvshmem::UniqueId;
 
+jit::LibrarySearch nvshmem_search(const Settings& settings) {
+  return {.what = "NVSHMEM 3",
+          .sonames = {"libnvshmem_host.so.3"},
+          .variable = "JITCCL_NVSHMEM",
+          .chosen = settings.nvshmem,
+          .folders = settings.jit.toolchain.library_folders};
+}
+
 struct SymmetricHeap::Library {
-  explicit Library(const Settings& settings)
-      : file({.what = "NVSHMEM 3",
-              .sonames = {"libnvshmem_host.so.3"},
-              .variable = "JITCCL_NVSHMEM",
-              .chosen = settings.nvshmem,
-              .folders = settings.jit.toolchain.library_folders}) {
+  explicit Library(const Settings& settings) : file(nvshmem_search(settings)) {
 #define JITCCL_BIND(member, symbol, ...) file.bind(member, #symbol);
     JITCCL_NVSHMEM_FUNCTIONS(JITCCL_BIND)
 #undef JITCCL_BIND
@@ -209,7 +212,7 @@ std::optional<SymmetricHeap::Address> SymmetricHeap::locate(const std::byte* dat
   return Address{pe, data - origin_};
 }
 
-Memory SymmetricHeap::buffer_kind(Address address) const {
+Memory SymmetricHeap::map(Address address) const {
   void* const data = library_->pointer_on(origin_ + address.offset, address.pe);
   if (data == nullptr)
     refuse(ErrorCode::device, fmt::format("cannot map the heap of PE {}", address.pe));

@@ -2,11 +2,14 @@
 
 #include <optional>
 
+#include "jit/shared_library.hpp"
 #include "runtime/base/environment.hpp"
 #include "runtime/bootstrap/group.hpp"
 #include "runtime/device/device.hpp"
 
 namespace jitccl {
+
+jit::LibrarySearch nvshmem_search(const Settings& settings);
 
 /// One rank's use of NVSHMEM's heap. A process has one NVSHMEM, which its communicators share.
 ///
@@ -35,7 +38,7 @@ class SymmetricHeap {
   /// Empty unless the range lies in the heap.
   [[nodiscard]] std::optional<Address> locate(const std::byte* data, std::size_t bytes) const;
   /// Throws if this rank cannot map that peer.
-  [[nodiscard]] Memory buffer_kind(Address address) const;
+  [[nodiscard]] Memory map(Address address) const;
 
  private:
   struct Library;

@@ -25,11 +25,7 @@ constexpr std::chrono::milliseconds kBusyWait{1};
 struct Api {
   Api(bool is_amd, const Settings& settings)
       : name(is_amd ? "RCCL" : "NCCL"),
-        library({.what = name,
-                 .sonames = {is_amd ? "librccl.so.1" : "libnccl.so.2"},
-                 .variable = "JITCCL_NCCL",
-                 .chosen = settings.nccl,
-                 .folders = settings.jit.toolchain.library_folders}) {
+        library(multinode::nccl_search(is_amd ? jit::Vendor::amd : jit::Vendor::nvidia, settings)) {
 #define JITCCL_BIND(member, symbol, ...) library.bind(member, #symbol);
     JITCCL_NCCL_FUNCTIONS(JITCCL_BIND)
 #undef JITCCL_BIND
@@ -218,3 +214,13 @@ std::unique_ptr<NetworkMaker> open_nccl(const std::shared_ptr<Device>& device,
 }
 
 }  // namespace jitccl::multinode
+
+jitccl::jit::LibrarySearch jitccl::multinode::nccl_search(jit::Vendor vendor,
+                                                          const Settings& settings) {
+  const bool is_amd = vendor == jit::Vendor::amd;
+  return {.what = is_amd ? "RCCL" : "NCCL",
+          .sonames = {is_amd ? "librccl.so.1" : "libnccl.so.2"},
+          .variable = "JITCCL_NCCL",
+          .chosen = settings.nccl,
+          .folders = settings.jit.toolchain.library_folders};
+}

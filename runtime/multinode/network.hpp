@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "jit/shared_library.hpp"
 #include "runtime/base/environment.hpp"
 #include "runtime/device/device.hpp"
 
@@ -56,6 +57,7 @@ class NetworkMaker {
   virtual std::unique_ptr<Network> connect(const Id& id, int member, int members) = 0;
 };
 
+jit::LibrarySearch nccl_search(jit::Vendor vendor, const Settings& settings);
 /// NCCL or RCCL, as the device needs.
 std::unique_ptr<NetworkMaker> open_nccl(const std::shared_ptr<Device>& device,
                                         const Settings& settings);

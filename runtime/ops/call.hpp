@@ -24,10 +24,10 @@ struct GemmArguments {
   const GemmOperation* op;
   const void* weight;
   GemmShape shape;
-  GemmOptions options;
+  const GemmOptions& options;
 };
 struct KernelArguments {
-  CustomKernel kernel;
+  const CustomKernel& kernel;
   LaunchOptions options;
 };
 struct OverlapArguments {
@@ -36,6 +36,9 @@ struct OverlapArguments {
   GemmShape shape{};
 };
 
+inline const ReduceOptions kUsualOptions;
+
+/// It refers to the caller's options, as they have room for all of an epilogue's arguments.
 struct Call {
   const Implementation& how;
   const void* input = nullptr;
@@ -43,7 +46,7 @@ struct Call {
   Shape shape = 0;  ///< This is the input's shape.
   DType dtype = DType::u8;
   Stream stream = nullptr;
-  ReduceOptions options{};
+  const ReduceOptions& options = kUsualOptions;
   std::variant<std::monostate, Root, Link, RmsNorm, GemmArguments, KernelArguments,
                OverlapArguments>
       more{};

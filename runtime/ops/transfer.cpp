@@ -21,7 +21,8 @@ Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void*
   // Parts that do not start on whole packs cannot be reached directly.
   if ((split.input || split.output) && part_.bytes % kPackBytes != 0) return;
   registered_input_ = engine.buffers.find(input, input_bytes);
-  registered_output_ = engine.buffers.find(output, output_bytes);
+  const bool is_same = input == output && input_bytes == output_bytes;
+  registered_output_ = is_same ? registered_input_ : engine.buffers.find(output, output_bytes);
 }
 
 void Transfer::choose(const Call& call) {
@@ -48,14 +49,14 @@ void Transfer::choose(const Call& call) {
 
 std::size_t Transfer::lay_paths() {
   bool is_direct = true;
-  const auto buffer_kind = [&](Path path, const RegisteredSlice& registered) {
+  const auto reach = [&](Path path, const RegisteredSlice& registered) {
     const bool may =
         path == Path::direct || (path == Path::direct_unless_in_place && input_ != output_);
     if (path != Path::none && !(may && registered)) is_direct = false;
     return may ? registered : RegisteredSlice{};
   };
-  source_ = buffer_kind(plan_.method->input, registered_input_);
-  sink_ = buffer_kind(plan_.method->output, registered_output_);
+  source_ = reach(plan_.method->input, registered_input_);
+  sink_ = reach(plan_.method->output, registered_output_);
   const Channel& channel = engine_.workspace.all;
   return plan_.method->capacity({static_cast<std::size_t>(channel.world), channel.mailbox_rows(),
                                  channel.sources.bank_packs, is_direct});

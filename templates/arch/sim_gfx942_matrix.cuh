@@ -1,8 +1,8 @@
 #pragma once
 
-// MFMA lane by lane, and the banks of LDS.
+// The banks of LDS on gfx942.
 
-#include "arch/sim_shared.cuh"
+#include "arch/sim_mfma.cuh"
 
 namespace jitccl {
 namespace sim {
@@ -35,26 +35,6 @@ inline u32 read_half(SharedAddress from, sim::Site site = sim::here()) {
 inline void write_pack(SharedAddress to, Pack pack, sim::Site site = sim::here()) {
   sim::check_banks(to, 4, [](u32 lane) { return lane / 8; }, site);
   *reinterpret_cast<Pack*>(to) = pack;
-}
-
-using Sums = float[4];
-
-/// v_mfma_f32_16x16x16_{f16,bf16} and v_mfma_f32_16x16x32_fp8_fp8, by the formulas of AMD's matrix
-/// instruction calculator for CDNA3. FlyDSL's lib/Dialect/FlyROCDL/CDNA3/MmaAtom.cpp agrees.
-///
-/// With q of 4, or of 8 for fp8, A[i][k] is element k % q of lane 16 * (k / q) + i, and B[k][j] of
-/// lane 16 * (k / q) + j. D[i][j] is register i % 4 of lane 16 * (i / 4) + j.
-template <class T>
-void wave_product(T type, Sums& sums, u64 a, u64 b, sim::Site site = sim::here()) {
-  constexpr u32 kQ = 8 / sizeof(T);
-  const auto* const lanes = sim::exchange(sim::operands_of<kQ>(type, &a, &b), site);
-  const u32 j = thread_index() % 16;
-  for (u32 i = 0; i < 16; ++i) {
-    if (16 * (i / 4) + j != thread_index() % kWaveSize) continue;
-    for (u32 k = 0; k < 4 * kQ; ++k) {
-      sums[i % 4] += lanes[16 * (k / kQ) + i].a[k % kQ] * lanes[16 * (k / kQ) + j].b[k % kQ];
-    }
-  }
 }
 
 }  // namespace jitccl

@@ -34,16 +34,19 @@ JITCCL_DEVICE Pack load_matrices(SharedAddress row) {
   return p;
 }
 
-#define JITCCL_WAVE_PRODUCT(type)                                                           \
+#define JITCCL_WAVE_PRODUCT(type, depth, name)                                              \
   JITCCL_DEVICE void wave_product(type, float (&sums)[4], Pack a, u32 b0, u32 b1) {         \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type                   \
+    asm volatile("mma.sync.aligned.m16n8k" #depth ".row.col.f32." #name "." #name           \
                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
                  : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])               \
                  : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), \
                    "r"(b1));                                                                \
   }
-JITCCL_WAVE_PRODUCT(f16)
-JITCCL_WAVE_PRODUCT(bf16)
+JITCCL_WAVE_PRODUCT(f16, 16, f16)
+JITCCL_WAVE_PRODUCT(bf16, 16, bf16)
+#if __CUDA_ARCH__ >= 890
+JITCCL_WAVE_PRODUCT(f8, 32, e4m3)
+#endif
 #undef JITCCL_WAVE_PRODUCT
 
 }  // namespace jitccl

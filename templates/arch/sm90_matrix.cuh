@@ -8,6 +8,22 @@
 
 namespace jitccl {
 
+/// The assembler of CUDA 12.8 and earlier waits after every product whose sums have had no value.
+/// Up to 12.6 it also ignores `take_registers` in a kernel that can trap, and needs more registers.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+inline constexpr bool kHasOldAssembler = true;
+#else
+inline constexpr bool kHasOldAssembler = false;
+#endif
+
+JITCCL_DEVICE void stop_kernel() {
+  if constexpr (kHasOldAssembler) {
+    asm volatile("st.global.u32 [%0], 0;" ::"l"(u64{0}));
+  } else {
+    asm volatile("trap;");
+  }
+}
+
 /// Tells the compiler that the wave's lanes have the same value.
 JITCCL_DEVICE u32 uniform(u32 value) {
   asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xFFFFFFFF;" : "+r"(value));
@@ -109,7 +125,7 @@ JITCCL_DEVICE void await_phase(SharedAddress barrier, u32 parity, const u64* clo
     if (spins % kSpinsPerPoll != 0) continue;
     const u64 now = load_relaxed(clock);
     start = now < start ? now : start;
-    if (now - start > patience) asm volatile("trap;");
+    if (now - start > patience) stop_kernel();
   }
 }
 

@@ -12,7 +12,8 @@ JITCCL_DEVICE void all_reduce_write(const CollectiveArgs& args) {
   const SpanOf<T> input(args.input, args.bytes);
   const Slices slices(input.packs(), World);
 
-  copy_slices(
+  // All peers at once, or some links of a mesh would idle.
+  copy_slices<(World > 4 ? 8 : 4)>(
       team, slices, [&](int owner, u32 i) { return input.get(slices.start(owner) + i); },
       [&](int owner, u32 i, Pack pack) {
         store(team.at(args.sources, owner, slices.start(team.rank()) + i), pack);

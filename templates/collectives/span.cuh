@@ -11,8 +11,8 @@ JITCCL_DEVICE u32 ceil_div(u32 count, u32 step) { return (count + step - 1) / st
 template <class Unit>
 struct Units {
   /// Bytes past the end read as zero.
-  template <class RegisteredSlice>
-  static JITCCL_DEVICE Pack get(u32 start, u32 bytes, RegisteredSlice place) {
+  template <class Place>
+  static JITCCL_DEVICE Pack get(u32 start, u32 bytes, Place place) {
     Pack pack = {};
     if (start >= bytes) return pack;
 #pragma unroll 1
@@ -23,8 +23,8 @@ struct Units {
   }
 
   /// Bytes past the end are dropped.
-  template <class RegisteredSlice>
-  static JITCCL_DEVICE void put(u32 start, u32 bytes, Pack pack, RegisteredSlice place) {
+  template <class Place>
+  static JITCCL_DEVICE void put(u32 start, u32 bytes, Pack pack, Place place) {
 #pragma unroll 1
     for (u32 at = start; at != start + kPackBytes && at < bytes; at += sizeof(Unit)) {
       store(reinterpret_cast<Unit*>(place(at)), static_cast<Unit>(pack.word[0]));

@@ -4,8 +4,8 @@
 
 namespace jitccl::gemm {
 
-/// A wave's part of a tile on the AMD families, in pieces of 16 x 16. `Matrix` reads a piece's 64
-/// bytes of depth, and multiplies two of them.
+/// A wave's part of a tile on the AMD families, in pieces of 16 x 16. `Matrix` reads one step of a
+/// piece's depth, and multiplies two of them.
 ///
 /// A lane's sums lie down a column of the instruction's result. So the weights are its first
 /// operand and the inputs its second, which gives a lane neighbouring columns of the product.
@@ -18,7 +18,7 @@ class AmdMath : public Quarters<Shape> {
   static constexpr u32 kSums = 16 * 16 / kWaveSize;
 
  public:
-  static constexpr u32 kSteps = kRowBytes / 64;
+  static constexpr u32 kSteps = kRowBytes / Matrix::kStepBytes;
   template <u32 Count>
   using Copies = Matrix::template Copies<Count>;
 
@@ -59,6 +59,8 @@ class AmdMath : public Quarters<Shape> {
       }
     }
   }
+
+  JITCCL_DEVICE void end_stage() const {}
 
   /// Calls `put(row, column, sums)` for this thread's pairs of columns.
   template <class Put>

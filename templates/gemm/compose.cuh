@@ -61,7 +61,8 @@ JITCCL_DEVICE void fused(const GemmArgs& args) {
   using Own = Job<Loop, Team<World>, World, UserEpilogue>;
   Team<World> team(args.team, args.poison);
   // The own shard comes first where it is all that the rank has, and last where peers add to it.
-  Own job(args, team, (team.rank() + (Epilogue<Own>::kCommunicates ? 1 : 0)) % World);
+  constexpr bool kScatters = Epilogue<Own>::kCommunicates;
+  Own job(args, team, (team.rank() + (kScatters ? 1 : 0)) % World, kScatters && args.spreads);
   Work<Own, Prologue<Own>, Epilogue<Own>> work(job);
   Loop::run(args, work);
 }
@@ -75,7 +76,7 @@ JITCCL_DEVICE void plain(const GemmArgs& args) {
   } alone{{args.team, 0}};
   using Own = Job<Loop, Alone, 1, UserEpilogue>;
   const Timed timed(args.team, Activity::kernel);
-  Own job(args, alone, 0);
+  Own job(args, alone, 0, false);
   Work<Own, Local<Own>, Store<Own>> work(job);
   Loop::run(args, work);
   count_ended_block(args.team);

@@ -5,6 +5,7 @@
 namespace jitccl::gemm {
 
 struct Gfx1250Matrix {
+  static constexpr u32 kStepBytes = 64;
   /// Each half of the wave has every other pack of the 16 rows.
   using Operand = PackPair;
 

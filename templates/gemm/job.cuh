@@ -36,8 +36,8 @@ class Job {
       : Loads > 4                          ? 2
                                            : 8 / (Loads + !Loads);
 
-  JITCCL_DEVICE Job(const GemmArgs& arguments, Ranks& ranks, u32 first_shard)
-      : args(arguments), team(ranks), order(arguments, first_shard) {}
+  JITCCL_DEVICE Job(const GemmArgs& arguments, Ranks& ranks, u32 first_shard, bool spreads)
+      : args(arguments), team(ranks), order(arguments, first_shard, spreads) {}
 
   [[nodiscard]] JITCCL_DEVICE u32 rank() const { return args.team.rank; }
   /// Where a shard of the product starts.

@@ -73,6 +73,7 @@ class Pipeline {
 
   struct EpilogueWarps : WholeBlock {
     static constexpr u32 kThreads = Math::kThreads;
+    static constexpr u32 kMostLoads = kWaveSize == 64 ? 4 : 16;
   };
 
   template <class Work>
@@ -151,6 +152,7 @@ class Pipeline {
         math.add_product(operands);
         operands = next;
       }
+      math.end_stage();
     }
     // Zeros from beyond the matrices are still on their way to where the result will lie.
     copies.await_copies(Pending<0>{});

@@ -26,7 +26,8 @@ class Local {
 
 /// The rank has one shard, and starts on that. It then needs those of the ranks after it, in turn:
 /// the one at distance 1, at distance 2, and so on. The own shard goes to the ranks before it in
-/// the same order, in as many slices as there are blocks.
+/// the same order, in as many slices as there are blocks. On a mesh there is only one such round,
+/// in which each slice goes to all peers.
 ///
 /// Blocks draw the slices to send from a counter. Another stream's kernel may keep some blocks from
 /// starting until a peer has finished, so those that are resident must be able to send everything.
@@ -71,6 +72,12 @@ class AllGather {
   [[nodiscard]] JITCCL_DEVICE u32 distance_of(u32 shard) const {
     return shard == kNoShard ? kWorld : (shard + kWorld - job_.rank()) % kWorld;
   }
+  [[nodiscard]] JITCCL_DEVICE u32 rounds() const {
+    return args_.spreads && kWorld > 1 ? 1 : kWorld - 1;
+  }
+  [[nodiscard]] JITCCL_DEVICE u32 peer_in(u32 round) const {
+    return (job_.rank() + kWorld - 1 - round) % kWorld;
+  }
   [[nodiscard]] JITCCL_DEVICE u32 shard_packs() const {
     return args_.shard_rows * (args_.k * Job::kInputBytes / kPackBytes);
   }
@@ -101,17 +108,33 @@ class AllGather {
 #pragma unroll 1
     for (u32 done = 0;; ++done) {
       const u32 sent = ticket_ / block_count();
-      if (sent + 1 >= kWorld || (sent >= distance && done >= quota)) return;
+      if (sent >= rounds() || (sent >= distance && done >= quota)) return;
       const Timed timed(args_.team, Activity::move);
-      const u32 peer = (job_.rank() + kWorld - 1 - sent) % kWorld;
       const u32 slice = ticket_ - sent * block_count();
-      copy(inbox(peer) + job_.rank() * shard_packs(), own_shard(), slice, stretch_);
+      send(sent, slice);
       if (++stretch_ < stretches()) continue;
       if (next_slice() && thread_index() == 0) {
         fence_release();
-        store_relaxed(arrival(peer, job_.rank(), slice), job_.team.serial());
+#pragma unroll 1
+        for (u32 round = sent; round < sent + kWorld - rounds(); ++round) {
+          store_relaxed(arrival(peer_in(round), job_.rank(), slice), job_.team.serial());
+        }
       }
     }
+  }
+
+  /// Sends the slice's next stretch.
+  JITCCL_DEVICE void send(u32 round, u32 slice) const {
+    const u32 own = job_.rank() * shard_packs();
+    if (!args_.spreads) {
+      Pack* const to = inbox(peer_in(round)) + own;
+      copy(own_shard(), slice, stretch_, [&](u32 at, Pack pack) { store(to + at, pack); });
+      return;
+    }
+    copy(own_shard(), slice, stretch_, [&](u32 at, Pack pack) {
+#pragma unroll 1
+      for (u32 k = 0; k + 1 < kWorld; ++k) store(inbox(peer_in(k)) + own + at, pack);
+    });
   }
 
   /// Draws a ticket, behind a barrier of the epilogue warps. Returns whether all have stored their
@@ -125,7 +148,7 @@ class AllGather {
       u64* const counter = &job_.team.signals().tickets;
       const auto ticket = static_cast<u32>(local_fetch_add(counter, 1));
       // Each block ends by drawing one that is beyond the slices, so this was the last.
-      if (ticket + 1 == kWorld * block_count()) store_relaxed(counter, 0);
+      if (ticket + 1 == (rounds() + 1) * block_count()) store_relaxed(counter, 0);
       store(passed, ticket);
     }
     const bool is_stored = job_.team.vote(EpilogueWarps{});
@@ -147,25 +170,32 @@ class AllGather {
       const Timed timed(args_.team, Activity::move);
       if (kept_ != 0) await(shard, block_index());
 #pragma unroll 1
-      for (u32 stretch = 0; stretch < stretches(); ++stretch)
-        copy(to, from, block_index(), stretch);
+      for (u32 stretch = 0; stretch < stretches(); ++stretch) {
+        copy(from, block_index(), stretch, [&](u32 at, Pack pack) { store(to + at, pack); });
+      }
     }
   }
 
-  /// Slices take turns at the stretches of a shard. This copies one of them.
-  JITCCL_DEVICE void copy(Pack* to, const Pack* from, u32 slice, u32 stretch) const {
-    const u32 at = (stretch * block_count() + slice) * kStretch + thread_index();
-    const u32 rest = waiter_.healthy() && at < shard_packs() ? shard_packs() - at : 0;
-    Pack packs[kBatch] = {};
+  /// Slices take turns at the stretches of a shard. This calls `put(index, pack)` for one of them.
+  template <class Put>
+  JITCCL_DEVICE void copy(const Pack* from, u32 slice, u32 stretch, Put put) const {
+    // The stretches must be the same on all ranks, whichever compiler each of them has.
+    constexpr u32 kAtOnce = kBatch < EpilogueWarps::kMostLoads ? kBatch : EpilogueWarps::kMostLoads;
+    const u32 first = (stretch * block_count() + slice) * kStretch + thread_index();
+#pragma unroll 1
+    for (u32 done = 0; done < kBatch; done += kAtOnce) {
+      const u32 at = first + done * EpilogueWarps::kThreads;
+      const u32 rest = waiter_.healthy() && at < shard_packs() ? shard_packs() - at : 0;
+      Pack packs[kAtOnce] = {};
 #pragma unroll
-    for (u32 k = 0; k < kBatch; ++k) {
-      if (k * EpilogueWarps::kThreads < rest)
-        packs[k] = load(from + at + k * EpilogueWarps::kThreads);
-    }
+      for (u32 k = 0; k < kAtOnce; ++k) {
+        if (k * EpilogueWarps::kThreads < rest)
+          packs[k] = load(from + at + k * EpilogueWarps::kThreads);
+      }
 #pragma unroll
-    for (u32 k = 0; k < kBatch; ++k) {
-      if (k * EpilogueWarps::kThreads < rest)
-        store(to + at + k * EpilogueWarps::kThreads, packs[k]);
+      for (u32 k = 0; k < kAtOnce; ++k) {
+        if (k * EpilogueWarps::kThreads < rest) put(at + k * EpilogueWarps::kThreads, packs[k]);
+      }
     }
   }
 

@@ -20,6 +20,8 @@ class Sm90 {
 
   struct EpilogueWarps {
     static constexpr u32 kThreads = 96;
+    static constexpr u32 kMostLoads =
+        kHasOldAssembler ? 8 : 16;  ///< A thread has this many in flight.
     static JITCCL_DEVICE bool all(bool mine) { return first_threads_all<kThreads>(mine); }
   };
 
@@ -194,6 +196,10 @@ class Sm90 {
         for (u32 k = 0; k < kN / 2; ++k) sums[k] += part[k];
       }
     } else {
+      if constexpr (kHasOldAssembler) {
+#pragma unroll
+        for (float& sum : sums) sum = 0;
+      }
       u32 before = 0;
 #pragma unroll 1
       for (u32 slab = 0; slab < depth(); ++slab, at.advance()) {

@@ -36,18 +36,25 @@ struct Source {
 };
 
 /// A block's tiles. It has the same ones on every rank, and begins with those of `first_shard`.
+/// If it `spreads`, it still ends with those of the shard before, but each block begins elsewhere
+/// among the others.
 template <class Shape, int Shards>
 class TileOrder {
  public:
-  JITCCL_DEVICE TileOrder(const GemmArgs& args, u32 first_shard) : args_(args) {
+  JITCCL_DEVICE TileOrder(const GemmArgs& args, u32 first_shard, bool spreads) : args_(args) {
     const auto steps_below = [](u32 end) { return (end + slots() - 1 - slot()) / slots(); };
     count_ = steps_below(Shards * down() * across());
     skipped_ = steps_below(first_shard * down() * across());
+    if (!spreads) return;
+    const u32 last = (first_shard + Shards - 1) % Shards;
+    spread_ = count_ -
+              (steps_below((last + 1) * down() * across()) - steps_below(last * down() * across()));
   }
 
   [[nodiscard]] JITCCL_DEVICE u32 count() const { return count_; }
 
   [[nodiscard]] JITCCL_DEVICE Tile at(u32 step) const {
+    if (step < spread_) step = (step + spread_ * slot() / slots()) % spread_;
     step += skipped_;
     u32 number = slot() + (step < count_ ? step : step - count_) * slots();
     const u32 shard = Shards == 1 ? 0 : number / (down() * across());
@@ -77,6 +84,7 @@ class TileOrder {
   const GemmArgs& args_;
   u32 count_;
   u32 skipped_;
+  u32 spread_ = 0;  ///< How many of the first steps are rotated.
 };
 
 /// Where a pack of a matrix lies in shared memory. Eight neighbouring rows have any one column's

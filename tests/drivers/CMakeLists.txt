@@ -19,11 +19,19 @@ endfunction()
 jitccl_test_program(test_drivers
   SOURCES fixture.cpp hip_test.cpp hip_fault_test.cpp hip_process_test.cpp hip_abi_test.cpp
           hip_tune_test.cpp cuda_abi_test.cpp cublas_abi_test.cpp nccl_abi_test.cpp
-          ../tools/program.cpp
+          links_test.cpp ../tools/program.cpp
   LIBRARIES jitccl_harness jitccl_json)
 target_compile_definitions(test_drivers PRIVATE JITCCL_PROGRAM="$<TARGET_FILE:jitccl_cli>"
                                                 JITCCL_DEVICE_DIR="${PROJECT_SOURCE_DIR}/runtime/device")
 add_dependencies(test_drivers jitccl_cli)
+add_library(fake_nvml MODULE fake_nvml.cpp)
+target_include_directories(fake_nvml PRIVATE $<TARGET_PROPERTY:jitccl_runtime,INCLUDE_DIRECTORIES>)
+target_compile_definitions(test_drivers PRIVATE FAKE_NVML="$<TARGET_FILE:fake_nvml>")
+add_dependencies(test_drivers fake_nvml)
+if(EXISTS "${JITCCL_TOOLCHAIN_DIR}/nvml/nvml.h")
+  set_source_files_properties(links_test.cpp PROPERTIES
+    COMPILE_OPTIONS "-isystem;${JITCCL_TOOLCHAIN_DIR}/nvml" COMPILE_DEFINITIONS HAS_NVML_HEADER)
+endif()
 fake_hip(fake_hip nothing)
 fake_hip(fake_hip_without_ipc hipIpc*)
 fake_hip(fake_hip_of_rocm5 *R0600)
@@ -67,7 +75,7 @@ foreach(root "${JITCCL_TOOLCHAIN_DIR}/cuda-headers" /usr/local/cuda $ENV{CUDA_PA
 endforeach()
 
 foreach(suite "hip" "hip with compilers" "hip headers" "hip library" "cuda headers"
-              "cublas headers" "nccl headers")
+              "cublas headers" "nccl headers" "links")
   string(REPLACE " " "_" name "drivers ${suite}")
   jitccl_test(${name} test_drivers "--test-suite=${suite}")
 endforeach()

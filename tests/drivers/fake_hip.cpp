@@ -154,6 +154,15 @@ int hipDeviceCanAccessPeer(int* can, int device, int peer) {
   return serve(__func__, [&] { *can = device != peer && state().peers_reachable ? 1 : 0; });
 }
 
+int hipExtGetLinkTypeAndHopCount(int device, int peer, std::uint32_t* type, std::uint32_t* hops) {
+  return serve(__func__, [&] {
+    gpu_at(peer);
+    require(device != peer);
+    *type = state().pcie_pairs.contains(std::minmax(device, peer)) ? 2 : 4;
+    *hops = 1;
+  });
+}
+
 int hipDeviceEnablePeerAccess(int peer, unsigned flags) {
   return serve(__func__, [&] {
     require(flags == 0);

@@ -43,6 +43,7 @@ struct State {
   std::vector<Gpu> gpus{8};
   int version = 70'200'000;  ///< HIP_VERSION. The quirks of each release follow from it.
   bool peers_reachable = true;
+  std::set<std::pair<int, int>> pcie_pairs;  ///< All others are joined by xGMI.
   /// ROCm counts the address just past a mapping as VMM memory. This puts all plain memory there.
   bool plain_follows_vmm = false;
   Fault fault;

@@ -65,6 +65,8 @@ fake::State attempt_ranks(Transport transport, const fake::Fault& fault) {
   if (errors[1]) {
     CHECK(mentions(errors[1], fault.function + " failed: injected fault"));
     CHECK(mentions(errors[0], "rank 1"));
+  } else if (fault.function == "hipExtGetLinkTypeAndHopCount") {
+    CHECK(used[0] == (transport == Transport::automatic ? Transport::ipc : transport));
   } else if (used[1] != Transport::automatic && !is_release(fault.function)) {
     CHECK(transport == Transport::automatic);
     CHECK(used == std::array{Transport::vmm, Transport::vmm});

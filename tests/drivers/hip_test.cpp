@@ -9,6 +9,7 @@
 #include "runtime/device/backend.hpp"
 #include "runtime/dispatch/plan.hpp"
 #include "runtime/dispatch/registry.hpp"
+#include "runtime/engine/engine.hpp"
 #include "templates/abi.cuh"
 #include "tests/drivers/fixture.hpp"
 
@@ -126,12 +127,23 @@ TEST_CASE("devices that cannot reach each other give the reason for each transpo
   }
 }
 
+TEST_CASE("the ranks agree on the slowest link, which one pair on PCIe decides") {
+  for (const bool has_pcie : {false, true}) {
+    FakeHip hip;
+    if (has_pcie) hip.state.pcie_pairs = {{1, 2}};
+    hip.threads(4, [&](Communicator& comm) {
+      CHECK(EngineAccess::of(comm).topology.link ==
+            (has_pcie ? LinkKind::host_bridge : LinkKind::xgmi));
+    });
+  }
+}
+
 TEST_CASE("an unsupported GPU is named on every rank, with what is supported") {
   FakeHip hip;
   hip.state.gpus[1].arch = "gfx90a:sramecc+:xnack-";
   for (const auto& error : hip.try_threads(2, nothing)) {
     CHECK_MESSAGE(mentions(error, "gfx90a:sramecc+:xnack-"), text_of(error));
-    CHECK(mentions(error, "gfx942 and gfx1250"));
+    CHECK(mentions(error, "gfx942, gfx950, gfx1250"));
   }
 }
 

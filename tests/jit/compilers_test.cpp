@@ -122,6 +122,19 @@ TEST_CASE("threads share one Jit, and each kernel is compiled once") {
   });
 }
 
+TEST_CASE_FIXTURE(Fixture, "a hipRTC that cannot compile the templates is passed over for clang") {
+  // Its version would do, so only a compile shows it.
+  config.toolchain.hiprtc = FAKE_HIPRTC;
+  try {
+    CHECK(run().compiler_for(parse_target("gfx942")).name == "clang");
+  } catch (const Error& error) {
+    test::skip(error.what());
+  }
+  config.toolchain.clang = folder / "none";
+  check_error([&] { run().get(scale_spec("gfx942")); }, ErrorCode::unsupported,
+              {"hipRTC 6.4.0", "too old"});
+}
+
 TEST_CASE("each vendor's own listings and fallbacks work") {
   for_each_compiler([](Fixture& fixture, const Case& row) {
     const KernelSpec spec = scale_spec(row.target);

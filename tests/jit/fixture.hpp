@@ -33,6 +33,7 @@ inline Templates small_templates() {
   return {{"arch/sm80.cuh", arch},
           {"arch/sm90.cuh", arch},
           {"arch/gfx942.cuh", arch},
+          {"arch/gfx950.cuh", arch},
           {"arch/gfx1250.cuh", arch},
           {"ops/unused.cuh", "#error never included\n"},
           {"arch/common.cuh", R"(#pragma once

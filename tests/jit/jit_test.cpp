@@ -117,6 +117,32 @@ TEST_CASE_FIXTURE(Fixture, "a warmed cache serves a host that cannot, or may not
   CHECK(run().get(scale_spec("sm90")).image == "A");
 }
 
+TEST_CASE_FIXTURE(Fixture,
+                  "an NVRTC or a cache entry that is too new for the driver is passed over") {
+  const fs::path both = folder / "both";
+  fs::create_directory(both);
+  fs::create_symlink(FAKE_NVRTC, both / "libnvrtc.so.12");
+  fs::create_symlink(FAKE_NVRTC13, both / "libnvrtc.so.13");
+  config.toolchain.nvrtc = both;
+  const auto get = [&] { return run().get(scale_spec("sm90")).image; };
+  for (const int version : {0, 13'000}) {
+    config.cuda_version = version;
+    CHECK(get() == "C");
+  }
+
+  config.cuda_version = 12'080;
+  config.may_compile = false;
+  check_error(get, ErrorCode::cache_miss, {"only from NVRTC 13.99", "nvidia-cuda-nvrtc-cu12"});
+  config.may_compile = true;
+  CHECK(get() == "A");
+
+  config.toolchain.nvrtc = FAKE_NVRTC13;
+  CHECK(get() == "A");
+  check_error(
+      [&] { run().get(scale_spec("sm90", 4)); }, ErrorCode::unsupported,
+      {"needs a driver of CUDA 13", "this one has 12.8", "pip install nvidia-cuda-nvrtc-cu12"});
+}
+
 TEST_CASE_FIXTURE(Fixture, "a compile leaves the thread's locale as it was") {
   config.toolchain.nvrtc = FAKE_NVRTC;
   const locale_t own = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);

@@ -34,12 +34,29 @@ TEST_CASE("targets are read in their usual spellings, and their names read back"
   for (const Family family : kFamilies) CHECK(parse_family(name(family)) == family);
 }
 
+TEST_CASE("Ada and Blackwell multiply fp8, and Blackwell has dependent launch") {
+  for (const auto& [name, has_fp8, has_pdl] : {std::tuple("sm80", false, false),
+                                               {"sm86", false, false},
+                                               {"sm87", false, false},
+                                               {"sm89", true, false},
+                                               {"sm80@sm90", true, true},
+                                               {"sm100", true, true},
+                                               {"sm120", true, true}}) {
+    INFO(std::string(name));
+    const Capabilities own = parse_target(name).capabilities();
+    CHECK(own.has_fp8_gemm == has_fp8);
+    CHECK(own.has_pdl == has_pdl);
+  }
+  CHECK(parse_target("sm103").shared_bytes() == 227 * 1024);
+  CHECK(parse_target("sm120").shared_bytes() == 99 * 1024);
+}
+
 TEST_CASE("any other target is an error that lists what is supported") {
   const auto refused = [](const auto& call) {
     check_error(call, ErrorCode::unsupported, {"sm80", "sm90", "gfx942", "gfx1250"});
   };
   for (const char* text :
-       {"", "sm", "sm75", "sm91", "sm999", "sm80a", "gfx90a", "gfx950", "gfx9420", "@", "sm90@sm80",
+       {"", "sm", "sm75", "sm91", "sm999", "sm80a", "gfx90a", "gfx951", "gfx9420", "@", "sm90@sm80",
         "sm80@gfx942", "sm86@sm90", "9..0", "\xff\n"}) {
     CAPTURE(text);
     refused([&] { parse_target(text); });

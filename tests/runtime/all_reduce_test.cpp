@@ -207,7 +207,7 @@ TEST_CASE("every family's thresholds and launch shapes work on this GPU") {
   for (const int world : {2, 4, 8}) {
     harness::run_ranks({world, settings_for({})}, [](Rank& rank) {
       for (const jit::Family family : jit::kFamilies) {
-        const RuleTable table = operation(Op::all_reduce).rules(family, Placement::separate);
+        const RuleTable table = operation(Op::all_reduce).rules({family});
         rank.engine.topology.tuned_rules[&operation(Op::all_reduce)] =
             std::vector<TunedRule>(table.rules.begin(), table.rules.end());
         std::vector<Call> calls;

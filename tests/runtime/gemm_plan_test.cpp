@@ -22,8 +22,7 @@ TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable k
                       1 + static_cast<int>(random() % 304), random() % 2 == 0};
     if (topology.family == jit::Family::sm80) topology.shared_bytes = 99 * kKiB;
     const Request request{.bytes = random() % (std::size_t{2} << random() % 20),
-                          .product = {16 * (1 + random() % 2000), 16,
-                                      topology.family != jit::Family::sm80 && random() % 2 == 0}};
+                          .product = {16 * (1 + random() % 2000), 16, random() % 2 == 0}};
     const Plan chosen = plan(op, topology, request);
     CHECK(chosen.blocks >= 1);
     CHECK(chosen.blocks <= topology.max_blocks);
@@ -32,9 +31,27 @@ TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable k
     CHECK((chosen.tiling.cluster == 1 || !topology.contended));
     CHECK((chosen.tiling.cluster == 1 || chosen.method->algorithm != Algorithm::fused));
     CHECK((topology.shared_bytes == 0 ||
-           gemm::shared_bytes(topology.family, chosen.tiling, false) <= topology.shared_bytes));
+           gemm::shared_bytes(topology.family, chosen.tiling, request.product.fp8) <=
+               topology.shared_bytes));
     CHECK(std::ranges::count(gemm::reachable_choices(op, topology, request), chosen.choice()) == 1);
   }
+}
+
+TEST_CASE("fp8 is refused on a processor that cannot multiply it") {
+  Topology topology{jit::Family::sm80};
+  const Request request{.bytes = 64, .product = {64, 64, true}};
+  topology.fit(jit::parse_target("sm89"));
+  const Specialization kernel{Op::gemm,
+                              Algorithm::unfused,
+                              DType::f8_e4m3,
+                              ReduceOp::sum,
+                              1,
+                              {.tiling = plan(operation(Op::gemm), topology, request).tiling}};
+  topology.fit(jit::parse_target("sm86"));
+  CHECK(error_of([&] { plan(operation(Op::gemm), topology, request); }).code() ==
+        ErrorCode::unsupported);
+  CHECK(mentions(error_of([&] { kernel_spec(jit::parse_target("sm86"), kernel); }),
+                 "sm86 has no fp8 GEMM"));
 }
 
 TEST_CASE("few rows get the unfused pair, and the reason says so") {

@@ -162,14 +162,14 @@ TEST_CASE("fp8 is scaled before it is exchanged") {
         call.gemm.has_scale_vectors = call.gemm.keeps_input = true;
       }
     }
-    if (rank.engine.topology.family != jit::Family::sm80) {
+    if (rank.engine.topology.has_fp8_gemm) {
       expect_right(rank, calls);
       return;
     }
     Batch batch(rank, calls);
     const Error error = error_of([&] { batch.enqueue(); });
     CHECK(error.code() == ErrorCode::unsupported);
-    CHECK(mentions(error, "sm80 has no fp8 GEMM"));
+    CHECK(mentions(error, "has no fp8 GEMM"));
   });
 }
 

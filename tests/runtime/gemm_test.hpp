@@ -29,7 +29,8 @@ inline std::vector<Tiling> tilings_of(const Rank& rank, bool fp8) {
   const Topology& topology = rank.engine.topology;
   std::vector<Tiling> all;
   for (const gemm::TileCandidate& candidate : gemm::tile_candidates(topology.family, fp8)) {
-    if (gemm::can_run(topology.family, candidate.tiling, fp8, topology.shared_bytes)) {
+    if ((!fp8 || topology.has_fp8_gemm) &&
+        gemm::can_run(topology.family, candidate.tiling, fp8, topology.shared_bytes)) {
       all.push_back(candidate.tiling);
     }
   }

@@ -18,9 +18,10 @@ TEST_CASE("every call gets a plan that fits the rank's share, from a reachable a
   std::mt19937_64 random(1);
   for (const Operation* op : operations(Kind::collective)) {
     for (int round = 0; round < 4000; ++round) {
-      const Topology topology{
-          jit::kFamilies[random() % jit::kFamilies.size()], 1 + static_cast<int>(random() % 8),
-          static_cast<Placement>(random() % 2), 1 + static_cast<int>(random() % 512)};
+      Topology topology{jit::kFamilies[random() % jit::kFamilies.size()],
+                        1 + static_cast<int>(random() % 8), static_cast<Placement>(random() % 2),
+                        1 + static_cast<int>(random() % 512)};
+      topology.link = static_cast<LinkKind>(random() % 6);
       const Request request{random() % (std::size_t{2} << random() % 36),
                             static_cast<BufferKind>(random() % 3)};
       const Plan chosen = plan(*op, topology, request);
@@ -45,6 +46,19 @@ TEST_CASE("gfx942 follows the published thresholds") {
   CHECK(pick(8, 4 * kMiB) == Algorithm::two_stage);
   CHECK(pick(8, 8 * kMiB) == Algorithm::write);
   CHECK(pick(6, 8 * kMiB) == Algorithm::two_stage);
+}
+
+TEST_CASE("on PCIe, no reduction loads from a peer, and only small ones push everything to all") {
+  for (const jit::Family family : jit::kFamilies) {
+    const Topology topology{.family = family, .world = 8, .link = LinkKind::pcie_switch};
+    for (const Op id : {Op::all_reduce, Op::reduce_scatter, Op::all_reduce_rmsnorm}) {
+      for (const Algorithm algorithm : reachable_algorithms(operation(id), topology)) {
+        CHECK((algorithm == Algorithm::write ||
+               operation(id).method(algorithm).input == Path::mailbox));
+      }
+    }
+    CHECK(plan(operation(Op::all_reduce), topology, {64 * kKiB}).method->stages == 2);
+  }
 }
 
 TEST_CASE("options out of range are refused") {

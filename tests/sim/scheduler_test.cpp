@@ -138,7 +138,7 @@ TEST_CASE("a split barrier, a shuffle that a lane misses and too large a grid ar
 
 TEST_CASE("shuffles span a wave of the family's width") {
   for (const jit::Family family : jit::kFamilies) {
-    const u64 width = family == jit::Family::gfx942 ? 64 : 32;
+    const u64 width = family == jit::Family::gfx942 || family == jit::Family::gfx950 ? 64 : 32;
     const auto sums = Rig(kSource, 1, family).run("wave_sum", 0, {.devices = 1, .threads = 128});
     for (u64 thread = 0; thread < 128; ++thread) {
       CHECK(sums[thread] == thread / width * width * width + width * (width - 1) / 2);

@@ -148,7 +148,7 @@ JITCCL_DEVICE Pack bare_load(const Pack*) {
       return;
     }
     check_breaks(findings, {"negative zero"});
-    if (bench.target.family != jit::Family::gfx942) return;
+    if (wave_size(bench.target.family) != 64) return;
     check_breaks(findings, {"write-back"});
     check_breaks(unaided.kernel(), {"barrier"});
   });

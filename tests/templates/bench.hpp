@@ -20,9 +20,9 @@ struct Compiler {
   std::string_view family;
   std::string_view name;
 };
-inline constexpr std::array kCompilers{Compiler{"sm80", "NVRTC"}, Compiler{"sm90", "NVRTC"},
+inline constexpr std::array kCompilers{Compiler{"sm80", "NVRTC"},    Compiler{"sm90", "NVRTC"},
                                        Compiler{"gfx942", "hipRTC"}, Compiler{"gfx942", "clang"},
-                                       Compiler{"gfx1250", "clang"}};
+                                       Compiler{"gfx1250", "clang"}, Compiler{"gfx950", "clang"}};
 
 /// One compiler, and a copy of the templates that a test may change.
 struct Bench {

@@ -215,6 +215,12 @@ Findings check_gemm(jit::Jit& jit, const jit::KernelSpec& spec, bool is_fused,
   };
   if (std::ranges::none_of(code, is_in_main_loop))
     findings.emplace("main loop", fmt::format("no {}", instruction));
+  // Only the last of a warpgroup's batch of products is waited for, unless they were serialised.
+  const auto runs_on = [&](const Instruction& it) {
+    return it.has(instruction) && !it.has("gsb0");
+  };
+  if (std::ranges::none_of(code, runs_on))
+    findings.emplace("main loop", "every product is waited for");
   return findings;
 }
 

@@ -64,13 +64,12 @@ bool nvrtc_accepts(const std::string& path, const std::string& source) {
 
 TEST_SUITE_BEGIN("compilers");
 
-TEST_CASE_FIXTURE(Workshop,
-                  "all four families compile once, and then serve a host with no compiler") {
-  if (lacks({"sm80", "sm90", "gfx942", "gfx1250"})) return;
+TEST_CASE_FIXTURE(Workshop, "all families compile once, and then serve a host with no compiler") {
+  if (lacks({"sm80", "sm90", "gfx942", "gfx950", "gfx1250"})) return;
   const std::string all = kOneKernel + "--world 2,8 --jobs 2";
   environment["JITCCL_NO_COMPILE"] = "1";
-  CHECK(warm(all) == Counts{8, 0, 0});
-  CHECK(warm(all) == Counts{0, 8, 0});
+  CHECK(warm(all) == Counts{10, 0, 0});
+  CHECK(warm(all) == Counts{0, 10, 0});
   CHECK(warm(kOneKernel + "--world 8 --arch gfx942:sramecc+:xnack-") == Counts{0, 1, 0});
 
   std::multiset<std::string> archs;
@@ -80,14 +79,15 @@ TEST_CASE_FIXTURE(Workshop,
     CHECK(entry["bytes"] == std::filesystem::file_size(entry["path"].get<std::string>()));
     CHECK(has(read_file(entry["path"].get<std::string>()), "\177ELF"));
   }
-  for (const char* arch : {"sm80", "sm90", "gfx942", "gfx1250"}) CHECK(archs.count(arch) == 2);
+  for (const char* arch : {"sm80", "sm90", "gfx942", "gfx950", "gfx1250"})
+    CHECK(archs.count(arch) == 2);
 
   std::filesystem::rename(folder / "cache", folder / "moved");
   environment["JITCCL_CACHE_READONLY_DIRS"] = folder / "moved";
   for (const char* name : {"JITCCL_NVRTC", "JITCCL_HIPRTC", "JITCCL_CLANG"}) {
     environment[name] = folder / "absent";
   }
-  CHECK(warm(all) == Counts{0, 8, 0});
+  CHECK(warm(all) == Counts{0, 10, 0});
 }
 
 TEST_CASE_FIXTURE(Workshop, "a recorded list, or explain's command, warms just its kernels") {
@@ -102,14 +102,14 @@ TEST_CASE_FIXTURE(Workshop, "a recorded list, or explain's command, warms just i
   CHECK(warm(command.substr(command.find("--"))) == Counts{0, 1, 0});
 }
 
-TEST_CASE_FIXTURE(Workshop, "users' code compiles for all four families, from a file or a list") {
-  if (lacks({"sm80", "sm90", "gfx942", "gfx1250"})) return;
+TEST_CASE_FIXTURE(Workshop, "users' code compiles for all families, from a file or a list") {
+  if (lacks({"sm80", "sm90", "gfx942", "gfx950", "gfx1250"})) return;
   const std::string text = R"([](float x, i64 i, Tensor<T> a, Tensor<u8> b, bool c, u64 d) {
     return c ? gelu(x + a[i]) : log(sqrt(tanh(x))) + max(b[i % d], 1);
   })";
   const std::string ring = write("ring.cuh", read_file(JITCCL_RING));
-  CHECK(warm(kOneKernel + "--world 2 --epilogue " + write("e.cuh", text)) == Counts{4, 0, 0});
-  CHECK(warm("--dtype f16 --world 3 --kernel " + ring) == Counts{4, 0, 0});
+  CHECK(warm(kOneKernel + "--world 2 --epilogue " + write("e.cuh", text)) == Counts{5, 0, 0});
+  CHECK(warm("--dtype f16 --world 3 --kernel " + ring) == Counts{5, 0, 0});
 
   const auto list = folder / "recorded.jsonl";
   const jit::Target sm90 = jit::parse_target("sm90");

@@ -179,11 +179,21 @@ TEST_CASE_FIXTURE(BareHost, "show prints the kernel that explain names") {
   CHECK(has(json(words("show --arch gfx1250 --algo write"))["text"], "arch/gfx1250.cuh"));
 }
 
+TEST_CASE_FIXTURE(BareHost, "explain shows what the links change") {
+  const std::string call = "explain --arch sm90 --world 8 --bytes 64M";
+  CHECK(json(words(call))["link"] == "nvswitch");
+  CHECK(json(words(call + " --link NVLink"))["algorithm"] == "two_stage");
+  const Json pcie = json(words(call + " --link pcie"));
+  CHECK(pcie["algorithm"] == "write");
+  CHECK(has(pcie["reason"], "PCIe"));
+  CHECK(has(run(words(call + " --link usb")).err, "Valid values: nvswitch, nvlink, xgmi"));
+}
+
 TEST_CASE_FIXTURE(BareHost, "warm covers whatever the dispatcher picks") {
   const Names warmed = selected(words("--op all_reduce --dtype f16 --reduce sum --world 4"));
-  for (const char* arch : {"sm80", "sm90", "gfx942", "gfx1250"}) {
+  for (const char* arch : {"sm80", "sm90", "gfx942", "gfx950", "gfx1250"}) {
     for (const std::string size : {"1K", "512K", "1G"}) {
-      for (const char* how : {"", " --placement shared", " --buffers registered"}) {
+      for (const char* how : {"", " --placement shared", " --buffers registered", " --link pcie"}) {
         CHECK(warmed.contains(kernel_of(arch, "--dtype f16 --world 4 --bytes " + size + how)));
       }
     }

@@ -38,10 +38,13 @@ TEST_CASE("explain and doctor say where a choice comes from") {
 TEST_CASE("warm covers what a tuning file can pick") {
   Sandbox sandbox;
   sandbox.environment["JITCCL_NVRTC"] = sandbox.folder / "none";  // So each kernel fails, by name.
-  const Words warm = words("warm --arch sm90 --op all_reduce --dtype bf16 --world 4 --json");
-  CHECK(!has(sandbox.run(warm).out, "all_reduce_write"));
-  sandbox.environment["JITCCL_TUNING_FILE"] = sandbox.write("t.json", kFile);
-  CHECK(has(sandbox.run(warm).out, "all_reduce_write"));
+  std::string file = kFile;
+  file.replace(file.find("write"), 5, "read_push");
+  const Words warm = words("warm --arch sm90 --op all_reduce --dtype bf16 --world 2 --json");
+  file.replace(file.find(R"("world": 4)"), 10, R"("world": 2)");
+  CHECK(!has(sandbox.run(warm).out, "all_reduce_read_push"));
+  sandbox.environment["JITCCL_TUNING_FILE"] = sandbox.write("t.json", file);
+  CHECK(has(sandbox.run(warm).out, "all_reduce_read_push"));
 }
 
 TEST_CASE("tune refuses what it cannot time") {

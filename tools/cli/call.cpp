@@ -73,7 +73,7 @@ void plan_gemm(Call& call, const Arguments& arguments, const Selection& selectio
   topology.contended = sharers > 1 && !arguments.has("--multiprocessors");
   topology.max_blocks = arguments.integer("--multiprocessors", 1, kMaxBlocks)
                             .value_or(capabilities(topology.family).multiprocessors / sharers);
-  topology.shared_bytes = call.target.shared_bytes();
+  topology.fit(call.target);
   const DType dtype = pick(selection.dtypes, call.op->dtypes, DType::bf16);
   GemmOptions options{.layout = or_else(selection.layouts, {WeightLayout::nk}).front(),
                       .algorithm = call.request.algorithm,
@@ -124,6 +124,8 @@ std::vector<Option> call_options() {
       {"--multiprocessors", "Those that a rank has to itself for a GEMM (default: the usual)"});
   options.push_back({"--buffers", "plain (default), registered or registered-in-place"});
   options.push_back({"--placement", "separate: a GPU a rank (default); shared: ranks share GPUs"});
+  options.push_back(
+      {"--link", "Between the GPUs: nvswitch, nvlink, xgmi or pcie (default: the usual)"});
   options.insert(options.end(), {tuning_file_option(), gpu_option()});
   return options;
 }
@@ -143,6 +145,7 @@ Call read_call(const Arguments& arguments, const Settings& settings) {
   call.topology = {.family = call.target.family,
                    .world = selection.worlds.empty() ? kDefaultWorld : selection.worlds.front(),
                    .placement = shared ? Placement::shared : Placement::separate};
+  call.topology.link = arguments.value("--link", parse_link).value_or(LinkKind::unknown);
   apply_tuning(call.topology, arguments, settings);
   kSteps[op.kind()].plan(call, arguments, selection);
   return call;

@@ -8,6 +8,8 @@
 #include "jit/text.hpp"
 #include "runtime/device/backend.hpp"
 #include "runtime/device/survey.hpp"
+#include "runtime/memory/symmetric_heap.hpp"
+#include "runtime/multinode/network.hpp"
 #include "runtime/tuning/file.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/output.hpp"
@@ -50,6 +52,24 @@ std::string summary_of(const DeviceSummary& device) {
                      device.peers.empty() ? "none" : fmt::to_string(fmt::join(device.peers, ", ")));
 }
 
+/// The peers of device `own`, by the kind of their link.
+Json links_of(const DeviceSummary& device, std::size_t own) {
+  Json peers = Json::object();
+  const std::vector<LinkKind> kinds = device.links ? device.links() : std::vector<LinkKind>();
+  for (std::size_t peer = 0; peer < kinds.size(); ++peer) {
+    if (peer != own) peers[std::string(name(kinds[peer]))].push_back(peer);
+  }
+  return peers;
+}
+
+std::string summary_of(const Json& links) {
+  std::vector<std::string> parts;
+  for (const auto& [kind, peers] : links.items()) {
+    parts.push_back(fmt::format("{} to {}", kind, fmt::join(peers.get<std::vector<int>>(), ", ")));
+  }
+  return fmt::to_string(fmt::join(parts, "; "));
+}
+
 /// False if one is refused.
 bool examine_variables(Report& report) {
   Environment found = survey_environment();
@@ -86,7 +106,10 @@ void examine_devices(const Settings& settings, Report& report) {
     Json devices = Json::array();
     for (const DeviceSummary& device : backend.devices) {
       rows.push_back({fmt::format("{}:{}", backend.name, devices.size()), summary_of(device)});
+      const Json links = links_of(device, devices.size());
+      if (!links.empty()) rows.push_back({"", "links: " + summary_of(links)});
       devices.push_back(describe(device));
+      devices.back()["links"] = links;
       if (device.target) {
         ++usable;
       } else {
@@ -108,6 +131,7 @@ void examine_devices(const Settings& settings, Report& report) {
 void examine_compilers(const Settings& settings, Report& report) {
   jit::Config config = settings.jit;
   config.may_compile = true;  // `warm` compiles whatever JITCCL_NO_COMPILE says.
+  config.cuda_version = installed_cuda_version(settings);
   jit::Jit jit(std::move(config));
   std::vector<Row> rows;
   std::vector<jit::Target> targets;
@@ -135,6 +159,25 @@ void examine_compilers(const Settings& settings, Report& report) {
                          ? "Compilers"
                          : "Compilers: for `jitccl warm` alone, as JITCCL_NO_COMPILE is set",
                      rows);
+}
+
+/// Only some jobs need these, so one that is missing is no problem.
+void examine_libraries(const Settings& settings, Report& report) {
+  std::vector<Row> rows;
+  for (const auto& [search, use] :
+       {std::pair(multinode::nccl_search(jit::Vendor::nvidia, settings), "several nodes"),
+        {multinode::nccl_search(jit::Vendor::amd, settings), "several nodes"},
+        {nvshmem_search(settings), "JITCCL_TRANSPORT=nvshmem"}}) {
+    Json& json = report.json["libraries"][search.what];
+    try {
+      json = jit::locate_library(search).string();
+    } catch (const Error& error) {
+      if (search.chosen) report.add_problem(error.what());
+    }
+    rows.push_back({search.what, json.is_null() ? fmt::format("not found; it is needed for {}", use)
+                                                : json.get<std::string>()});
+  }
+  report.add_section("Optional libraries", rows);
 }
 
 void examine_cache(const Settings& settings, Report& report) {
@@ -193,6 +236,7 @@ Status doctor(const Arguments& arguments, const Settings& settings) {
   const bool variables_are_valid = examine_variables(report);
   examine_devices(settings, report);
   examine_compilers(settings, report);
+  examine_libraries(settings, report);
   examine_cache(settings, report);
   examine_tuning(settings, report);
 
@@ -213,7 +257,7 @@ Status doctor(const Arguments& arguments, const Settings& settings) {
 
 Command doctor_command() {
   return {.name = "doctor",
-          .help = "Report devices, compilers and the cache, and what is missing",
+          .help = "Report devices, links, compilers and the cache, and what is missing",
           .run = doctor,
           .reports_variables = true};
 }

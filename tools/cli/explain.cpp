@@ -8,6 +8,8 @@ namespace {
 Status explain_call(const Arguments& arguments, const Settings& settings) {
   const Call call = read_call(arguments, settings);
   Json json = describe(call);
+  if (call.topology.placement == Placement::separate)
+    json["link"] = name(call.topology.likely_link());
   json["threads"] = call.plan.threads;
   json["blocks"] = call.plan.blocks;
   json["reason"] = explain(*call.op, call.topology, call.request);

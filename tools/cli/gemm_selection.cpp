@@ -84,7 +84,7 @@ std::vector<WarmItem> expand_gemm(const Selection& selection, const jit::Target&
         continue;
       }
       for (Topology& topology : topologies_of(selection, target.family, world)) {
-        topology.shared_bytes = target.shared_bytes();
+        topology.fit(target);
         try {
           const gemm::Problem call(op, gemm::kEmptyShape, dtype, options, world);
           for (const Specialization& kernel : call.kernels(topology)) {

@@ -218,7 +218,8 @@ custom::CodeRef code_for(const Selection& selection, const Operation& op) {
 
 std::vector<Topology> topologies_of(const Selection& selection, jit::Family family, int world) {
   std::vector<Topology> all{{family, world, Placement::separate},
-                            {family, world, Placement::shared}};
+                            {family, world, Placement::shared},
+                            {.family = family, .world = world, .link = LinkKind::host_bridge}};
   for (const auto& [machine, rules, line] : selection.profiles) {
     if (machine.family != family || machine.world != world) continue;
     all.push_back(

@@ -45,7 +45,7 @@ std::vector<WarmItem> expand(const Selection& selection);
 std::vector<WarmItem> expand_users_kernel(const Selection& selection);
 bool admits(const Selection& selection, const WarmItem& item);
 
-/// The placements of `world` ranks, with the built-in rules and with each profile's.
+/// The placements and links of `world` ranks, with the built-in rules and with each profile's.
 std::vector<Topology> topologies_of(const Selection& selection, jit::Family family, int world);
 
 template <class T>

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tools/cli/call.hpp"
+#include "tools/cli/local_jit.hpp"
 #include "tools/cli/users_code.hpp"
 
 namespace jitccl::cli {
@@ -20,7 +21,8 @@ Status show(const Arguments& arguments, const Settings& settings) {
   validate(kernel);
   jit::KernelSpec spec = kernel_spec(call.target, kernel);
   if (arguments.has("--trace")) spec = jit::traced(spec);
-  const std::string text = jit::Jit(settings.jit).list(spec, static_cast<jit::Listing>(listing));
+  const std::string text = jit::Jit(local_jit_config(settings, {call.target}))
+                               .list(spec, static_cast<jit::Listing>(listing));
 
   if (arguments.json()) {
     Json json = describe(call);

@@ -30,8 +30,8 @@ void compile_kernels(const TuneJob& job) {
   for (const int world : job.worlds) {
     for (const Series& series : job.series) {
       const Operation& op = *series.op;
-      const Topology any{
-          .family = target.family, .world = world, .shared_bytes = target.shared_bytes()};
+      Topology any{.family = target.family, .world = world};
+      any.fit(target);
       for (const Choice& choice : candidates(op, any, series.product.fp8)) {
         const Specialization kernel{op.id, choice.algorithm,         job.dtype, ReduceOp::sum,
                                     world, {.tiling = choice.tiling}};
@@ -41,7 +41,9 @@ void compile_kernels(const TuneJob& job) {
       }
     }
   }
-  jit::Jit jit(job.settings.jit);
+  jit::Config config = job.settings.jit;
+  config.cuda_version = job.device->info().cuda_version;
+  jit::Jit jit(config);
   std::atomic<std::size_t> next = 0;
   const std::size_t cores = std::max(1U, std::thread::hardware_concurrency());
   harness::run_threads(static_cast<int>(std::min(cores, specs.size())), [&](int /*worker*/) {

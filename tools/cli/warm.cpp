@@ -7,6 +7,7 @@
 #include <set>
 #include <thread>
 
+#include "tools/cli/local_jit.hpp"
 #include "tools/cli/output.hpp"
 #include "tools/cli/progress.hpp"
 #include "tools/cli/selection.hpp"
@@ -159,7 +160,11 @@ Status warm(const Arguments& arguments, const Settings& settings) {
 
   print_note("Warming " + count_of(tasks.size(), "kernel"));
   Tally tally(tasks);
-  jit::Config config = settings.jit;
+  std::vector<jit::Target> targets;
+  for (const Task& task : tasks) {
+    if (std::ranges::count(targets, task.spec.target) == 0) targets.push_back(task.spec.target);
+  }
+  jit::Config config = local_jit_config(settings, targets);
   config.may_compile = true;  // This is the command that JITCCL_NO_COMPILE tells people to run.
   jit::Jit jit(config);
   compile_all(tasks, jit, static_cast<std::size_t>(jobs), tally);

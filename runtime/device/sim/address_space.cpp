@@ -38,6 +38,7 @@ struct Mapping {
   Transport transport;
   std::string label;
   bool foreign;
+  std::optional<int> gpu;  ///< Host memory and another process's have none.
   std::byte* data = nullptr;
   std::weak_ptr<std::byte> owner;
 };
@@ -94,7 +95,7 @@ std::pair<dev_t, ino_t> identity(int fd) {
 
 }  // namespace
 
-Memory allocate(std::size_t bytes, Transport transport, std::string label) {
+Memory allocate(std::size_t bytes, Transport transport, std::string label, std::optional<int> gpu) {
   // A memfd takes its pages only when they are touched, and then too late for an error.
   if (bytes / ::sysconf(_SC_PAGESIZE) > static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES))) {
     throw Error(ErrorCode::device,
@@ -105,8 +106,10 @@ Memory allocate(std::size_t bytes, Transport transport, std::string label) {
   if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(bytes)) != 0) {
     jit::throw_system_error("allocate simulated memory", errno);
   }
-  return table().add(
-      std::make_shared<Mapping>(std::move(fd), bytes, transport, std::move(label), false));
+  const auto mapping =
+      std::make_shared<Mapping>(std::move(fd), bytes, transport, std::move(label), false);
+  mapping->gpu = gpu;
+  return table().add(mapping);
 }
 
 ExportedMemory export_memory(const void* data, std::size_t bytes) {
@@ -166,6 +169,11 @@ bool Bounds::allow(const void* address, std::size_t bytes) const {
     if (++last_hit_ == ranges_.size()) last_hit_ = 0;
   }
   return false;
+}
+
+std::optional<int> Bounds::gpu_of_last() const {
+  const Mapping* const mapping = ranges_[last_hit_].mapping;
+  return mapping != nullptr ? mapping->gpu : std::nullopt;
 }
 
 std::string Bounds::describe(const void* address) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,8 @@ struct Mapping;
 using Mappings = std::shared_ptr<const std::vector<std::shared_ptr<Mapping>>>;
 
 // Device memory is a memfd, which other processes can map. Within a process it has one address.
-Memory allocate(std::size_t bytes, Transport transport, std::string label);
+Memory allocate(std::size_t bytes, Transport transport, std::string label,
+                std::optional<int> gpu = {});
 ExportedMemory export_memory(const void* data, std::size_t bytes);
 Memory import_memory(const MemoryHandle& handle, int fd);
 
@@ -29,6 +31,8 @@ class Bounds {
   Bounds(const Mappings& mappings, const std::vector<Extent>& buffers);
 
   [[nodiscard]] bool allow(const void* address, std::size_t bytes) const;
+  /// The GPU that holds what was allowed last, unless it is a buffer of the launch.
+  [[nodiscard]] std::optional<int> gpu_of_last() const;
   /// For people: where the address is, or what it is nearest to.
   [[nodiscard]] std::string describe(const void* address) const;
 

@@ -46,7 +46,8 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
     if (is_workspace) machine_.expect_launches(*host_);
     return sim::allocate(
         bytes, transport == Transport::vmm ? transport : Transport::ipc,
-        fmt::format("{} device {}", is_workspace ? "the workspace of" : "memory on", info_.index));
+        fmt::format("{} device {}", is_workspace ? "the workspace of" : "memory on", info_.index),
+        info_.index);
   }
   Memory allocate_host(std::size_t bytes) override {
     return sim::allocate(bytes, Transport::ipc, "mapped host memory");

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "runtime/device/sim/block.hpp"
+#include "runtime/device/sim/traffic.hpp"
 
 namespace jitccl::sim {
 
@@ -51,12 +52,24 @@ struct Primitives {
                       bounds.describe(address)));
   }
 
+  [[gnu::cold]] static void count_pack(bool is_load) {
+    const int own = block().gpu();
+    const int other = block().grid_.bounds.gpu_of_last().value_or(own);
+    if (other == own) return;
+    Traffic::current.load()->note_pack(
+        {own, block().grid_.work->number, block().index(), thread().history.index},
+        is_load ? other : own, is_load ? own : other);
+  }
+
   /// Any other thread may run before an access.
   static void begin(const char* access, const void* address, u32 bytes, Site site) {
     check_depth();
     if ((reinterpret_cast<u64>(address) & (bytes - 1)) != 0 ||
         !block().grid_.bounds.allow(address, bytes)) {
       refuse(access, address, bytes, site);
+    }
+    if (bytes == kPackBytes && Traffic::current.load(std::memory_order_relaxed) != nullptr) {
+      count_pack(/*is_load=*/access == std::string_view("load"));
     }
     if (block().accesses_left_-- == 0) wait_in(block().ready_, State::ready);
   }

@@ -47,6 +47,7 @@ jit::KernelSpec spec_of(const jit::Target& target, const Specialization& special
   const GemmOperation& op = of(kernel.op);
   const auto& [layout, output, tiling] = kernel.gemm;
   const bool fp8 = is_fp8(kernel.dtype);
+  if (fp8 && !target.capabilities().has_fp8_gemm) refuse_fp8(target.name());
   if (!can_run(target.family, tiling, fp8, target.shared_bytes())) {
     refuse_tiling(target.family, tiling, fp8, target.shared_bytes());
   }

@@ -28,7 +28,8 @@ std::size_t limit_of(const Topology& topology) {
 
 /// A cluster needs neighbouring multiprocessors, which other ranks' waiting blocks could split.
 bool can_use(const Topology& topology, const Tiling& tiling, bool fp8) {
-  return can_run(topology.family, tiling, fp8, limit_of(topology)) &&
+  return (!fp8 || topology.has_fp8_gemm) &&
+         can_run(topology.family, tiling, fp8, limit_of(topology)) &&
          (tiling.cluster == 1 || (!topology.contended && topology.max_blocks >= tiling.cluster));
 }
 
@@ -83,6 +84,7 @@ struct Cover {
 };
 
 Cover cheapest(const Topology& topology, const Request& request, bool fused) {
+  if (request.product.fp8 && !topology.has_fp8_gemm) refuse_fp8("this GPU");
   std::optional<Cover> best;
   each_tiling(topology, request, fused, [&](const Tiling& tiling, double cost) {
     Cover cover(topology, request, tiling, fused);

@@ -41,6 +41,11 @@ constexpr std::array kSm80{
 constexpr std::array kGfx942{TileCandidate{{128, 128, 32, 3, 1}, 660, true},
                              TileCandidate{{64, 128, 32, 3, 1}, 400, false},
                              TileCandidate{{64, 64, 32, 3, 1}, 280, false}};
+// Its widest tile leaves no registers for communication.
+constexpr std::array kGfx950{TileCandidate{{128, 256, 64, 3, 1}, 1000, false},
+                             TileCandidate{{128, 128, 64, 3, 1}, 660, true},
+                             TileCandidate{{64, 128, 64, 3, 1}, 400, false},
+                             TileCandidate{{64, 64, 64, 3, 1}, 280, false}};
 constexpr std::array kGfx1250{
     TileCandidate{{128, 256, 64, 4, 1}, 1000, true}, TileCandidate{{128, 128, 64, 4, 1}, 660, true},
     TileCandidate{{64, 128, 64, 4, 1}, 400, false}, TileCandidate{{64, 64, 64, 4, 1}, 280, false}};
@@ -51,6 +56,8 @@ constexpr std::array<TileCandidate, N> for_fp8(std::array<TileCandidate, N> tile
   for (TileCandidate& candidate : tile_candidates) candidate.tiling.k *= 2;
   return tile_candidates;
 }
+constexpr auto kSm80Fp8 = for_fp8(kSm80);
+constexpr auto kGfx950Fp8 = for_fp8(kGfx950);
 constexpr auto kGfx942Fp8 = for_fp8(kGfx942);
 constexpr auto kGfx1250Fp8 = for_fp8(kGfx1250);
 
@@ -59,10 +66,12 @@ struct MainLoop {
   std::span<const TileCandidate> fp8_tiles;
   Family simulated_as;  ///< The simulator has no TMA, so it may run another family's loop.
 };
-constexpr jit::ByFamily<MainLoop> kMainLoops{MainLoop{kSm80, {}, Family::sm80},
-                                             MainLoop{kSm90, kSm90Fp8, Family::sm80},
-                                             MainLoop{kGfx942, kGfx942Fp8, Family::gfx942},
-                                             MainLoop{kGfx1250, kGfx1250Fp8, Family::gfx1250}};
+// In fp8, two sets of sums leave sm80 no registers for its widest tile.
+constexpr jit::ByFamily<MainLoop> kMainLoops{
+    MainLoop{kSm80, std::span(kSm80Fp8).subspan(1), Family::sm80},
+    MainLoop{kSm90, kSm90Fp8, Family::sm80}, MainLoop{kGfx942, kGfx942Fp8, Family::gfx942},
+    MainLoop{kGfx950, kGfx950Fp8, Family::gfx950},
+    MainLoop{kGfx1250, kGfx1250Fp8, Family::gfx1250}};
 
 bool has_tile(const TileCandidate& candidate, const Tiling& tiling) {
   return matches(candidate.tiling, {tiling.m, tiling.n, tiling.k});
@@ -112,7 +121,6 @@ bool can_run(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
 
 void refuse_tiling(Family family, const Tiling& tiling, bool fp8, std::size_t limit) {
   const std::string what = fmt::format("{} has no {}GEMM", name(family), fp8 ? "fp8 " : "");
-  if (tile_candidates(family, fp8).empty()) throw Error(ErrorCode::unsupported, what);
   std::vector<std::string> valid;
   for (const TileCandidate& candidate : tile_candidates(family, fp8)) {
     Tiling deepest = candidate.tiling;
@@ -131,6 +139,11 @@ void refuse_tiling(Family family, const Tiling& tiling, bool fp8, std::size_t li
                   capabilities(family).max_cluster > 1
                       ? "1, or 2 if no other rank can take the multiprocessors"
                       : "1"));
+}
+
+void refuse_fp8(std::string_view gpu) {
+  throw Error(ErrorCode::unsupported,
+              fmt::format("{} has no fp8 GEMM, which needs compute capability 8.9 or later", gpu));
 }
 
 std::string tile_name(const Tiling& tiling) {

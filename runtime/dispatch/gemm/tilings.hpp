@@ -15,7 +15,6 @@ struct TileCandidate {
   bool fuses;     ///< The dispatcher may pick it for a fused kernel, too.
 };
 
-/// Empty if the family has no such GEMM.
 std::span<const TileCandidate> tile_candidates(jit::Family family, bool fp8);
 
 /// The family whose main loop a target runs.
@@ -31,9 +30,12 @@ inline constexpr int kMaxCluster = 2;
 bool can_run(jit::Family family, const Tiling& tiling, bool fp8, std::size_t limit);
 /// Whether `tiling` has every value that `wanted` sets.
 bool matches(const Tiling& tiling, const Tiling& wanted);
-/// Throws Error{invalid_argument} with the valid values, or Error{unsupported} if there are none.
+/// Throws Error{invalid_argument} with the valid values.
 [[noreturn]] void refuse_tiling(jit::Family family, const Tiling& tiling, bool fp8,
                                 std::size_t limit);
+
+/// Throws Error{unsupported}.
+[[noreturn]] void refuse_fp8(std::string_view gpu);
 
 /// "128x256x64"
 std::string tile_name(const Tiling& tiling);

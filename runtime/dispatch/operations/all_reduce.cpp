@@ -69,7 +69,7 @@ constexpr std::array kSharedNvidiaRules{
     Rule{8, 512 * kKiB, push_two_stage, 512, 512},
     Rule{8, kAnySize, one_stage, 512, 512},
 };
-constexpr std::array kGfx942Rules{
+constexpr std::array kCdnaRules{
     Rule{4, 160 * kKiB - 1, one_stage, 512, 80},
     Rule{8, 80 * kKiB - 1, one_stage, 512, 80},
     Rule{2, kAnySize, one_stage, 512, 80, BufferKind::registered},
@@ -89,14 +89,21 @@ constexpr std::array kGfx1250Rules{
     Rule{8, kAnySize, two_stage, 256, 512},
 };
 
-RuleTable rules(jit::Family family, Placement placement) {
-  constexpr FamilyRules kNvidia{
+// A second trip costs about as much as 64 KiB on a link. Beyond two ranks, a plain push sends
+// W - 1 - 2 (W - 1) / W times the message more than two stages do.
+constexpr std::array kPcieRules{on_pcie(2, 1 * kMiB, push), on_pcie(4, 32 * kKiB, push),
+                                on_pcie(8, 8 * kKiB, push), on_pcie(8, 1 * kMiB, push_two_stage),
+                                on_pcie(8, kAnySize, Algorithm::write)};
+
+RuleTable rules(const Topology& topology) {
+  static constexpr FamilyRules kNvidia{
       {kNvidiaRules, "vLLM's, FlashInfer's and MSCCL++'s published thresholds"},
       kSharedNvidiaRules};
-  constexpr jit::ByFamily<FamilyRules> kAll{
-      kNvidia, kNvidia, FamilyRules{{kGfx942Rules, "AITER's published thresholds"}},
+  static constexpr FamilyRules kCdna{{kCdnaRules, "AITER's published thresholds"}};
+  static constexpr jit::ByFamily<FamilyRules> kAll{
+      kNvidia, kNvidia, kCdna, kCdna,
       FamilyRules{{kGfx1250Rules, "AITER's and MSCCL++'s published thresholds"}}};
-  return kAll[family].table_for(placement);
+  return kAll[topology.family].table_for(topology, kPcieRules);
 }
 
 }  // namespace

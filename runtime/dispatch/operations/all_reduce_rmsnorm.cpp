@@ -24,7 +24,7 @@ constexpr auto published_rules(int threads, int blocks) {
                     Rule{8, kAnySize, two_stage, threads, blocks}};
 }
 constexpr auto kNvidiaRules = published_rules(512, 64);
-constexpr auto kGfx942Rules = published_rules(512, 80);
+constexpr auto kCdnaRules = published_rules(512, 80);
 constexpr auto kGfx1250Rules = published_rules(256, 512);
 constexpr std::array kSharedNvidiaRules{
     Rule{2, 128 * kKiB, push, 160, 512},
@@ -42,12 +42,16 @@ constexpr std::array kSharedNvidiaRules{
     Rule{8, kAnySize, two_stage, 512, 512},
 };
 
-RuleTable rules(jit::Family family, Placement placement) {
-  constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
-  constexpr FamilyRules kNvidia{{kNvidiaRules, kOrigin}, kSharedNvidiaRules};
-  constexpr jit::ByFamily<FamilyRules> kAll{kNvidia, kNvidia, FamilyRules{{kGfx942Rules, kOrigin}},
-                                            FamilyRules{{kGfx1250Rules, kOrigin}}};
-  return kAll[family].table_for(placement);
+constexpr std::array kPcieRules{on_pcie(2, kAnySize, push), on_pcie(4, 32 * kKiB, push),
+                                on_pcie(8, 8 * kKiB, push), on_pcie(8, kAnySize, push_two_stage)};
+
+RuleTable rules(const Topology& topology) {
+  static constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
+  static constexpr FamilyRules kNvidia{{kNvidiaRules, kOrigin}, kSharedNvidiaRules};
+  static constexpr FamilyRules kCdna{{kCdnaRules, kOrigin}};
+  static constexpr jit::ByFamily<FamilyRules> kAll{kNvidia, kNvidia, kCdna, kCdna,
+                                                   FamilyRules{{kGfx1250Rules, kOrigin}}};
+  return kAll[topology.family].table_for(topology, kPcieRules);
 }
 
 }  // namespace

@@ -7,9 +7,7 @@ namespace {
 constexpr std::array kAlgorithmRows{AlgorithmRow{Algorithm::push, 1, "barrier", Work::message}};
 constexpr std::array kRules{Rule{8, kAnySize, Algorithm::push, 64, 1}};
 
-RuleTable rules(jit::Family /*family*/, Placement /*placement*/) {
-  return {kRules, "a barrier having one form"};
-}
+RuleTable rules(const Topology& /*topology*/) { return {kRules, "a barrier having one form"}; }
 
 }  // namespace
 

@@ -22,7 +22,7 @@ const Operation kBroadcast{Op::broadcast,
                            kAllDTypes,
                            {},
                            kAlgorithmRows,
-                           usual_rules<two_stage, 256 * kKiB, kSharedRules>,
+                           usual_rules<two_stage, 256 * kKiB, kSharedRules, 16 * kKiB>,
                            {}};
 
 }  // namespace jitccl

@@ -23,7 +23,7 @@ const Operation kReduceScatter{Op::reduce_scatter,
                                kReducibleDTypes,
                                kReductions,
                                kAlgorithmRows,
-                               usual_rules<one_stage, 1 * kMiB, kSharedRules>,
+                               usual_rules<one_stage, 1 * kMiB, kSharedRules, kAnySize>,
                                {.has_dtype = true, .has_reduction = true}};
 
 }  // namespace jitccl

@@ -112,6 +112,7 @@ void KernelLaunch::run_fused(const RegisteredSlice& shared, const RegisteredSlic
   // Where peers write what the caller's buffer is to hold.
   const Window delivered = shared ? window(shared, 0) : window(scratch, inbox_bytes(call_));
   args_.shard_rows = static_cast<u32>(call_.shard_rows());
+  args_.spreads = engine_.topology.is_mesh();
   args_.arrivals = engine_.workspace.arrivals;
   if (call_.op.gathers_input) {
     args_.inboxes = delivered;

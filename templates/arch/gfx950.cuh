@@ -1,0 +1,10 @@
+#pragma once
+
+#include "arch/amd_bf16.cuh"
+#include "arch/cdna.cuh"
+
+namespace jitccl {
+
+inline constexpr bool kFp8IsFnuz = false;
+
+}  // namespace jitccl
