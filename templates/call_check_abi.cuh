@@ -2,7 +2,7 @@
 
 // What the host and the kernels around NCCL's calls both read.
 
-#include "abi.cuh"
+#include "batch_abi.cuh"
 
 namespace jitccl {
 
@@ -17,16 +17,21 @@ struct CallHeader {
   u64 failure;      ///< What a peer that expects another fingerprint is to report.
 };
 
-/// One call that crosses the network. The rank hears from those with `local_rank` on some nodes.
+/// One call that crosses the network. On a rail, the rank sends one header to all other nodes and
+/// gets one from each. Otherwise each message has a header, and a row in the CheckedMessages.
 struct CallCheck {
-  u64 sent;
-  u64 expected;
-  u16 first_node;
-  u16 nodes;
-  u16 own;  ///< The rank's own index among those nodes, or kNobody.
+  u64 fingerprint;  ///< For a step on a rail.
+  u16 sends;        ///< The number of headers that go out.
+  u16 receives;
+  u16 own;  ///< The rank's own node, or kNobody if the step is not on a rail.
   u16 local_rank;
   u32 partner;  ///< The rank to blame if all were heard and the call still fails, or kNobody.
   u32 is_patient;
+};
+
+struct CheckedMessages {
+  u64 fingerprints[kMaxBatch];  ///< The receives come first.
+  u16 senders[kMaxBatch];
 };
 
 /// Host memory, so that a thread can watch a call that does not end.
@@ -36,8 +41,10 @@ struct CallBoard {
   u64 closed;
   u64 verdict;  ///< The Failure for which the host has aborted the network.
   u64 check[sizeof(CallCheck) / sizeof(u64)];
-  CallHeader sent;
+  CallHeader sent[kMaxBatch];
   CallHeader received[kMaxJobRanks];
+  u64 expected[kMaxJobRanks];
+  u64 senders[kMaxBatch];  ///< Unless the step is on a rail.
 };
 
 struct CallCheckArgs {
@@ -49,17 +56,30 @@ struct CallCheckArgs {
   u16 names[kMaxRanks];  ///< The node's ranks in the job.
   u32 node_size;
   Step step;
+  CheckedMessages messages;
 };
 
-/// The largest or the smallest of `parts` equal parts, which lie side by side.
-struct ExtremumArgs {
-  enum Type : u32 { of_f32, of_f16, of_bf16 };
+/// The reduction of `parts` equal parts, which lie side by side.
+struct PartsArgs {
+  enum How : u32 {
+    bit_and,
+    bit_or,
+    bit_xor,
+    sum_of_16_bits,
+    product_of_16_bits,
+    extremum_of_i16,
+    extremum_of_u16,
+    extremum_of_f16,
+    extremum_of_bf16,
+    extremum_of_f32,
+    extremum_of_f64,
+  };
 
   const Pack* input;
   Pack* output;
   u32 packs;  ///< Each part has this many.
   u32 parts;
-  Type type;
+  How how;
   bool is_min;
 };
 

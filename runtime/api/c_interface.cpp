@@ -78,6 +78,14 @@ jitccl_status jitccl_join(const char* group, int rank, int world_size,
   });
 }
 
+jitccl_status jitccl_split(jitccl_comm* comm, int color, int key, jitccl_comm** part) {
+  return with(comm, [&](Communicator& own) {
+    if (part != nullptr) *part = nullptr;
+    auto made = own.split(color, key);
+    given(part, "place for the communicator") = made ? new jitccl_comm{std::move(*made)} : nullptr;
+  });
+}
+
 void jitccl_destroy(jitccl_comm* comm) { delete comm; }
 int jitccl_rank(const jitccl_comm* comm) { return comm != nullptr ? comm->rank() : -1; }
 int jitccl_world_size(const jitccl_comm* comm) { return comm != nullptr ? comm->world_size() : -1; }

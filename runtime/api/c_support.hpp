@@ -16,8 +16,8 @@ namespace jitccl::c {
 
 // Both sides list their values in one order.
 static_assert(JITCCL_ABORTED == static_cast<int>(ErrorCode::aborted));
-static_assert(JITCCL_F64 == static_cast<int>(DType::f64));
-static_assert(JITCCL_MIN == static_cast<int>(ReduceOp::min));
+static_assert(JITCCL_BOOLEAN == static_cast<int>(DType::boolean));
+static_assert(JITCCL_PREMUL_SUM == static_cast<int>(ReduceOp::premul_sum));
 static_assert(JITCCL_GEMM_ALL_REDUCE == static_cast<int>(Op::gemm_all_reduce));
 static_assert(JITCCL_SILU == static_cast<int>(Activation::silu));
 

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "runtime/api/connect.hpp"
+#include "runtime/api/deferred.hpp"
 #include "runtime/engine/trace.hpp"
 #include "runtime/multinode/multinode.hpp"
 
@@ -24,75 +25,96 @@ Communicator::Communicator(std::shared_ptr<Engine> engine) : engine_(std::move(e
 Communicator::Communicator(Communicator&&) noexcept = default;
 
 Communicator& Communicator::operator=(Communicator&& other) noexcept {
-  const Communicator old(std::exchange(engine_, std::move(other.engine_)));
+  Communicator old(std::exchange(engine_, std::move(other.engine_)));
+  old.deferred_ = std::exchange(deferred_, std::move(other.deferred_));
   return *this;
 }
 
 Communicator::~Communicator() {
-  if (!engine_ || !engine_->is_in_forked_child()) return;
-  // All that a forked child could release is its parent's, so this reference is never dropped.
-  alignas(std::shared_ptr<Engine>) std::array<std::byte, sizeof engine_> forgotten{};
-  new (forgotten.data()) std::shared_ptr<Engine>(std::move(engine_));
+  const bool is_inherited =
+      deferred_ ? !deferred_->birthplace.is_here() : engine_ && engine_->is_in_forked_child();
+  if (!is_inherited) return;
+  // All that a forked child could release is its parent's, so these references are never dropped.
+  using Both = std::pair<std::shared_ptr<Engine>, std::shared_ptr<Deferred>>;
+  alignas(Both) std::array<std::byte, sizeof(Both)> forgotten{};
+  new (forgotten.data()) Both(std::move(engine_), std::move(deferred_));
 }
 
 Engine& Communicator::engine() const {
-  if (!engine_) throw Error(ErrorCode::invalid_argument, "the communicator has been moved from");
-  return *engine_;
+  if (engine_) return *engine_;
+  if (deferred_) return deferred_->engine();
+  throw Error(ErrorCode::invalid_argument, "the communicator has been moved from");
 }
 
-int Communicator::rank() const { return engine().rank(); }
-int Communicator::world_size() const { return engine().world(); }
-int Communicator::node_size() const { return engine().group.world(); }
-Transport Communicator::transport() const { return engine().workspace.transport; }
+Engine* Communicator::engine_if_set_up() const {
+  return deferred_ ? deferred_->ready.load() : &engine();
+}
+
+Device& Communicator::device() const {
+  const Engine* const own = engine_if_set_up();
+  return own != nullptr ? *own->device : *deferred_->parents_device;
+}
+
+int Communicator::rank() const { return deferred_ ? deferred_->membership.rank : engine().rank(); }
+int Communicator::world_size() const {
+  return deferred_ ? deferred_->membership.world : engine().world();
+}
+int Communicator::node_size() const { return deferred_ ? world_size() : engine().group.world(); }
+Transport Communicator::transport() const {
+  return deferred_ ? deferred_->settings.transport : engine().workspace.transport;
+}
 
 Counters Communicator::counters() const {
-  const Counters own = engine().kernels.counters();
-  const Counters more =
-      engine_->multinode ? engine_->multinode->local().kernels.counters() : Counters{};
+  Engine* const it = engine_if_set_up();
+  if (it == nullptr) return {};
+  const Counters own = it->kernels.counters();
+  const Counters more = it->multinode ? it->multinode->local().kernels.counters() : Counters{};
   return {own.compiles + more.compiles, own.cache_hits + more.cache_hits,
           own.damaged_entries + more.damaged_entries, own.failed_stores + more.failed_stores};
 }
 
 std::string Communicator::device_name() const {
-  const DeviceInfo& info = engine().device->info();
+  const DeviceInfo& info = device().info();
   return fmt::format("{} ({})", info.name, info.target.name());
 }
 
 Buffer Communicator::allocate(std::size_t bytes) {
   const auto call = engine().begin();
-  return engine_->buffers.allocate(bytes);
+  return engine().buffers.allocate(bytes);
 }
 
 Buffer Communicator::register_buffer(void* data, std::size_t bytes) {
   const auto call = engine().begin();
-  return engine_->buffers.add(Memory(static_cast<std::byte*>(data), [](std::byte*) {}), bytes);
+  return engine().buffers.add(Memory(static_cast<std::byte*>(data), [](std::byte*) {}), bytes);
 }
 
 void Communicator::reclaim() {
   const auto call = engine().begin();
-  engine_->buffers.reclaim();
+  engine().buffers.reclaim();
 }
 
 TraceSummary Communicator::write_trace(const std::string& path) {
   const auto call = engine().begin();
-  return timeline::write_trace(*engine_, path);
+  return timeline::write_trace(engine(), path);
 }
 
 std::shared_ptr<void> Communicator::make_stream() {
-  const std::shared_ptr<Queue> queue = engine().device->make_queue();
+  const std::shared_ptr<Queue> queue = device().make_queue();
   return {queue, queue->stream()};
 }
 
 void Communicator::copy(void* to, const void* from, std::size_t bytes, Stream stream) {
-  if (bytes != 0) engine().device->copy(to, from, bytes, stream);
+  if (bytes != 0) device().copy(to, from, bytes, stream);
 }
 
 void Communicator::synchronize(Stream stream) {
-  if (!engine().is_in_forked_child()) engine_->device->synchronize(stream);
+  const bool is_inherited =
+      deferred_ ? !deferred_->birthplace.is_here() : engine().is_in_forked_child();
+  if (!is_inherited) device().synchronize(stream);
   check();
 }
 
-void Communicator::check() { engine().check(); }
-void Communicator::abort() { engine().abort(); }
+void Communicator::check() { deferred_ ? deferred_->check() : engine().check(); }
+void Communicator::abort() { deferred_ ? deferred_->abort() : engine().abort(); }
 
 }  // namespace jitccl

@@ -1,5 +1,7 @@
 // The operations of the C++ and the C interface. Each fills in a Call and submits it.
 
+#include <memory_resource>
+
 #include "runtime/api/c_support.hpp"
 #include "runtime/ops/gemm/enqueue.hpp"
 #include "runtime/ops/users_kernel.hpp"
@@ -15,17 +17,17 @@ ReduceOptions widened(const MoveOptions& options) {
 
 void Communicator::prepare(Op op, DType dtype, const ReduceOptions& options) {
   const auto call = engine().begin();
-  implementation_of(op).prepare(*engine_, op, dtype, options);
+  implementation_of(op).prepare(engine(), op, dtype, options);
 }
 
 void Communicator::prepare(const CustomKernel& kernel, DType dtype) {
   const auto call = engine().begin();
-  custom::prepare_kernel(*engine_, kernel, dtype);
+  custom::prepare_kernel(engine(), kernel, dtype);
 }
 
 void Communicator::prepare(Op op, GemmShape largest, DType dtype, const GemmOptions& options) {
   const auto call = engine().begin();
-  gemm::prepare(*engine_, gemm::of(op), largest, dtype, options);
+  gemm::prepare(engine(), gemm::of(op), largest, dtype, options);
 }
 
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
@@ -65,6 +67,39 @@ void Communicator::broadcast(const void* input, void* output, std::size_t count,
                              int root, Stream stream, const MoveOptions& options) {
   submit(engine(),
          {ops::kBroadcast, input, output, count, dtype, stream, widened(options), Root{root}});
+}
+
+void Communicator::all_gather_v(const void* input, void* output, Counts counts, DType dtype,
+                                Stream stream) {
+  submit(engine(), {ops::kAllGatherV, input, output, 0, dtype, stream, kUsualOptions,
+                    Parts{.outputs = counts}});
+}
+
+void Communicator::reduce_scatter_v(const void* input, void* output, Counts counts, DType dtype,
+                                    Stream stream, const ReduceOptions& options) {
+  submit(engine(),
+         {ops::kReduceScatterV, input, output, 0, dtype, stream, options, Parts{.inputs = counts}});
+}
+
+void Communicator::all_to_all_v(const void* input, Counts input_counts, void* output,
+                                Counts output_counts, DType dtype, Stream stream) {
+  submit(engine(), {ops::kAllToAllV, input, output, 0, dtype, stream, kUsualOptions,
+                    Parts{input_counts, output_counts}});
+}
+
+void Communicator::reduce(const void* input, void* output, std::size_t count, DType dtype, int root,
+                          Stream stream, const ReduceOptions& options) {
+  submit(engine(), {ops::kReduce, input, output, count, dtype, stream, options, Root{root}});
+}
+
+void Communicator::gather(const void* input, void* output, std::size_t count, DType dtype, int root,
+                          Stream stream) {
+  submit(engine(), {ops::kGather, input, output, count, dtype, stream, kUsualOptions, Root{root}});
+}
+
+void Communicator::scatter(const void* input, void* output, std::size_t count, DType dtype,
+                           int root, Stream stream) {
+  submit(engine(), {ops::kScatter, input, output, count, dtype, stream, kUsualOptions, Root{root}});
 }
 
 void Communicator::barrier(Stream stream) {
@@ -165,6 +200,11 @@ void Communicator::send_recv(const void* input, int to, void* output, int from, 
          {ops::kSendRecv, input, output, count, dtype, stream, widened(options), Link{to, from}});
 }
 
+void Communicator::send_recv_batch(std::span<const Send> sends, std::span<const Receive> receives,
+                                   Stream stream) {
+  submit(engine(), {.how = ops::kBatch, .stream = stream, .more = Messages{sends, receives}});
+}
+
 namespace c {
 namespace {
 
@@ -180,7 +220,26 @@ Options read(const Options* options, Communicator& comm, Op op) {
 }
 
 DType type(jitccl_dtype dtype) { return static_cast<DType>(dtype); }
-ReduceOptions reducing(jitccl_reduce reduce) { return {.reduce = static_cast<ReduceOp>(reduce)}; }
+ReduceOptions reducing(jitccl_reduce reduce, double factor = 1) {
+  return {.reduce = static_cast<ReduceOp>(reduce),
+          .factor = reduce == JITCCL_PREMUL_SUM ? factor : 1};
+}
+/// A null pointer becomes an empty list, which the call refuses.
+Counts each_rank(const size_t* counts, const Communicator& comm) {
+  return {counts, counts != nullptr ? static_cast<std::size_t>(comm.world_size()) : 0};
+}
+
+/// It uses the heap only for a long list.
+template <class Message, class Given>
+std::pmr::vector<Message> converted(const Given* messages, size_t count,
+                                    std::pmr::memory_resource& memory) {
+  std::pmr::vector<Message> all(&memory);
+  if (count != 0) given(messages, "list of messages");
+  for (const auto& [data, elements, dtype, peer] : std::span(messages, count)) {
+    all.push_back({data, elements, type(dtype), peer});
+  }
+  return all;
+}
 
 }  // namespace
 
@@ -232,6 +291,81 @@ jitccl_status jitccl_send_recv(jitccl_comm* comm, const void* input, int to, voi
   return with(comm, [&](Communicator& own) {
     from == JITCCL_NO_RANK ? own.send(input, count, type(dtype), to, stream)
                            : own.send_recv(input, to, output, from, count, type(dtype), stream);
+  });
+}
+
+jitccl_status jitccl_all_reduce_premul(jitccl_comm* comm, const void* input, void* output,
+                                       size_t count, jitccl_dtype dtype, double factor,
+                                       jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.all_reduce(input, output, count, type(dtype), stream, reducing(JITCCL_PREMUL_SUM, factor));
+  });
+}
+
+jitccl_status jitccl_reduce_scatter_premul(jitccl_comm* comm, const void* input, void* output,
+                                           size_t count, jitccl_dtype dtype, double factor,
+                                           jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.reduce_scatter(input, output, count, type(dtype), stream,
+                       reducing(JITCCL_PREMUL_SUM, factor));
+  });
+}
+
+jitccl_status jitccl_all_gather_v(jitccl_comm* comm, const void* input, void* output,
+                                  const size_t* counts, jitccl_dtype dtype, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.all_gather_v(input, output, each_rank(counts, own), type(dtype), stream);
+  });
+}
+
+jitccl_status jitccl_reduce_scatter_v(jitccl_comm* comm, const void* input, void* output,
+                                      const size_t* counts, jitccl_dtype dtype,
+                                      jitccl_reduce reduce, double factor, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.reduce_scatter_v(input, output, each_rank(counts, own), type(dtype), stream,
+                         reducing(reduce, factor));
+  });
+}
+
+jitccl_status jitccl_all_to_all_v(jitccl_comm* comm, const void* input, const size_t* input_counts,
+                                  void* output, const size_t* output_counts, jitccl_dtype dtype,
+                                  jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.all_to_all_v(input, each_rank(input_counts, own), output, each_rank(output_counts, own),
+                     type(dtype), stream);
+  });
+}
+
+jitccl_status jitccl_reduce_to_root(jitccl_comm* comm, const void* input, void* output,
+                                    size_t count, jitccl_dtype dtype, jitccl_reduce reduce,
+                                    double factor, int root, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.reduce(input, output, count, type(dtype), root, stream, reducing(reduce, factor));
+  });
+}
+
+jitccl_status jitccl_gather(jitccl_comm* comm, const void* input, void* output, size_t count,
+                            jitccl_dtype dtype, int root, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.gather(input, output, count, type(dtype), root, stream);
+  });
+}
+
+jitccl_status jitccl_scatter(jitccl_comm* comm, const void* input, void* output, size_t count,
+                             jitccl_dtype dtype, int root, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.scatter(input, output, count, type(dtype), root, stream);
+  });
+}
+
+jitccl_status jitccl_send_recv_batch(jitccl_comm* comm, const jitccl_send* sends, size_t send_count,
+                                     const jitccl_receive* receives, size_t receive_count,
+                                     jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    std::array<std::byte, 8 * kKiB> room;
+    std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
+    own.send_recv_batch(converted<Send>(sends, send_count, memory),
+                        converted<Receive>(receives, receive_count, memory), stream);
   });
 }
 

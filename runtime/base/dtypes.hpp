@@ -16,12 +16,12 @@ namespace jitccl {
 using Spellings = std::array<std::string_view, 6>;
 
 struct DTypeFacts {
-  enum Kind { real, integer, fp8 };
+  enum Kind { real, integer, fp8, boolean };
 
   DType dtype;
   std::size_t bytes;
   Kind kind;
-  bool is_reducible;
+  bool is_usual;  ///< Users' code can take it, and `jitccl warm` covers it without being asked.
   Spellings spellings;
 };
 
@@ -40,10 +40,14 @@ inline constexpr std::array kDTypeTable{
     DTypeFacts{
         DType::f8_e5m2, 1, DTypeFacts::fp8, false, {"f8_e5m2", "e5m2", "fp8e5m2", "float8e5m2"}},
     DTypeFacts{DType::i8, 1, DTypeFacts::integer, false, {"i8", "int8"}},
-    DTypeFacts{DType::u8, 1, DTypeFacts::integer, false, {"u8", "uint8", "byte", "bool"}},
+    DTypeFacts{DType::u8, 1, DTypeFacts::integer, false, {"u8", "uint8", "byte"}},
     DTypeFacts{DType::i16, 2, DTypeFacts::integer, false, {"i16", "int16"}},
     DTypeFacts{DType::i64, 8, DTypeFacts::integer, false, {"i64", "int64"}},
     DTypeFacts{DType::f64, 8, DTypeFacts::real, false, {"f64", "fp64", "float64", "double"}},
+    DTypeFacts{DType::u16, 2, DTypeFacts::integer, false, {"u16", "uint16"}},
+    DTypeFacts{DType::u32, 4, DTypeFacts::integer, false, {"u32", "uint32"}},
+    DTypeFacts{DType::u64, 8, DTypeFacts::integer, false, {"u64", "uint64"}},
+    DTypeFacts{DType::boolean, 1, DTypeFacts::boolean, false, {"boolean", "bool"}},
 };
 #pragma GCC diagnostic pop
 
@@ -62,13 +66,28 @@ inline constexpr auto kDTypesThat = [] {
 }();
 
 constexpr bool is_any(const DTypeFacts& /*row*/) { return true; }
-constexpr bool is_reducible(const DTypeFacts& row) { return row.is_reducible; }
-constexpr bool is_reducible_real(const DTypeFacts& row) {
-  return row.is_reducible && row.kind == DTypeFacts::real;
+constexpr bool is_reducible(const DTypeFacts& row) { return row.kind != DTypeFacts::fp8; }
+constexpr bool is_usual(const DTypeFacts& row) { return row.is_usual; }
+constexpr bool is_usual_real(const DTypeFacts& row) {
+  return row.is_usual && row.kind == DTypeFacts::real;
 }
 inline constexpr auto kAllDTypes = kDTypesThat<is_any>;
 inline constexpr auto kReducibleDTypes = kDTypesThat<is_reducible>;
-inline constexpr auto kFloatDTypes = kDTypesThat<is_reducible_real>;
+inline constexpr auto kUsualDTypes = kDTypesThat<is_usual>;
+/// These are computed with in fp32.
+inline constexpr auto kFloatDTypes = kDTypesThat<is_usual_real>;
+
+constexpr bool is_bitwise(ReduceOp reduce) {
+  return reduce == ReduceOp::bit_and || reduce == ReduceOp::bit_or || reduce == ReduceOp::bit_xor;
+}
+
+/// Whether the reduction means anything for the dtype.
+inline bool is_defined(ReduceOp reduce, DType dtype) {
+  const DTypeFacts::Kind kind = facts_of(dtype).kind;
+  if (reduce == ReduceOp::premul_sum) return kind == DTypeFacts::real;
+  if (reduce == ReduceOp::avg) return kind != DTypeFacts::boolean;
+  return !is_bitwise(reduce) || kind != DTypeFacts::real;
+}
 
 /// An output of a call, with the byte that makes it implausible on this family.
 inline Poison poison_of(jit::Family family, const void* data, std::size_t bytes, DType dtype) {

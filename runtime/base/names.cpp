@@ -22,10 +22,11 @@ constexpr auto kDTypes = [] {
 }();
 static_assert(std::ranges::is_sorted(kDTypeTable, {}, &DTypeFacts::dtype));
 constexpr std::array kReductions{
-    Spellings{"sum", "add"},
-    Spellings{"avg", "average", "mean"},
-    Spellings{"max", "maximum"},
-    Spellings{"min", "minimum"},
+    Spellings{"sum", "add"},          Spellings{"avg", "average", "mean"},
+    Spellings{"max", "maximum"},      Spellings{"min", "minimum"},
+    Spellings{"product", "prod"},     Spellings{"bit_and", "band", "and"},
+    Spellings{"bit_or", "bor", "or"}, Spellings{"bit_xor", "bxor", "xor"},
+    Spellings{"premul_sum"},
 };
 constexpr std::array kAlgorithms{
     Spellings{"auto", "automatic"},

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <jitccl/communicator.hpp>
 #include <jitccl/error.hpp>
 
 #include "runtime/base/names.hpp"
@@ -15,11 +14,11 @@ std::uintptr_t address(const void* data) { return reinterpret_cast<std::uintptr_
 
 }  // namespace
 
-void refuse(const Operation& op, std::string_view problem) {
+void refuse(OpName op, std::string_view problem) {
   throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", op.name, problem));
 }
 
-Rows part_of(const Operation& op, const Shape& shape, int dim, int parts, DType dtype) {
+Rows part_of(OpName op, const Shape& shape, int dim, int parts, DType dtype) {
   const auto extents = shape.extents();
   const auto dims = static_cast<int>(extents.size());
   if (dim < -dims || dim >= dims) {
@@ -42,8 +41,8 @@ Rows part_of(const Operation& op, const Shape& shape, int dim, int parts, DType 
   return {outer, byte_count(op, all / outer / parts, dtype)};
 }
 
-bool check_buffers(const Operation& op, const void* input, const void* output, DType dtype,
-                   Rows part, Split split, int rank, int world) {
+bool check_buffers(OpName op, const void* input, const void* output, DType dtype, Rows part,
+                   Split split, int rank, int world) {
   const std::size_t input_bytes = part.total() * (split.input ? world : 1);
   const std::size_t output_bytes = part.total() * (split.output ? world : 1);
   check_buffer(op, "input", input, input_bytes, dtype);
@@ -56,12 +55,17 @@ bool check_buffers(const Operation& op, const void* input, const void* output, D
   return in_place;
 }
 
-void check_rank(const Operation& op, std::string_view role, int rank, int world) {
+void check_factor(OpName op, const ReduceOptions& options) {
+  if (options.factor == 1 || options.reduce == ReduceOp::premul_sum) return;
+  refuse(op, fmt::format("a factor needs premul_sum, not {}", name(options.reduce)));
+}
+
+void check_rank(OpName op, std::string_view role, int rank, int world) {
   if (rank >= 0 && rank < world) return;
   refuse(op, fmt::format("the {} is rank {}. Valid values: 0 to {}", role, rank, world - 1));
 }
 
-void check_peers(const Operation& op, int to, int from, int rank, int world) {
+void check_peers(OpName op, int to, int from, int rank, int world) {
   if (to != kNoRank) check_rank(op, "receiver", to, world);
   if (from != kNoRank) check_rank(op, "sender", from, world);
   if ((to == rank) != (from == rank)) {
@@ -69,12 +73,12 @@ void check_peers(const Operation& op, int to, int from, int rank, int world) {
   }
 }
 
-std::size_t byte_count(const Operation& op, std::size_t count, DType dtype) {
+std::size_t byte_count(OpName op, std::size_t count, DType dtype) {
   if (count > kMaxCount) refuse(op, fmt::format("a count of {} is above the limit of 2^40", count));
   return count * size_of(dtype);
 }
 
-void check_buffer(const Operation& op, std::string_view role, const void* data, std::size_t bytes,
+void check_buffer(OpName op, std::string_view role, const void* data, std::size_t bytes,
                   DType dtype) {
   if (bytes == 0) return;
   if (data == nullptr) refuse(op, fmt::format("the {} is a null pointer", role));
@@ -88,8 +92,8 @@ bool overlap(const void* one, std::size_t one_bytes, const void* other, std::siz
   return address(one) < address(other) + other_bytes && address(other) < address(one) + one_bytes;
 }
 
-void check_disjoint(const Operation& op, const void* input, std::size_t input_bytes,
-                    const void* output, std::size_t output_bytes) {
+void check_disjoint(OpName op, const void* input, std::size_t input_bytes, const void* output,
+                    std::size_t output_bytes) {
   if (overlap(input, input_bytes, output, output_bytes)) {
     refuse(op, "the input and the output overlap, but not as an in-place call would have them");
   }

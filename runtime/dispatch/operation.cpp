@@ -37,6 +37,12 @@ bool Operation::has(Algorithm algorithm) const {
   return std::ranges::count(algorithms, algorithm, &AlgorithmRow::algorithm) != 0;
 }
 
+std::vector<ReduceOp> Operation::reductions_of(DType dtype) const {
+  std::vector<ReduceOp> valid(reductions.begin(), reductions.end());
+  std::erase_if(valid, [&](ReduceOp reduce) { return !is_defined(reduce, dtype); });
+  return valid;
+}
+
 const AlgorithmRow& Operation::method(Algorithm algorithm) const {
   const auto found = std::ranges::find(algorithms, algorithm, &AlgorithmRow::algorithm);
   if (found != algorithms.end()) return *found;
@@ -82,6 +88,11 @@ void validate(const Specialization& kernel) {
   if (!op.algorithms.empty()) static_cast<void>(op.method(kernel.algorithm));
   require_among(op, kernel.dtype, op.dtypes);
   require_among(op, kernel.reduce, op.reductions);
+  if (!op.reductions.empty() && !is_defined(kernel.reduce, kernel.dtype)) {
+    refuse(
+        fmt::format("{} of {} does not take {}", op.name, name(kernel.dtype), name(kernel.reduce)),
+        op.reductions_of(kernel.dtype), [](ReduceOp other) { return name(other); });
+  }
   if (kernel.world < 1 || kernel.world > kMaxRanks) {
     throw Error(ErrorCode::invalid_argument,
                 fmt::format("{} does not take {} ranks. Valid values: 1 to {}", op.name,

@@ -57,6 +57,7 @@ struct AlgorithmRow {
   Path input = Path::mailbox;
   Path output = Path::none;
   std::size_t (*capacity)(const Room& room) = a_row_each;
+  bool has_batch = false;  ///< Its module also holds the kernel for batches of sends and receives.
 };
 
 /// Whether all ranks have a GPU of their own.
@@ -148,6 +149,7 @@ struct Operation {
 
   [[nodiscard]] Kind kind() const { return dispatcher->kind; }
   [[nodiscard]] bool has(Algorithm algorithm) const;
+  [[nodiscard]] std::vector<ReduceOp> reductions_of(DType dtype) const;
   /// Throws, with the valid values, if the operation has no such algorithm.
   [[nodiscard]] const AlgorithmRow& method(Algorithm algorithm) const;
 };

@@ -81,8 +81,15 @@ std::string explain_by_rules(const Operation& op, const Topology& topology,
       built_in(op, topology).origin);
 }
 
-std::string capitalized(std::string_view word) {
-  return fmt::format("{:c}{}", std::toupper(word.front()), word.substr(1));
+/// The templates' name for a reduction: "BitAnd" for "bit_and".
+std::string type_of(ReduceOp reduce) {
+  std::string type;
+  char previous = '_';
+  for (const char letter : name(reduce)) {
+    if (letter != '_') type += previous == '_' ? static_cast<char>(std::toupper(letter)) : letter;
+    previous = letter;
+  }
+  return type;
 }
 
 Specialization canonical_by_signature(Specialization specialization) {
@@ -96,7 +103,11 @@ Specialization canonical_by_signature(Specialization specialization) {
 
 void validate_epilogue(const Specialization& kernel) {
   const Operation& op = operation(kernel.op);
-  if (!kernel.code || takes_epilogue(op, kernel.dtype)) return;
+  if (!kernel.code) return;
+  if (kernel.reduce == ReduceOp::premul_sum) {
+    kernel.code->refuse("cannot follow premul_sum. Take the sum, and multiply in the epilogue");
+  }
+  if (takes_epilogue(op, kernel.dtype)) return;
   kernel.code->refuse(
       fmt::format("cannot follow {} of {}. Epilogues are for GEMMs, and for all_reduce and "
                   "reduce_scatter of f32, f16 and bf16",
@@ -132,7 +143,7 @@ jit::KernelSpec spec_by_signature(const jit::Target& target, const Specializatio
         fmt::format("jitccl::{}", name(dtype)));
   }
   if (signature.has_reduction) {
-    const std::string reduction = "jitccl::" + capitalized(name(reduce));
+    const std::string reduction = "jitccl::" + type_of(reduce);
     add(fmt::format(" {}", name(reduce)), fmt::format("_{}", name(reduce)),
         code ? fmt::format("jitccl::custom::Then<{}, {}>", reduction, custom::kEpilogueType)
              : reduction);
@@ -145,6 +156,8 @@ jit::KernelSpec spec_by_signature(const jit::Target& target, const Specializatio
   if (signature.has_helpers || (signature.finishes_for_peers && world > 1 && applies_tensors)) {
     custom::add_comparison(spec, world);
   }
+  if (reduce == ReduceOp::premul_sum && signature.has_reduction)
+    spec.args_type = "jitccl::PremulArgs";
   if (code) {
     spec.args_type = "jitccl::EpilogueArgs";
     custom::add_epilogue(spec, *code, dtype);

@@ -9,7 +9,11 @@
 
 namespace jitccl {
 
-inline constexpr std::array kReductions{ReduceOp::sum, ReduceOp::avg, ReduceOp::max, ReduceOp::min};
+inline constexpr std::array kReductions{ReduceOp::sum,    ReduceOp::avg,     ReduceOp::max,
+                                        ReduceOp::min,    ReduceOp::product, ReduceOp::bit_and,
+                                        ReduceOp::bit_or, ReduceOp::bit_xor, ReduceOp::premul_sum};
+/// `jitccl warm` covers these without being asked.
+inline constexpr auto kUsualReductions = std::span(kReductions).first<4>();
 
 extern const Operation kAllReduce;
 extern const Operation kAllGather;

@@ -33,9 +33,9 @@ std::vector<Transport> transports_to_try(const Settings& settings, const Topolog
 
 }  // namespace
 
-Engine::Engine(const bootstrap::Membership& membership, const Settings& settings,
-               const OpenDevice& open)
-    : group(membership, settings.timeout),
+Engine::Engine(const bootstrap::Membership& membership, Settings chosen, const OpenDevice& open)
+    : settings(std::move(chosen)),
+      group(membership, settings.timeout),
       watchdog_(group),
       device(made_together(group, "open the device", open)),
       tenancy_(group, device->info()),

@@ -21,7 +21,7 @@ class Engine {
   using OpenDevice = std::function<std::shared_ptr<Device>()>;
 
   /// Collective. `open` runs once the ranks have met, so that all learn if it fails on one.
-  Engine(const bootstrap::Membership& membership, const Settings& settings, const OpenDevice& open);
+  Engine(const bootstrap::Membership& membership, Settings chosen, const OpenDevice& open);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -45,6 +45,8 @@ class Engine {
     if (is_in_forked_child()) refuse_call_from_child();
     sequencer.check();
   }
+
+  [[noreturn]] static void refuse_call_from_child();
 
   using Lock = std::unique_lock<std::recursive_mutex>;
   /// Starts a call that an overlap's callback may make: keeps other threads out, and throws if the
@@ -91,6 +93,7 @@ class Engine {
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
 
   // The members are made in this order, each from those before it.
+  const Settings settings;
   bootstrap::Group group;
 
  private:
@@ -120,7 +123,6 @@ class Engine {
 
  private:
   [[noreturn]] static void refuse_call_from_callback();
-  [[noreturn]] static void refuse_call_from_child();
   void free_all();
 
   u64 collective_calls_ = 0;
@@ -137,6 +139,8 @@ struct EngineAccess {
     return Communicator(std::move(engine));
   }
   static Engine& of(const Communicator& comm) { return comm.engine(); }
+  static Engine* if_set_up(const Communicator& comm) { return comm.engine_if_set_up(); }
+  static Device& device_of(const Communicator& comm) { return comm.device(); }
 };
 
 }  // namespace jitccl

@@ -68,7 +68,11 @@ Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& spec
   if (operation(specialization.op).signature.has_helpers) {
     add("jitccl_call_check", &Kernel::call_check);
     add("jitccl_poison", &Kernel::poison);
-    add("jitccl_extremum", &Kernel::extremum);
+    add("jitccl_reduce_parts", &Kernel::reduce_parts);
+  }
+  const Operation& op = operation(specialization.op);
+  if (op.has(specialization.algorithm) && op.method(specialization.algorithm).has_batch) {
+    add("jitccl_batch", &Kernel::batch);
   }
   const auto started = Timeline::Clock::now();
   const jit::Binary binary = fetch(spec, specialization);
@@ -94,9 +98,17 @@ void KernelTable::load_link_kernels() {
   link_kernels_ = std::move(loaded);
 }
 
+const Kernel& KernelTable::get_for_batches() {
+  load_link_kernels();
+  return *std::ranges::find_if(link_kernels_,
+                               [](const Kernel& kernel) { return kernel.batch != nullptr; });
+}
+
 void KernelTable::prepare_links() {
+  if (are_links_prepared_) return;
   group_.while_idle("load send_recv", [&] { load_link_kernels(); });
   receivers_ready_ = senders_ready_ = bootstrap::kEveryRank;
+  are_links_prepared_ = true;
 }
 
 const Kernel& KernelTable::get_for_links(Algorithm algorithm, int to, int from) {

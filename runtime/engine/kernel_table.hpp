@@ -21,7 +21,8 @@ struct Kernel {
   // Only a module with Signature::has_helpers has the next three.
   Function call_check;
   Function poison;
-  Function extremum;
+  Function reduce_parts;
+  Function batch;  ///< Only a module with AlgorithmRow::has_batch has it.
   std::size_t shared_bytes = 0;
 };
 
@@ -38,8 +39,10 @@ class KernelTable {
   /// Gets a kernel of send and receive, for which only the ranks `to` and `from` take part. Each
   /// may be negative for none.
   const Kernel& get_for_links(Algorithm algorithm, int to, int from);
+  /// Gets the module with the kernel for batches, and loads it without the other ranks if need be.
+  const Kernel& get_for_batches();
   [[nodiscard]] bool has_link_kernels() const { return !link_kernels_.empty(); }
-  /// Collective: loads the kernels of send and receive for all pairs of ranks.
+  /// Collective: loads the kernels of send and receive for all pairs of ranks, unless it has.
   void prepare_links();
 
   [[nodiscard]] Counters counters();
@@ -68,6 +71,7 @@ class KernelTable {
   // The peers known to have loaded theirs, for each direction.
   bootstrap::RankMask receivers_ready_ = 0;
   bootstrap::RankMask senders_ready_ = 0;
+  bool are_links_prepared_ = false;
 };
 
 }  // namespace jitccl

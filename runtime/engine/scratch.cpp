@@ -3,12 +3,11 @@
 #include <fmt/core.h>
 
 #include "jit/text.hpp"
-#include "runtime/dispatch/arguments.hpp"
 #include "runtime/engine/engine.hpp"
 
 namespace jitccl {
 
-RegisteredSlice reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
+RegisteredSlice reserve_scratch(Engine& engine, OpName op, std::size_t bytes,
                                 std::optional<Stream> stream) {
   if (bytes == 0) return {};
   const bool capturing = stream && engine.device->capture_id(*stream) != 0;

@@ -2,13 +2,12 @@
 
 #include <vector>
 
-#include "runtime/dispatch/operation.hpp"
+#include "runtime/dispatch/arguments.hpp"
 #include "runtime/memory/buffer_table.hpp"
 
 namespace jitccl {
 
 class Engine;
-struct Operation;
 
 /// The registered memory through which GEMMs gather inputs and exchange products. It is as large as
 /// the largest call so far needed, or up to half as large again.
@@ -39,7 +38,7 @@ class Scratch {
 
 /// Finds `bytes` of the engine's scratch memory for work on `stream`, if there is any. Collective
 /// if it has to grow, which moves the entries of the buffer table.
-RegisteredSlice reserve_scratch(Engine& engine, const Operation& op, std::size_t bytes,
+RegisteredSlice reserve_scratch(Engine& engine, OpName op, std::size_t bytes,
                                 std::optional<Stream> stream);
 
 }  // namespace jitccl

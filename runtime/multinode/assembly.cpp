@@ -87,7 +87,7 @@ std::shared_ptr<Engine> make_multinode(const Job& job, const Roster& roster, con
     return std::ranges::count(all, one.gpu, &Introduction::gpu) > 1;
   });
 
-  Multinode::Parts parts{layout, rank};
+  Multinode::Parts parts{.layout = layout, .rank = rank, .open_network = sources.open_network};
   job.together([&] {
     parts.rail =
         maker->connect(all[layout.ranks()[layout.local_rank_of(rank)]].rail, node, layout.nodes());

@@ -10,8 +10,7 @@ namespace jitccl::multinode {
 /// How a rank gets its device and its network. Tests put in their own.
 struct Sources {
   std::function<std::shared_ptr<Device>(int local_rank)> open_device;
-  std::function<std::unique_ptr<NetworkMaker>(const std::shared_ptr<Device>&, const Settings&)>
-      open_network = open_nccl;
+  OpenNetwork open_network = open_nccl;
 };
 
 /// Collective: for the ranks that `all_gather` reaches, on any hosts.

@@ -31,7 +31,7 @@ Multinode::Multinode(Engine& engine, Parts parts)
   parts_.local->sequencer.share_failures(engine.sequencer);
   for (int node = 0; node < layout_.nodes(); ++node) {
     if (node == node_) continue;
-    headers_out_.push_back({node, watchdog_.sent(), sizeof(CallHeader)});
+    headers_out_.push_back({node, watchdog_.sent(0), sizeof(CallHeader)});
     headers_in_.push_back({node, watchdog_.received(node), sizeof(CallHeader)});
   }
 }
@@ -75,9 +75,9 @@ u64 Multinode::mark_of(const Operation& op, DType dtype, Rows part, u64 detail) 
 
 void Multinode::along_rail(u64 mark, Stream stream, const std::function<void()>& work,
                            bool is_patient) {
-  const CallCheck check{.sent = mark,
-                        .expected = mark,
-                        .nodes = static_cast<u16>(layout_.nodes()),
+  const CallCheck check{.fingerprint = mark,
+                        .sends = 1,
+                        .receives = static_cast<u16>(layout_.nodes()),
                         .own = static_cast<u16>(node_),
                         .local_rank = static_cast<u16>(local_rank_),
                         .partner = layout_.nodes() == 2
@@ -107,31 +107,29 @@ void Multinode::count_on_links(int to, int from) {
   if (from != kNoRank) ++received_[from];
 }
 
-void Multinode::send_recv(const void* input, int to, void* output, int from, std::size_t bytes,
-                          DType dtype, Stream stream) {
-  // The header goes only from sender to receiver, since a reply would break NCCL's order of sends.
-  const auto add = [&](std::vector<Network::Message>& messages, int peer, CallHeader* mark,
-                       const void* data) {
-    messages.clear();
-    if (peer == kNoRank) return;
+void Multinode::send_recv(std::span<const Message> messages, u64 mark, Stream stream) {
+  const auto receives = std::ranges::count(messages, false, &Message::is_send);
+  CallCheck check{.own = kNobody, .partner = static_cast<u32>(messages.front().peer)};
+  CheckedMessages checked{};
+  sends_.clear();
+  receives_.clear();
+  // A header goes only from sender to receiver, since a reply would break NCCL's order of sends.
+  for (const auto& [data, bytes, dtype, peer, is_send] : messages) {
+    const int index = (is_send ? check.sends : check.receives)++;
+    const u64 position = ++(is_send ? sent_ : received_)[peer];
+    checked.fingerprints[is_send ? receives + index : index] =
+        fingerprint({position, mark, bytes, static_cast<u64>(dtype)});
+    if (!is_send) checked.senders[index] = static_cast<u16>(peer);
     const int member = parts_.everyone ? peer : layout_.node_of(peer);
-    messages.push_back({member, mark, sizeof(CallHeader)});
-    if (bytes != 0) messages.push_back({member, const_cast<void*>(data), bytes});
-  };
-  add(sends_, to, watchdog_.sent(), input);
-  add(receives_, from, watchdog_.received(0), output);
-  CallCheck check{.own = kNobody, .partner = static_cast<u32>(to != kNoRank ? to : from)};
-  if (to != kNoRank) check.sent = fingerprint({sent_[to], bytes, static_cast<u64>(dtype)});
-  if (from != kNoRank) {
-    check.expected = fingerprint({received_[from], bytes, static_cast<u64>(dtype)});
-    check.first_node = static_cast<u16>(layout_.node_of(from));
-    check.nodes = 1;
-    check.local_rank = static_cast<u16>(layout_.local_rank_of(from));
+    std::vector<Network::Message>& list = is_send ? sends_ : receives_;
+    list.push_back(
+        {member, is_send ? watchdog_.sent(index) : watchdog_.received(index), sizeof(CallHeader)});
+    if (bytes != 0) list.push_back({member, data, bytes});
   }
   const auto send_and_receive = [&] {
     (parts_.everyone ? parts_.everyone : parts_.rail)->send_and_receive(sends_, receives_, stream);
   };
-  watchdog_.guard(check, stream, std::cref(send_and_receive));
+  watchdog_.guard(check, stream, std::cref(send_and_receive), checked);
 }
 
 void Multinode::in_pieces(Rows part,

@@ -5,6 +5,15 @@
 
 namespace jitccl::multinode {
 
+/// A send or a receive.
+struct Message {
+  void* data;
+  std::size_t bytes;
+  DType dtype;
+  int peer;
+  bool is_send;
+};
+
 /// What a rank of a communicator with several nodes has beside its node's engine, and the steps
 /// from which operations make their forms across nodes. A rail joins the ranks that have one local
 /// rank, so each rank carries only its share of what crosses the network. Messages go through two
@@ -19,6 +28,7 @@ class Multinode {
     std::unique_ptr<Network> everyone;
     /// A communicator of this rank alone, whose kernels finish a sum: an epilogue, or the norm.
     std::unique_ptr<Engine> local;
+    OpenNetwork open_network;  ///< For the communicators that are split from this one.
   };
 
   /// Collective within the node.
@@ -31,6 +41,7 @@ class Multinode {
   [[nodiscard]] int node() const { return node_; }
   [[nodiscard]] Network& rail() const { return *parts_.rail; }
   [[nodiscard]] Engine& local() const { return *parts_.local; }
+  [[nodiscard]] const OpenNetwork& open_network() const { return parts_.open_network; }
   [[nodiscard]] NetworkWatchdog& watchdog() { return watchdog_; }
   [[nodiscard]] std::byte* stage(int which) const {
     return static_cast<std::byte*>(staging_.at(which).data());
@@ -55,11 +66,11 @@ class Multinode {
   void all_to_all_on_rail(const std::byte* input, std::byte* output, std::size_t bytes,
                           Stream stream);
 
-  /// Counts a send and a receive, even if they will be refused. Either rank may be kNoRank, here
-  /// and in the next call.
+  /// Counts a send and a receive, even if they will be refused. Either rank may be kNoRank.
   void count_on_links(int to, int from);
-  void send_recv(const void* input, int to, void* output, int from, std::size_t bytes, DType dtype,
-                 Stream stream);
+  /// Up to kMaxBatch messages with other nodes, which progress together. Their peers give the same
+  /// `mark`.
+  void send_recv(std::span<const Message> messages, u64 mark, Stream stream);
   /// Whether the network joins this rank to that one, which is on another node.
   [[nodiscard]] bool can_reach(int peer) const {
     return parts_.everyone || layout_.local_rank_of(peer) == local_rank_;

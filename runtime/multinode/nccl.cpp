@@ -51,10 +51,13 @@ struct Api {
   const char* (*last_error)(Handle) = nullptr;
 };
 
-// By DType and ReduceOp.
-constexpr std::array kTypes{kF32, kF16, kBf16, kI32};
-static_assert(kTypes.size() == static_cast<std::size_t>(kReducibleDTypes.back()) + 1);
-constexpr std::array kReductions{kSum, kAvg, kMax, kMin};
+/// NCCL refuses this value. jitccl reduces such types itself, and never passes it.
+constexpr int kNone = -1;
+// By DType and ReduceOp. A node has already applied the factor of a pre-multiplied sum.
+constexpr std::array kTypes{kF32,  kF16, kBf16, kI32,  kNone, kNone, kI8,  kU8,
+                            kNone, kI64, kF64,  kNone, kU32,  kU64,  kNone};
+static_assert(kTypes.size() == kAllDTypes.size());
+constexpr std::array kReductions{kSum, kAvg, kMax, kMin, kProduct, kNone, kNone, kNone, kSum};
 
 struct Context {
   std::shared_ptr<const Api> api;

@@ -3,6 +3,7 @@
 // What a cluster needs of NCCL or RCCL.
 
 #include <array>
+#include <functional>
 #include <jitccl/types.hpp>
 #include <memory>
 #include <optional>
@@ -56,6 +57,9 @@ class NetworkMaker {
   /// Collective among the members.
   virtual std::unique_ptr<Network> connect(const Id& id, int member, int members) = 0;
 };
+
+using OpenNetwork =
+    std::function<std::unique_ptr<NetworkMaker>(const std::shared_ptr<Device>&, const Settings&)>;
 
 jit::LibrarySearch nccl_search(jit::Vendor vendor, const Settings& settings);
 /// NCCL or RCCL, as the device needs.

@@ -33,11 +33,13 @@ NetworkWatchdog::NetworkWatchdog(Engine& engine, const Layout& layout,
       board_(new (memory_.get()) CallBoard{}),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
-void NetworkWatchdog::launch(CallCheckArgs::Step step, const CallCheck& check, Stream stream) {
+void NetworkWatchdog::launch(CallCheckArgs::Step step, const CallCheck& check,
+                             const CheckedMessages& messages, Stream stream) {
   CallCheckArgs args{.board = board_,
                      .check = check,
                      .node_size = static_cast<u32>(layout_.node_size()),
-                     .step = step};
+                     .step = step,
+                     .messages = messages};
   for (int peer = 0; peer < layout_.node_size(); ++peer) {
     args.names[peer] = static_cast<u16>(engine_.group.name_of(peer));
   }
@@ -61,14 +63,14 @@ void NetworkWatchdog::follow(Stream stream) {
 }
 
 void NetworkWatchdog::guard(const CallCheck& check, Stream stream,
-                            const std::function<void()>& work) {
-  launch(CallCheckArgs::open, check, stream);
+                            const std::function<void()>& work, const CheckedMessages& messages) {
+  launch(CallCheckArgs::open, check, messages, stream);
   try {
     work();
   } catch (const Error& error) {
     give_up(error.what());
   }
-  launch(CallCheckArgs::close, check, stream);
+  launch(CallCheckArgs::close, check, messages, stream);
   if (has_given_up_) engine_.group.check();
 }
 
@@ -85,17 +87,18 @@ CallCheck NetworkWatchdog::current_check() const {
 
 Failure NetworkWatchdog::judge() const {
   if (!is_busy()) return blaming(Failure::network, kNobody);
-  if (read(board_->sent.fingerprint) == CallHeader::kFailed) {
-    return std::bit_cast<Failure>(read(board_->sent.failure));
+  if (read(board_->sent[0].fingerprint) == CallHeader::kFailed) {
+    return std::bit_cast<Failure>(read(board_->sent[0].failure));
   }
   const CallCheck check = current_check();
   std::optional<Failure> absent;
-  for (int k = 0; std::cmp_less(k, check.nodes); ++k) {
+  for (int k = 0; std::cmp_less(k, check.receives); ++k) {
     const u64 fingerprint = read(board_->received[k].fingerprint);
-    if (fingerprint == check.expected) continue;
+    if (fingerprint == read(board_->expected[k])) continue;
     if (fingerprint != 0) return std::bit_cast<Failure>(read(board_->received[k].failure));
-    if (!absent)
-      absent = blaming(Failure::timeout, layout_.ranks_of(check.first_node + k)[check.local_rank]);
+    const u64 sender =
+        check.own == kNobody ? read(board_->senders[k]) : layout_.ranks_of(k)[check.local_rank];
+    if (!absent) absent = blaming(Failure::timeout, static_cast<u32>(sender));
   }
   return absent.value_or(blaming(Failure::timeout, check.partner));
 }
@@ -103,10 +106,11 @@ Failure NetworkWatchdog::judge() const {
 bool NetworkWatchdog::is_doomed() const {
   if (engine_.group.failure() != nullptr) return true;
   const CallCheck check = current_check();
-  return std::ranges::any_of(std::span(board_->received, check.nodes), [&](CallHeader& mark) {
-    const u64 fingerprint = read(mark.fingerprint);
-    return fingerprint != 0 && fingerprint != check.expected;
-  });
+  for (int k = 0; std::cmp_less(k, check.receives); ++k) {
+    const u64 fingerprint = read(board_->received[k].fingerprint);
+    if (fingerprint != 0 && fingerprint != read(board_->expected[k])) return true;
+  }
+  return false;
 }
 
 void NetworkWatchdog::give_up(const std::optional<std::string>& async_error) {

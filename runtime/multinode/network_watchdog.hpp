@@ -24,8 +24,9 @@ class NetworkWatchdog {
   NetworkWatchdog(Engine& engine, const Layout& layout, std::vector<Network*> networks);
 
   /// Enqueues `work` between the two kernels. It has to trade `sent` and `received`.
-  void guard(const CallCheck& check, Stream stream, const std::function<void()>& work);
-  [[nodiscard]] CallHeader* sent() const { return &board_->sent; }
+  void guard(const CallCheck& check, Stream stream, const std::function<void()>& work,
+             const CheckedMessages& messages = {});
+  [[nodiscard]] CallHeader* sent(int index) const { return &board_->sent[index]; }
   [[nodiscard]] CallHeader* received(int index) const { return &board_->received[index]; }
 
   // The guard's kernels keep no order among streams, and neither do copies. These two go around
@@ -37,7 +38,8 @@ class NetworkWatchdog {
   }
 
  private:
-  void launch(CallCheckArgs::Step step, const CallCheck& check, Stream stream);
+  void launch(CallCheckArgs::Step step, const CallCheck& check, const CheckedMessages& messages,
+              Stream stream);
   void watch(const std::stop_token& stop);
   [[nodiscard]] bool is_busy() const;
   [[nodiscard]] CallCheck current_check() const;

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <bit>
+
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/custom/binding.hpp"
 #include "runtime/engine/barrier.hpp"
@@ -10,10 +12,29 @@
 namespace jitccl::across_nodes {
 namespace {
 
-/// Whether NCCL would reduce otherwise than a node does.
-bool needs_own_reduction(DType dtype, ReduceOp reduce) {
-  return facts_of(dtype).kind == DTypeFacts::real &&
-         (reduce == ReduceOp::max || reduce == ReduceOp::min);
+/// How jitccl's own kernel reduces the nodes' results, where NCCL cannot or would do it otherwise.
+std::optional<PartsArgs::How> own_reduction(DType dtype, ReduceOp reduce) {
+  if (reduce == ReduceOp::bit_and) return PartsArgs::bit_and;
+  if (reduce == ReduceOp::bit_or) return PartsArgs::bit_or;
+  if (reduce == ReduceOp::bit_xor) return PartsArgs::bit_xor;
+  if (dtype == DType::boolean) {
+    const bool is_any = reduce == ReduceOp::sum || reduce == ReduceOp::max;
+    return is_any ? PartsArgs::bit_or : PartsArgs::bit_and;
+  }
+  if (reduce != ReduceOp::max && reduce != ReduceOp::min) {
+    if (dtype != DType::i16 && dtype != DType::u16) return {};
+    return reduce == ReduceOp::sum ? PartsArgs::sum_of_16_bits : PartsArgs::product_of_16_bits;
+  }
+  constexpr std::array kExtrema{std::pair(DType::i16, PartsArgs::extremum_of_i16),
+                                std::pair(DType::u16, PartsArgs::extremum_of_u16),
+                                std::pair(DType::f16, PartsArgs::extremum_of_f16),
+                                std::pair(DType::bf16, PartsArgs::extremum_of_bf16),
+                                std::pair(DType::f32, PartsArgs::extremum_of_f32),
+                                std::pair(DType::f64, PartsArgs::extremum_of_f64)};
+  for (const auto& [its_dtype, how] : kExtrema) {
+    if (its_dtype == dtype) return how;
+  }
+  return {};
 }
 
 }  // namespace
@@ -28,6 +49,7 @@ void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions
                                   : options.algorithm;
   const Specialization call{op.id, algorithm, dtype, options.reduce, 1, {}, code};
   validate(call);
+  check_factor(op, options);
   if (facts_of(dtype).kind == DTypeFacts::integer && options.reduce == ReduceOp::avg) {
     throw Error(
         ErrorCode::unsupported,
@@ -55,21 +77,21 @@ void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions
 void reduce_scatter_on_rail(Engine& engine, std::byte* output, std::size_t count, DType dtype,
                             ReduceOp reduce, Stream stream) {
   multinode::Multinode& nodes = *engine.multinode;
-  if (!needs_own_reduction(dtype, reduce)) {
+  const std::optional<PartsArgs::How> how = own_reduction(dtype, reduce);
+  if (!how) {
     nodes.rail().reduce_scatter(nodes.stage(1), output, count, dtype, reduce, stream);
     return;
   }
   const std::size_t bytes = count * size_of(dtype);
   if (bytes == 0) return;
   nodes.all_to_all_on_rail(nodes.stage(1), nodes.stage(0), bytes, stream);
-  // By DType.
-  constexpr std::array kTypes{ExtremumArgs::of_f32, ExtremumArgs::of_f16, ExtremumArgs::of_bf16};
-  static_assert(kTypes.size() == kFloatDTypes.size());
-  const ExtremumArgs args{
-      reinterpret_cast<Pack*>(nodes.stage(0)), reinterpret_cast<Pack*>(output),
-      static_cast<u32>(bytes / kPackBytes),    static_cast<u32>(nodes.layout().nodes()),
-      kTypes.at(static_cast<int>(dtype)),      reduce == ReduceOp::min};
-  engine.device->launch({.function = barrier_kernel(engine).extremum.get(),
+  const PartsArgs args{reinterpret_cast<Pack*>(nodes.stage(0)),
+                       reinterpret_cast<Pack*>(output),
+                       static_cast<u32>(bytes / kPackBytes),
+                       static_cast<u32>(nodes.layout().nodes()),
+                       *how,
+                       reduce == ReduceOp::min};
+  engine.device->launch({.function = barrier_kernel(engine).reduce_parts.get(),
                          .blocks = std::min(static_cast<int>(args.packs / kMaxThreads) + 1,
                                             engine.topology.max_blocks),
                          .threads = kMaxThreads,
@@ -79,10 +101,11 @@ void reduce_scatter_on_rail(Engine& engine, std::byte* output, std::size_t count
 }
 
 void sum_to_all(Engine& engine, const void* input, void* output, std::size_t bytes, DType dtype,
-                ReduceOp reduce, u64 mark, Stream stream) {
+                const ReduceOptions& options, u64 mark, Stream stream) {
   multinode::Multinode& nodes = *engine.multinode;
+  const ReduceOp reduce = options.reduce;
   const std::size_t size = nodes.layout().node_size();
-  const bool is_exact = needs_own_reduction(dtype, reduce);
+  const bool is_exact = own_reduction(dtype, reduce).has_value();
   // Then the nodes share a slice out among themselves, in whole packs.
   const std::size_t shares = is_exact ? nodes.layout().nodes() : 1;
   const std::size_t unit = size * shares * kPackBytes;
@@ -110,7 +133,7 @@ void sum_to_all(Engine& engine, const void* input, void* output, std::size_t byt
                                  count * size,
                                  dtype,
                                  stream,
-                                 {.reduce = reduce}});
+                                 {.reduce = reduce, .factor = options.factor}});
     nodes.along_rail(mark, stream, std::cref(sum));
     enqueue_within_node(engine, {ops::kAllGather, nodes.stage(1), is_ragged ? nodes.stage(0) : to,
                                  count, dtype, stream});
@@ -136,7 +159,9 @@ void finish(Engine& engine, const Operation& op, const Call& call, Rows part,
   const Epilogue& epilogue = options.epilogue;
   const Extent output{result, part.total()};
   void* total = result;
-  u64 mark = nodes.mark_of(op, dtype, part, static_cast<u64>(options.reduce));
+  u64 mark = nodes.mark_of(
+      op, dtype, part,
+      fingerprint({static_cast<u64>(options.reduce), std::bit_cast<u64>(options.factor)}));
   const custom::CodeRef code = custom::Access::code(epilogue);
   if (code) {
     custom::Binding binding(*code, custom::Access::arguments(epilogue), dtype);

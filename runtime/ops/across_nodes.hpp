@@ -23,7 +23,7 @@ void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions
 void reduce_scatter_on_rail(Engine& engine, std::byte* output, std::size_t count, DType dtype,
                             ReduceOp reduce, Stream stream);
 void sum_to_all(Engine& engine, const void* input, void* output, std::size_t bytes, DType dtype,
-                ReduceOp reduce, u64 mark, Stream stream);
+                const ReduceOptions& options, u64 mark, Stream stream);
 /// Memory for a sum that a kernel of the local engine will read.
 void* room_for_sum(Engine& engine, const Operation& op, std::size_t bytes, Stream stream);
 

@@ -20,8 +20,8 @@ void over_rails(Engine& engine, const Call& call) {
                 engine.world());
   across_nodes::begin(engine, kAllReduce, call.dtype, call.options, call.stream);
   const auto sum = [&](void* total, u64 mark) {
-    across_nodes::sum_to_all(engine, call.input, total, whole.bytes, call.dtype,
-                             call.options.reduce, mark, call.stream);
+    across_nodes::sum_to_all(engine, call.input, total, whole.bytes, call.dtype, call.options, mark,
+                             call.stream);
   };
   across_nodes::finish(engine, kAllReduce, call, whole, std::cref(sum));
 }

@@ -205,7 +205,7 @@ void over_rails(Engine& engine, const Call& call) {
   across_nodes::begin(engine, op, call.dtype, {.algorithm = std::get<RmsNorm>(call.more).algorithm},
                       call.stream);
   void* const sum = across_nodes::room_for_sum(engine, op, whole.bytes, call.stream);
-  across_nodes::sum_to_all(engine, call.input, sum, whole.bytes, call.dtype, ReduceOp::sum,
+  across_nodes::sum_to_all(engine, call.input, sum, whole.bytes, call.dtype, kUsualOptions,
                            nodes.mark_of(op, call.dtype, whole, sides_of(call).second),
                            call.stream);
   Call of_sum = call;

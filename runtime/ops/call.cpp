@@ -4,6 +4,7 @@
 #include "runtime/dispatch/custom/binding.hpp"
 #include "runtime/multinode/multinode.hpp"
 #include "runtime/ops/across_nodes.hpp"
+#include "runtime/ops/links.hpp"
 
 namespace jitccl {
 
@@ -22,6 +23,10 @@ void submit(Engine& engine, const Call& call) {
     attempt([&] {
       for (const Poison& output : how.outputs(engine, call)) {
         engine.sequencer.poison(output, call.stream);
+      }
+      const auto* const batch = std::get_if<Messages>(&call.more);
+      for (const Receive& receive : batch != nullptr ? batch->receives : Messages{}.receives) {
+        engine.sequencer.poison(output_of(engine, receive), call.stream);
       }
     });
     if (engine.multinode && how.scope == Implementation::all_ranks) {

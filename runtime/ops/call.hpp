@@ -20,6 +20,15 @@ struct Link {
   int to = kNoRank;
   int from = kNoRank;
 };
+struct Messages {
+  std::span<const Send> sends;
+  std::span<const Receive> receives;
+};
+/// How the input and the output are divided among the ranks, where they are.
+struct Parts {
+  Counts inputs{};
+  Counts outputs{};
+};
 struct GemmArguments {
   const GemmOperation* op;
   const void* weight;
@@ -47,7 +56,7 @@ struct Call {
   DType dtype = DType::u8;
   Stream stream = nullptr;
   const ReduceOptions& options = kUsualOptions;
-  std::variant<std::monostate, Root, Link, RmsNorm, GemmArguments, KernelArguments,
+  std::variant<std::monostate, Root, Link, Messages, Parts, RmsNorm, GemmArguments, KernelArguments,
                OverlapArguments>
       more{};
   int max_blocks = kMaxBlocks;  ///< It is lower for a collective that runs beside other work.
@@ -92,6 +101,13 @@ extern const Implementation kAllReduceRmsNorm;
 extern const Implementation kPlainGemm;
 extern const Implementation kGemmWithCollective;
 extern const Implementation kUsersKernel;
+extern const Implementation kBatch;
+extern const Implementation kAllGatherV;
+extern const Implementation kReduceScatterV;
+extern const Implementation kAllToAllV;
+extern const Implementation kReduce;
+extern const Implementation kGather;
+extern const Implementation kScatter;
 extern const Implementation kOverlapAllGather;
 extern const Implementation kOverlapReduceScatter;
 extern const Implementation kOverlapAllGatherGemm;

@@ -42,7 +42,7 @@ void over_rails(Engine& engine, const Call& call) {
                            by_node,
                            dtype,
                            stream,
-                           {.reduce = reduce, .dim = 1},
+                           {.reduce = reduce, .dim = 1, .factor = call.options.factor},
                            {},
                            call.max_blocks});
       nodes.along_rail(mark, stream, std::cref(cross));

@@ -1,20 +1,9 @@
-#include <fmt/core.h>
-
+#include "runtime/dispatch/pieces.hpp"
 #include "runtime/engine/fork.hpp"
-#include "runtime/ops/across_nodes.hpp"
+#include "runtime/ops/links.hpp"
 
 namespace jitccl {
 namespace {
-
-/// Loading waits for every kernel in the context, and a third thread's may be waiting for this one.
-void check_may_load(Engine& engine) {
-  const Topology& topology = engine.topology;
-  if (engine.kernels.has_link_kernels() || topology.world <= 2 || !topology.shares_context())
-    return;
-  refuse(kSendRecv,
-         "more than two ranks that are threads sharing a GPU must all call prepare(Op::send_recv) "
-         "first");
-}
 
 /// Counts the call and checks it. Returns the size of its message.
 std::size_t begin(Engine& engine, const Call& call) {
@@ -31,12 +20,10 @@ std::size_t begin(Engine& engine, const Call& call) {
 
 /// The sides of a link that lie within the node, by local rank, and those that lead out of it.
 std::pair<Link, Link> near_and_far(const Engine& engine, Link link) {
-  if (!engine.multinode) return {link, {}};
-  const multinode::Layout& layout = engine.multinode->layout();
   Link near;
   for (const auto side : {&Link::to, &Link::from}) {
-    if (link.*side == kNoRank || layout.node_of(link.*side) != engine.multinode->node()) continue;
-    near.*side = layout.local_rank_of(std::exchange(link.*side, kNoRank));
+    near.*side = local_rank_of(engine, link.*side);
+    if (near.*side != kNoRank) link.*side = kNoRank;
   }
   return {near, link};
 }
@@ -56,7 +43,7 @@ void launch(Engine& engine, const Call& call, Link near, std::size_t bytes, Stre
                          from == kNoRank ? nullptr : &engine.workspace.from[from]};
   if (to == rank && bytes != 0) engine.device->copy(output, input, bytes, stream);
   if (to == rank || (to == kNoRank && from == kNoRank)) return;
-  check_may_load(engine);
+  check_may_load_links(engine, kSendRecv);
 
   const Channel& either = links[0] != nullptr ? *links[0] : *links[1];
   RegisteredSlice sink = engine.buffers.find(output, bytes);
@@ -113,21 +100,19 @@ void over_rails(Engine& engine, const Call& call) {
     launch(engine, call, near, bytes, call.stream);
     return;
   }
-  for (const int peer : {far.to, far.from}) {
-    if (peer == kNoRank || nodes.can_reach(peer)) continue;
-    throw Error(
-        ErrorCode::unsupported,
-        fmt::format("send_recv: rank {} cannot reach rank {}, since NCCL refuses to join ranks "
-                    "that share a GPU. Give each an NCCL_HOSTID of its own",
-                    engine.rank(), peer));
-  }
+  ShortList<Message> messages;
+  if (far.to != kNoRank)
+    messages.items.push_back({const_cast<void*>(call.input), bytes, call.dtype, far.to, true});
+  if (far.from != kNoRank)
+    messages.items.push_back({call.output, bytes, call.dtype, far.from, false});
+  for (const Message& message : messages.items) check_reachable(engine, kSendRecv, message.peer);
   nodes.watchdog().follow(call.stream);
   // The two sides must run at once, or a circle of ranks would wait on itself.
   std::optional<Fork> fork;
   if (near.to != kNoRank || near.from != kNoRank) {
     launch(engine, call, near, bytes, fork.emplace(engine, call.stream).side());
   }
-  nodes.send_recv(call.input, far.to, call.output, far.from, bytes, call.dtype, call.stream);
+  nodes.send_recv(messages.items, 0, call.stream);
   if (fork) fork->join();
   nodes.watchdog().seal(call.stream, outputs(engine, call)[0]);
 }

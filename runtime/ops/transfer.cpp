@@ -1,6 +1,9 @@
 #include "runtime/ops/transfer.hpp"
 
+#include <bit>
+
 #include "runtime/engine/compare.hpp"
+#include "templates/reduce_abi.cuh"
 
 namespace jitccl {
 
@@ -27,6 +30,7 @@ Transfer::Transfer(Engine& engine, const Operation& op, const void* input, void*
 
 void Transfer::choose(const Call& call) {
   const ReduceOptions& options = call.options;
+  check_factor(op_, options);
   const custom::CodeRef code = custom::Access::code(options.epilogue);
   if (code) {
     epilogue_.emplace(*code, custom::Access::arguments(options.epilogue), dtype_);
@@ -74,6 +78,9 @@ void Transfer::enqueue(const Call& call, int root) {
   u64 mark =
       fingerprint({part_.count, part_.bytes, static_cast<u64>(dtype_), static_cast<u64>(root),
                    source_.buffer_id, source_.offset, sink_.buffer_id, sink_.offset});
+  const double factor = call.options.factor;
+  const bool is_scaled = call.options.reduce == ReduceOp::premul_sum;
+  if (is_scaled) mark = fingerprint({mark, std::bit_cast<u64>(factor)});
   // Where all ranks get the whole result, any of them may run the epilogue for the others.
   if (epilogue_ && !split_.input) mark = fingerprint({mark, epilogue_->shape, epilogue_->scalars});
   if (epilogue_) {
@@ -105,6 +112,10 @@ void Transfer::enqueue(const Call& call, int root) {
       engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads,
                                EpilogueArgs{args, out / size_of(dtype_), epilogue_->slots}, stream,
                                epilogue_->extents);
+    } else if (is_scaled) {
+      engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads,
+                               PremulArgs{args, factor, static_cast<float>(factor)}, stream,
+                               extents_);
     } else {
       engine_.sequencer.launch(*kernel_, plan_.blocks, plan_.threads, args, stream, extents_);
     }

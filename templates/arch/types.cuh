@@ -6,8 +6,12 @@ namespace jitccl {
 
 // Element types. Kernels move them as raw words and compute in wider types.
 using f32 = float;
+using f64 = double;
+using i8 = signed char;
+using i16 = short;
 using i32 = int;
 using i64 = long long;
+using boolean = bool;
 struct f16 {  // NOLINT(readability-identifier-naming)
   u16 bits;
 };

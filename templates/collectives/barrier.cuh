@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collectives/extremum.cuh"
+#include "collectives/reduce_parts.cuh"
 #include "sync/call_check.cuh"
 #include "sync/team.cuh"
 

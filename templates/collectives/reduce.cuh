@@ -1,6 +1,7 @@
 #pragma once
 
 #include "arch/types.cuh"
+#include "reduce_abi.cuh"
 #include "sync/mailbox.cuh"
 
 namespace jitccl {
@@ -12,12 +13,27 @@ struct Sum {
   }
 };
 struct Avg : Sum {};
+struct PremulSum : Sum {};
 
-/// IEEE 754's maximum: a NaN wins, and +0 is above -0.
+struct Product {
+  template <class V>
+  static JITCCL_DEVICE V combine(V a, V b) {
+    return a * b;
+  }
+};
+
+/// For floats it is IEEE 754's maximum: a NaN wins, and +0 is above -0.
 struct Max {
-  static JITCCL_DEVICE i64 combine(i64 a, i64 b) { return a > b ? a : b; }
-  static JITCCL_DEVICE float combine(float a, float b) {
-    if (a == b) return bit_cast<float>(bit_cast<u32>(a) & bit_cast<u32>(b));
+  template <class V>
+  static JITCCL_DEVICE V combine(V a, V b) {
+    return a > b ? a : b;
+  }
+  static JITCCL_DEVICE float combine(float a, float b) { return of_floats<u32>(a, b); }
+  static JITCCL_DEVICE double combine(double a, double b) { return of_floats<u64>(a, b); }
+
+  template <class Bits, class V>
+  static JITCCL_DEVICE V of_floats(V a, V b) {
+    if (a == b) return bit_cast<V>(bit_cast<Bits>(a) & bit_cast<Bits>(b));
     return a > b || a != a ? a : b;
   }
 };
@@ -25,8 +41,20 @@ struct Max {
 struct Min {
   template <class V>
   static JITCCL_DEVICE V combine(V a, V b) {
-    return -Max::combine(-a, -b);
+    return a < b ? a : b;
   }
+  static JITCCL_DEVICE float combine(float a, float b) { return -Max::combine(-a, -b); }
+  static JITCCL_DEVICE double combine(double a, double b) { return -Max::combine(-a, -b); }
+};
+
+struct BitAnd {
+  static JITCCL_DEVICE u32 combine(u32 a, u32 b) { return a & b; }
+};
+struct BitOr {
+  static JITCCL_DEVICE u32 combine(u32 a, u32 b) { return a | b; }
+};
+struct BitXor {
+  static JITCCL_DEVICE u32 combine(u32 a, u32 b) { return a ^ b; }
 };
 
 JITCCL_DEVICE FloatPair widen(bf16 /*type*/, u32 word) {
@@ -43,23 +71,102 @@ JITCCL_DEVICE auto fold(Value value) {
   return total;
 }
 
-/// The one place where elements are reduced, so that every algorithm gives the same bits.
-template <class T, class Op, int World>
-JITCCL_DEVICE Pack reduce_in_rank_order(const Packs<World>& packs) {
-  Pack result;
+/// The mean of 64-bit integers, whose sum no register holds. It rounds towards zero.
+template <class T, int World, class Value>
+JITCCL_DEVICE T mean_of(Value value) {
+  T whole = 0;
+  int rest = 0;
 #pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    const auto word = [&](int rank) { return packs.of[rank].word[k]; };
-    if constexpr (kSame<T, i32>) {
-      result.word[k] = static_cast<u32>(
-          fold<Op, World>([&](int rank) { return i64{static_cast<i32>(word(rank))}; }));
-    } else if constexpr (kSame<T, f32>) {
+  for (int rank = 0; rank < World; ++rank) {
+    whole += value(rank) / World;
+    rest += static_cast<int>(value(rank) % World);
+  }
+  whole += rest / World;
+  rest %= World;
+  if constexpr (kSame<T, i64>) whole += int{whole < 0 && rest > 0} - int{whole > 0 && rest < 0};
+  return whole;
+}
+
+/// Reduces the integers `value(rank)`. The result's low bits are those of a T.
+template <class T, class Op, int World, class Value>
+JITCCL_DEVICE u64 fold_integers(Value value) {
+  if constexpr (kSame<Op, Max> || kSame<Op, Min>) {
+    return fold<Op, World>(value);
+  } else if constexpr (!kSame<Op, Avg>) {
+    // Unsigned arithmetic wraps, and the compiler drops the high bits that nobody uses.
+    return fold<Op, World>([&](int rank) { return static_cast<u64>(value(rank)); });
+  } else if constexpr (sizeof(T) == 8) {
+    return mean_of<T, World>(value);
+  } else {
+    return fold<Op, World>([&](int rank) { return i64{value(rank)}; });
+  }
+}
+
+struct Unscaled {
+  template <class V>
+  JITCCL_DEVICE V operator()(V term) const {
+    return term;
+  }
+};
+
+struct Scaled {
+  JITCCL_DEVICE float operator()(float term) const { return term * args.factor; }
+  JITCCL_DEVICE double operator()(double term) const { return term * args.wide_factor; }
+
+  const PremulArgs& args;
+};
+
+/// Reduces the elements of up to 32 bits in `word(rank)`.
+template <class T, class Op, int World, class Word, class Scale>
+JITCCL_DEVICE u32 reduce_word(Word word, Scale scale) {
+  if constexpr (kSame<Op, BitAnd> || kSame<Op, BitOr> || kSame<Op, BitXor>) {
+    return fold<Op, World>(word);
+  } else if constexpr (kSame<T, boolean>) {
+    return kSame<Op, Sum> || kSame<Op, Max> ? fold<BitOr, World>(word) : fold<BitAnd, World>(word);
+  } else if constexpr (kSame<T, f32>) {
+    return bit_cast<u32>(
+        fold<Op, World>([&](int rank) { return scale(bit_cast<float>(word(rank))); }));
+  } else if constexpr (kSame<T, f16> || kSame<T, bf16>) {
+    return narrow(T{},
+                  {fold<Op, World>([&](int rank) { return scale(widen(T{}, word(rank)).low); }),
+                   fold<Op, World>([&](int rank) { return scale(widen(T{}, word(rank)).high); })});
+  } else {
+    constexpr u32 kBits = 8 * sizeof(T);
+    u32 result = 0;
+#pragma unroll
+    for (u32 shift = 0; shift < 32; shift += kBits) {
+      const u64 total = fold_integers<T, Op, World>(
+          [&](int rank) { return static_cast<T>(word(rank) >> shift); });
+      result |= (static_cast<u32>(total) & ~0U >> (32 - kBits)) << shift;
+    }
+    return result;
+  }
+}
+
+/// The one place where elements are reduced, so that every algorithm gives the same bits.
+template <class T, class Op, int World, class Scale = Unscaled>
+JITCCL_DEVICE Pack reduce_in_rank_order(const Packs<World>& packs, Scale scale = {}) {
+  Pack result;
+  if constexpr (sizeof(T) < 8 || kSame<Op, BitAnd> || kSame<Op, BitOr> || kSame<Op, BitXor>) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
       result.word[k] =
-          bit_cast<u32>(fold<Op, World>([&](int rank) { return bit_cast<float>(word(rank)); }));
-    } else {
-      result.word[k] =
-          narrow(T{}, {fold<Op, World>([&](int rank) { return widen(T{}, word(rank)).low; }),
-                       fold<Op, World>([&](int rank) { return widen(T{}, word(rank)).high; })});
+          reduce_word<T, Op, World>([&](int rank) { return packs.of[rank].word[k]; }, scale);
+    }
+  } else {
+#pragma unroll
+    for (int k = 0; k < 4; k += 2) {
+      const auto element = [&](int rank) {
+        return bit_cast<T>(u64{packs.of[rank].word[k + 1]} << 32 | packs.of[rank].word[k]);
+      };
+      u64 total = 0;
+      if constexpr (kSame<T, f64>) {
+        total = bit_cast<u64>(fold<Op, World>([&](int rank) { return scale(element(rank)); }));
+      } else {
+        total = fold_integers<T, Op, World>(element);
+      }
+      result.word[k] = static_cast<u32>(total);
+      result.word[k + 1] = static_cast<u32>(total >> 32);
     }
   }
   return result;
@@ -70,6 +177,8 @@ template <class T, class Op, int World>
 JITCCL_DEVICE Pack result_of(const CollectiveArgs& args, u32 index, const Packs<World>& packs) {
   if constexpr (requires { typename Op::Epilogue; }) {
     return Op::template finish<T>(args, index, packs);
+  } else if constexpr (kSame<Op, PremulSum>) {
+    return reduce_in_rank_order<T, Op>(packs, Scaled{static_cast<const PremulArgs&>(args)});
   } else {
     return reduce_in_rank_order<T, Op>(packs);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "collectives/pieces.cuh"
+#include "collectives/send_recv_batch.cuh"
 
 namespace jitccl {
 

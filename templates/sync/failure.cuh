@@ -37,7 +37,8 @@ JITCCL_DEVICE void let_other_threads_end(const TeamArgs& args) {
 struct Outputs {
   template <u32 Count>
   JITCCL_DEVICE Outputs(const Poison (&all)[Count])  // NOLINT(google-explicit-constructor)
-      : first(all), count(Count) {}
+      : Outputs(all, Count) {}
+  JITCCL_DEVICE Outputs(const Poison* from, u32 size) : first(from), count(size) {}
 
   const Poison* first;
   u32 count;

@@ -100,6 +100,15 @@ class Team {
     return static_cast<u32>(counts_ >> 32);
   }
 
+  /// Goes on to another call within the same launch. Each must have a barrier in Phase::entry.
+  JITCCL_DEVICE void start_next_call(const u64& fingerprint) {
+    fingerprint_ = &fingerprint;
+    ++counts_;
+    waiter_.count_call();
+    // This thread makes the mark, in that barrier.
+    if (is_last_block() && thread_index() == args_.rank) store_relaxed(&signals().running, 0);
+  }
+
   /// Pack `index` of this call's part of `window`, on rank `peer`.
   [[nodiscard]] JITCCL_DEVICE Pack* at(const Window& window, int peer, u32 index) const {
     return window.base[peer] + (bank() * window.bank_packs + index);
@@ -238,7 +247,7 @@ class Team {
 
   JITCCL_DEVICE void send_flag(Phase phase, u32 row, int peer) const {
     store_relaxed(&args_.signals[peer]->flags[row][bank()][static_cast<int>(phase)][rank()],
-                  args_.fingerprint);
+                  *fingerprint_);
   }
 
   JITCCL_DEVICE void await_flag(Phase phase, u32 row, int peer, bool reads_after) {
@@ -252,10 +261,11 @@ class Team {
     if (theirs == 0) return;
     // A cleared flag cannot match a later call, whatever the grid and however the count wraps.
     store_relaxed(flag, 0);
-    if (theirs != args_.fingerprint) waiter_.fail(Failure::mismatch, peer);
+    if (theirs != *fingerprint_) waiter_.fail(Failure::mismatch, peer);
   }
 
   const TeamArgs& args_;
+  const u64* fingerprint_ = &args_.fingerprint;
   const Outputs outputs_;
   const u32 first_index_;
   const u32 handshake_peer_;  ///< This thread's peer in the handshake, if it is below World.

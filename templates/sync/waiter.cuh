@@ -24,6 +24,7 @@ class Waiter {
       : args_(args), call_(call), failed_(failure) {}
 
   [[nodiscard]] JITCCL_DEVICE u32 call() const { return call_; }
+  JITCCL_DEVICE void count_call() { ++call_; }
   [[nodiscard]] JITCCL_DEVICE bool healthy() const { return failed_ == 0; }
   /// Peers learn of a mismatch only from this rank's flags, so those of that call must all go out.
   [[nodiscard]] JITCCL_DEVICE bool may_handshake() const {

@@ -27,6 +27,12 @@ TEST_CASE("the NCCL declarations agree with its header" * doctest::test_suite("n
   SAME_VALUE(kInProgress, ncclInProgress);
   SAME_VALUE(kU8, ncclUint8);
   SAME_VALUE(kI32, ncclInt32);
+  SAME_VALUE(kI8, ncclInt8);
+  SAME_VALUE(kU32, ncclUint32);
+  SAME_VALUE(kI64, ncclInt64);
+  SAME_VALUE(kU64, ncclUint64);
+  SAME_VALUE(kF64, ncclFloat64);
+  SAME_VALUE(kProduct, ncclProd);
   SAME_VALUE(kF16, ncclFloat16);
   SAME_VALUE(kF32, ncclFloat32);
   SAME_VALUE(kBf16, ncclBfloat16);

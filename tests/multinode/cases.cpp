@@ -67,6 +67,13 @@ std::vector<Call> exact_calls(int world) {
        .dtype = DType::f32,
        .reduce = ReduceOp::min,
        .data = Data::awkward},
+      // NCCL reduces the first two, and has none of the others.
+      {.count = 77, .dtype = DType::i64, .reduce = ReduceOp::product},
+      {.count = 77, .dtype = DType::u8, .reduce = ReduceOp::max},
+      {.count = 77, .dtype = DType::i16},
+      {.count = 77, .dtype = DType::boolean},
+      {.count = 77, .dtype = DType::f64, .reduce = ReduceOp::min, .data = Data::awkward},
+      {.op = Op::reduce_scatter, .count = rows, .dtype = DType::u32, .reduce = ReduceOp::bit_xor},
       {.op = Op::barrier}};
   for (const Op op : {Op::all_gather, Op::reduce_scatter, Op::all_to_all}) {
     const DType dtype = op == Op::reduce_scatter ? DType::i32 : DType::u8;
@@ -100,14 +107,16 @@ void expect_one_sum(Rank& rank) {
     return harness::to_double(
         harness::from_double(std::sin(static_cast<double>(i * 17 + of)), kType), kType);
   };
-  for (const ReduceOp reduce : {ReduceOp::sum, ReduceOp::avg}) {
+  for (const ReduceOp reduce : {ReduceOp::sum, ReduceOp::avg, ReduceOp::premul_sum}) {
+    const double factor = reduce == ReduceOp::premul_sum ? 0.25 : 1;
     const DeviceArray sums(rank,
                            filled(kCount, [&](std::size_t i) { return term(rank.index(), i); }));
     const DeviceArray all(rank, Matrix16(kCount * rank.world()));
-    rank.comm.all_reduce(sums.data(), sums.data(), kCount, kType, rank.stream, {.reduce = reduce});
+    rank.comm.all_reduce(sums.data(), sums.data(), kCount, kType, rank.stream,
+                         {.reduce = reduce, .factor = factor});
     rank.comm.all_gather(sums.data(), all.data(), kCount, kType, rank.stream);
     const Matrix16 got = all.read();
-    const double scale = reduce == ReduceOp::avg ? rank.world() : 1;
+    const double scale = reduce == ReduceOp::avg ? rank.world() : 1 / factor;
     int wrong = 0;
     for (std::size_t i = 0; i < got.size(); ++i) {
       double exact = 0;

@@ -7,7 +7,7 @@
 #include "runtime/multinode/assembly.hpp"
 #include "tests/multinode/cases.hpp"
 #include "tests/multinode/network_double.hpp"
-#include "tests/support/device_array.hpp"
+#include "tests/runtime/uneven_cases.hpp"
 
 namespace jitccl::test {
 namespace {
@@ -70,6 +70,45 @@ TEST_CASE("large messages, float sums, epilogues, the norm and the GEMMs work ac
     expect_right(rank, large_calls(rank.world()));
     expect_one_sum(rank);
     expect_composites(rank);
+  });
+}
+
+TEST_CASE("batches and the uneven collectives work across nodes") {
+  run_job(setup(0), "abab", [](Rank& rank) {
+    CHECK(all_send_then_receive(rank, 11, 9));
+    expect_uneven_collectives(rank, 1001);
+  });
+}
+
+TEST_CASE("a message of a batch that has another size on another node names its sender") {
+  run_job(with_short_deadline(setup(0)), "abc", [](Rank& rank) {
+    const DeviceArray data(rank, Ints(16));
+    if (rank.index() != 0) {
+      const std::array send{Send{data.data(), rank.index() == 1 ? 8U : 7U, DType::i32, 0}};
+      rank.comm.send_recv_batch(send, {}, rank.stream);
+      return;
+    }
+    const std::array receives{Receive{data.data(), 8, DType::i32, 1},
+                              Receive{data.data() + 8, 8, DType::i32, 2}};
+    const Error error = error_of([&] {
+      rank.comm.send_recv_batch({}, receives, rank.stream);
+      rank.comm.synchronize(rank.stream);
+    });
+    CHECK(error.code() == ErrorCode::mismatch);
+    CHECK(error.rank() == 2);
+  });
+}
+
+TEST_CASE("a split may have parts that span nodes, and parts that do not") {
+  run_job(setup(0), "aabbcc", [](Rank& rank) {
+    const int me = rank.index();
+    const DeviceArray sum(rank, Ints{me});
+    std::optional<Communicator> part = rank.comm.split(std::array{0, 0, 1, kNoColor, 1, 1}.at(me));
+    REQUIRE(part.has_value() == (me != 3));
+    if (!part) return;
+    CHECK((EngineAccess::if_set_up(*part) != nullptr) == (me > 1));
+    part->all_reduce(sum.data(), sum.data(), 1, DType::i32, rank.stream);
+    CHECK(sum.read() == Ints{me < 2 ? 1 : 11});
   });
 }
 

@@ -7,7 +7,7 @@
 #include "runtime/device/backend.hpp"
 #include "runtime/multinode/assembly.hpp"
 #include "tests/multinode/cases.hpp"
-#include "tests/support/device_array.hpp"
+#include "tests/runtime/uneven_cases.hpp"
 
 namespace jitccl::test {
 namespace {
@@ -74,6 +74,8 @@ TEST_CASE("every operation works across nodes, eagerly and in graphs") {
   expect_right(rank, large_calls(rank.world()));
   expect_one_sum(rank);
   expect_composites(rank);
+  CHECK(all_send_then_receive(rank, 7, 9));
+  expect_uneven_collectives(rank, 1001);
 }
 
 TEST_CASE("a late rank is named on every node") {

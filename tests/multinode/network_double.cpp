@@ -96,7 +96,8 @@ class Double final : public multinode::Network {
     for (std::size_t at = 0; at < count * size; at += size) {
       for (int peer = 0; peer < members_; ++peer)
         std::memcpy(&column[peer], &terms[peer][at], size);
-      const harness::Bits result = harness::reduce(column, dtype, reduce);
+      const harness::Bits result =
+          harness::reduce(column, dtype, reduce == ReduceOp::premul_sum ? ReduceOp::sum : reduce);
       std::memcpy(&terms[0][at], &result, size);
     }
     write(output, terms[0], stream);

@@ -1,10 +1,11 @@
-add_library(jitccl_device_test STATIC device_test.cpp workers.cpp)
+add_library(jitccl_device_test STATIC device_test.cpp uneven_cases.cpp workers.cpp)
 target_link_libraries(jitccl_device_test PUBLIC jitccl_test_support jitccl_harness)
 target_compile_options(jitccl_device_test PRIVATE -O0)
 
 jitccl_test_program(test_runtime
   SOURCES all_reduce_test.cpp buffer_test.cpp cuda_test.cpp failure_test.cpp
-          collectives_test.cpp norm_test.cpp send_recv_test.cpp
+          collectives_test.cpp norm_test.cpp send_recv_test.cpp reductions_test.cpp
+          batch_test.cpp uneven_test.cpp split_test.cpp
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
           sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
           gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp
@@ -24,6 +25,9 @@ function(jitccl_device_test device suites)
 endfunction()
 
 jitccl_device_test(cuda device,hardware,cuda LABELS gpu RESOURCE_LOCK gpu)
+# Their arithmetic is the same text on every family, so one simulation serves.
+jitccl_device_test(sim:sm90 reductions LABELS sim)
+jitccl_device_test(auto reductions LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(sim:sm90 faults LABELS sim)
 jitccl_device_test(auto faults LABELS gpu RESOURCE_LOCK gpu)
 jitccl_device_test(cuda nvshmem LABELS gpu RESOURCE_LOCK gpu)

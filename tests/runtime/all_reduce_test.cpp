@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "runtime/dispatch/registry.hpp"
 #include "tests/runtime/device_test.hpp"
 
 namespace jitccl::test {
@@ -25,13 +26,14 @@ TEST_CASE("1 to 8 ranks work over both transports, eagerly and in graphs") {
   }
 }
 
-TEST_CASE("every dtype and reduction handles zeros, subnormals, infinities, NaNs and poison") {
+TEST_CASE(
+    "every usual dtype and reduction handles zeros, subnormals, infinities, NaNs and poison") {
   NEEDS_DEVICE();
   std::vector<Call> calls;
   const Operation& op = operation(Op::all_reduce);
   std::size_t turn = 0;
-  for (const DType dtype : op.dtypes) {
-    for (const ReduceOp reduce : op.reductions) {
+  for (const DType dtype : kUsualDTypes) {
+    for (const ReduceOp reduce : kUsualReductions) {
       const Algorithm algorithm = op.algorithms[turn++ % op.algorithms.size()].algorithm;
       for (const Data data : {Data::ordinary, Data::awkward}) {
         calls.push_back({.count = 4099,
@@ -169,9 +171,9 @@ TEST_CASE("seeded random sequences of calls give right results") {
     // Few kernels, as each is compiled, but many calls.
     std::vector<Call> kinds(3);
     for (Call& kind : kinds) {
-      kind = {.dtype = any(op.dtypes),
-              .reduce = any(op.reductions),
-              .algorithm = any(op.algorithms).algorithm};
+      kind.dtype = any(op.dtypes);
+      kind.reduce = any(op.reductions_of(kind.dtype));
+      kind.algorithm = any(op.algorithms).algorithm;
     }
     std::vector<Call> calls(40);
     for (Call& call : calls) {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "tests/sim/sites.hpp"
+#include "tests/support/device_array.hpp"
 #include "tests/support/relay.hpp"
 #include "tools/harness/batch.hpp"
 
@@ -87,6 +88,23 @@ void relaying(Rank& rank, Batch& /*batch*/, Stream /*side*/) {
   relay.enqueue({.threads = 64, .max_blocks = 2});
   if (std::ranges::min(rank.gather(static_cast<double>(relay.is_right()))) == 0) {
     throw Error(ErrorCode::mismatch, "the relay's results are wrong");
+  }
+}
+
+/// A batch of sends and receives checks its own results too.
+void sending_a_batch(Rank& rank, Batch& /*batch*/, Stream /*side*/) {
+  static thread_local int round = 0;
+  const std::size_t count = kUsualCount;
+  const DeviceArray input(rank, std::vector(count, ++round));
+  const DeviceArray output(rank, std::vector(count, 0));
+  const int to = (rank.index() + 1) % rank.world();
+  const int from = (rank.index() + rank.world() - 1) % rank.world();
+  rank.comm.prepare(Op::send_recv, DType::i32);
+  rank.comm.send_recv_batch(std::array{Send{input.data(), count, DType::i32, to}},
+                            std::array{Receive{output.data(), count, DType::i32, from}},
+                            rank.stream);
+  if (std::ranges::min(rank.gather(static_cast<double>(output.read() == input.read()))) == 0) {
+    throw Error(ErrorCode::mismatch, "the batch's results are wrong");
   }
 }
 
@@ -176,6 +194,7 @@ std::vector<Scenario> scenarios() {
        thrice({.op = reduce_scatter, .algorithm = one_stage, .buffers = kRegistered})},
       {"collectives/reduce_scatter_push.cuh",
        around_an_empty_call({.op = reduce_scatter, .algorithm = push})},
+      {"collectives/send_recv_batch.cuh", {}, sending_a_batch},
       {"collectives/send_recv_write.cuh", thrice({.op = send_recv, .algorithm = kWrite})},
       {"collectives/send_recv_write.cuh",
        thrice({.op = send_recv, .algorithm = kWrite, .buffers = kRegistered}), using_outputs_first},

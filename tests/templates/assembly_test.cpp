@@ -25,7 +25,8 @@ std::vector<Specialization> sample(std::size_t compiler) {
         it.world = world;
         if (!op->dtypes.empty()) it.dtype = op->dtypes[turn % op->dtypes.size()];
         if (!op->reductions.empty()) {
-          it.reduce = op->reductions[(chosen.size() + turn / 4) % op->reductions.size()];
+          const auto reductions = op->reductions_of(it.dtype);
+          it.reduce = reductions[(chosen.size() + turn / 4) % reductions.size()];
         }
       };
       choose(kMaxRanks);

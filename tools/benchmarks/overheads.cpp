@@ -40,7 +40,7 @@ void time_compiles(jit::Config config) {
   for (const AlgorithmRow& method : op.algorithms) {
     std::vector<double> compiles;
     std::vector<double> hits;
-    for (const DType dtype : op.dtypes) {
+    for (const DType dtype : kUsualDTypes) {
       for (const int world : {2, 4, 8}) {
         const auto spec =
             kernel_spec(target, {op.id, method.algorithm, dtype, ReduceOp::sum, world});

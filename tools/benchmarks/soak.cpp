@@ -55,7 +55,8 @@ Call random_gemm(Call call, Random& random, std::size_t world) {
 Call random_collective(Call call, Random& random, std::size_t world) {
   const Operation& op = operation(call.op);
   if (!op.dtypes.empty()) call.dtype = random.among(op.dtypes);
-  if (op.reductions.size() > 1 && random.one_in(4)) call.reduce = random.among(op.reductions);
+  if (op.reductions.size() > 1 && random.one_in(4))
+    call.reduce = random.among(op.reductions_of(call.dtype));
   if (random.one_in(2)) call.algorithm = random.among(op.algorithms).algorithm;
   call.in_place = random.one_in(3);
   call.offset = random.one_in(5) ? 1 : 0;

@@ -19,7 +19,7 @@ namespace {
 std::vector<GemmOptions> options_of(const Selection& selection, const Operation& op, DType dtype) {
   static constexpr int kSomeBias = 0;
   std::vector<GemmOptions> all{{.activation = selection.activation.value_or(Activation::none),
-                                .epilogue = custom::Access::epilogue(selection.code)}};
+                                .epilogue = custom::Access::handle<Epilogue>(selection.code)}};
   vary(all, &GemmOptions::tiling, tilings_of(selection));
   vary(all, &GemmOptions::layout, or_else(selection.layouts, {WeightLayout::nk, WeightLayout::kn}));
   vary(all, &GemmOptions::algorithm, selection.algorithms);

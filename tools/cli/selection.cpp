@@ -12,6 +12,7 @@
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/custom/binding.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
+#include "runtime/dispatch/registry.hpp"
 #include "templates/abi.cuh"
 #include "tools/cli/gemm_selection.hpp"
 
@@ -97,11 +98,15 @@ std::vector<WarmItem> expand_collective(const Selection& selection, const jit::T
                                         std::optional<Error>& /*refusal*/) {
   const Specialization usual;
   const custom::CodeRef code = code_for(selection, op);
+  const auto dtypes = or_else(selection.dtypes, {kUsualDTypes.begin(), kUsualDTypes.end()});
+  const auto reductions =
+      or_else(selection.reductions, {kUsualReductions.begin(), kUsualReductions.end()});
   std::vector<WarmItem> all;
   for (const Algorithm algorithm : algorithms_for(selection, op, target.family, world)) {
-    for (const DType dtype : chosen_of(op.dtypes, selection.dtypes, usual.dtype)) {
+    for (const DType dtype : chosen_of(op.dtypes, dtypes, usual.dtype)) {
       if (code && !takes_epilogue(op, dtype)) continue;
-      for (const ReduceOp reduce : chosen_of(op.reductions, selection.reductions, usual.reduce)) {
+      for (const ReduceOp reduce : chosen_of(op.reductions, reductions, usual.reduce)) {
+        if (!is_defined(reduce, dtype) || (code && reduce == ReduceOp::premul_sum)) continue;
         all.push_back({target, {op.id, algorithm, dtype, reduce, world, {}, code}});
       }
     }
@@ -248,7 +253,7 @@ std::vector<WarmItem> expand_users_kernel(const Selection& selection) {
   std::vector<WarmItem> items;
   for (const jit::Target& target : targets_of(selection)) {
     for (const int world : worlds_of(selection)) {
-      for (const DType dtype : chosen_of<DType>(kReducibleDTypes, selection.dtypes, {})) {
+      for (const DType dtype : chosen_of<DType>(kUsualDTypes, selection.dtypes, {})) {
         items.push_back(
             {target,
              canonical(

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "jit/text.hpp"
+#include "runtime/base/dtypes.hpp"
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/arguments.hpp"
 #include "runtime/dispatch/gemm/operations.hpp"
@@ -109,6 +110,11 @@ std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection&
     }
   }
   vary(calls, &harness::Call::reduce, offered(selection.reductions, op.reductions));
+  // Of several reductions, each takes the dtypes that it can. If none can, the call says why.
+  const auto is_valid = [](const harness::Call& call) {
+    return is_defined(call.reduce, call.dtype);
+  };
+  if (std::ranges::any_of(calls, is_valid)) std::erase_if(calls, std::not_fn(is_valid));
   vary(calls, &harness::Call::buffers, arguments.list("--buffers", parse_buffers));
   if (op.id == Op::all_reduce_rmsnorm) {
     const auto fp8 = arguments.choice("--fp8", {"none", "static", "token"});

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "templates/abi.cuh"
+#include "runtime/base/dtypes.hpp"
 
 namespace jitccl::harness {
 namespace {
@@ -25,8 +25,12 @@ struct Format {
 Format format_of(DType dtype) {
   if (dtype == DType::f16) return {5, 10};
   if (dtype == DType::bf16) return {8, 7};
+  if (dtype == DType::f64) return {11, 52};
   return {8, 23};
 }
+
+bool is_real(DType dtype) { return facts_of(dtype).kind == DTypeFacts::real; }
+Bits all_ones(DType dtype) { return ~Bits{0} >> (64 - 8 * size_of(dtype)); }
 
 /// SplitMix64's finaliser.
 std::uint64_t mix(std::uint64_t x) {
@@ -36,7 +40,7 @@ std::uint64_t mix(std::uint64_t x) {
 }
 
 Bits ordinary(std::uint64_t random, DType dtype) {
-  if (dtype == DType::i32) return static_cast<Bits>(random);
+  if (!is_real(dtype)) return random & all_ones(dtype);
   const Format format = format_of(dtype);
   const auto exponent = static_cast<Bits>(format.bias() - 12 + (random >> 32) % 20);
   return (random & (format.sign() | (format.implicit_one() - 1))) | exponent
@@ -44,15 +48,17 @@ Bits ordinary(std::uint64_t random, DType dtype) {
 }
 
 Bits awkward(std::uint64_t kind, std::uint64_t random, std::size_t index, DType dtype) {
-  const Format format = format_of(dtype);
+  // An integer's extremes are the patterns of a float of its width that has no fraction.
+  const int width = static_cast<int>(8 * size_of(dtype));
+  const Format format = is_real(dtype) || width == 32 ? format_of(dtype) : Format{width - 1, 0};
   const Bits sign = random & format.sign();
   const auto part_of = [&](Bits word) {
-    return size_of(dtype) == 4 ? word : word >> 16 * (index % 2) & 0xFFFF;
+    return (word << 32 | word) >> index * width % 32 & all_ones(dtype);
   };
   const std::array<Bits, 10> choices{
       sign,
       format.sign(),
-      sign | static_cast<Bits>(random & (format.implicit_one() - 1)),
+      sign | (random & (format.implicit_one() - 1)),
       sign | format.infinity(),
       sign | (format.infinity() - 1),
       sign | format.infinity() | 1,
@@ -64,20 +70,60 @@ Bits awkward(std::uint64_t kind, std::uint64_t random, std::size_t index, DType 
   return choices[kind % choices.size()];
 }
 
-Bits reduce_integers(std::span<const Bits> by_rank, ReduceOp op) {
-  const auto as_signed = [](Bits bits) { return static_cast<std::int32_t>(bits); };
-  if (op == ReduceOp::max) return std::ranges::max(by_rank, {}, as_signed);
-  if (op == ReduceOp::min) return std::ranges::min(by_rank, {}, as_signed);
-  std::int64_t sum = 0;
-  for (const Bits bits : by_rank) sum += as_signed(bits);
-  return static_cast<Bits>(op == ReduceOp::avg ? sum / std::ssize(by_rank) : sum);
+Bits reduce_integers(std::span<const Bits> by_rank, DType dtype, ReduceOp op) {
+  __extension__ using Wide = __int128;
+  const bool is_signed =
+      dtype == DType::i8 || dtype == DType::i16 || dtype == DType::i32 || dtype == DType::i64;
+  const Bits mask = all_ones(dtype);
+  const auto value = [&](Bits bits) {
+    return is_signed && bits > mask / 2 ? Wide{bits} - mask - 1 : Wide{bits};
+  };
+  Wide total = value(by_rank.front());
+  for (const Bits bits : by_rank.subspan(1)) {
+    if (op == ReduceOp::sum || op == ReduceOp::avg) total += value(bits);
+    if (op == ReduceOp::max) total = std::max(total, value(bits));
+    if (op == ReduceOp::min) total = std::min(total, value(bits));
+    if (op == ReduceOp::product) total = Bits{static_cast<Bits>(total) * bits};
+    if (op == ReduceOp::bit_and) total &= bits;
+    if (op == ReduceOp::bit_or) total |= bits;
+    if (op == ReduceOp::bit_xor) total ^= bits;
+  }
+  if (op == ReduceOp::avg) total /= std::ssize(by_rank);
+  return dtype == DType::boolean ? static_cast<Bits>(total != 0) : static_cast<Bits>(total) & mask;
+}
+
+/// `Real` is the type that the arithmetic is done in.
+template <class Real>
+Bits reduce_reals(std::span<const Bits> by_rank, DType dtype, ReduceOp op) {
+  const auto factor = static_cast<Real>(op == ReduceOp::premul_sum ? kFactor : 1);
+  // It is volatile, so that no compiler fuses the product with the sum.
+  const auto value = [&](Bits bits) -> Real {
+    const volatile Real term = static_cast<Real>(to_double(bits, dtype)) * factor;
+    return term;
+  };
+  if (op == ReduceOp::max || op == ReduceOp::min) {
+    const auto nan = std::ranges::find_if(by_rank, [&](Bits bits) { return is_nan(bits, dtype); });
+    if (nan != by_rank.end()) return *nan;
+    const auto order = [&](Bits bits) {
+      return std::pair(value(bits), !std::signbit(value(bits)));
+    };
+    return op == ReduceOp::max ? std::ranges::max(by_rank, {}, order)
+                               : std::ranges::min(by_rank, {}, order);
+  }
+  Real total = value(by_rank.front());
+  for (const Bits bits : by_rank.subspan(1)) {
+    total = op == ReduceOp::product ? total * value(bits) : total + value(bits);
+  }
+  if (op == ReduceOp::avg) total /= static_cast<Real>(by_rank.size());
+  return from_double(total, dtype);
 }
 
 }  // namespace
 
 double to_double(Bits bits, DType dtype) {
-  if (dtype == DType::f32) return std::bit_cast<float>(bits);
-  if (dtype == DType::bf16) return std::bit_cast<float>(bits << 16);
+  if (dtype == DType::f64) return std::bit_cast<double>(bits);
+  if (dtype == DType::f32) return std::bit_cast<float>(static_cast<u32>(bits));
+  if (dtype == DType::bf16) return std::bit_cast<float>(static_cast<u32>(bits << 16));
   const Format format = format_of(dtype);
   const Bits magnitude = bits & (format.sign() - 1);
   const auto exponent = static_cast<int>(magnitude >> format.fraction_bits);
@@ -90,6 +136,7 @@ double to_double(Bits bits, DType dtype) {
 }
 
 Bits from_double(double value, DType dtype) {
+  if (dtype == DType::f64) return std::bit_cast<Bits>(value);
   const Format format = format_of(dtype);
   const Bits sign = std::signbit(value) ? format.sign() : 0;
   if (std::isnan(value)) return format.sign() - 1;
@@ -118,12 +165,11 @@ double from_e4m3(Bits bits, bool fnuz) {
   return (bits & 0x80) != 0 ? -magnitude : magnitude;
 }
 
-bool is_nan(Bits bits, DType dtype) {
-  return dtype != DType::i32 && std::isnan(to_double(bits, dtype));
-}
+bool is_nan(Bits bits, DType dtype) { return is_real(dtype) && std::isnan(to_double(bits, dtype)); }
 
 Bits element(std::uint64_t seed, int rank, std::size_t index, DType dtype, Data data) {
   const std::uint64_t random = mix(mix(seed * kMaxRanks + rank + 1) + index);
+  if (dtype == DType::boolean) return random >> 63;
   if (data == Data::ordinary) return ordinary(random, dtype);
   // A kind lasts a whole pack. Half the time all ranks have the same, or NaNs would win every sum.
   const std::uint64_t shared = mix(mix(~seed) + index * size_of(dtype) / kPackBytes);
@@ -131,21 +177,9 @@ Bits element(std::uint64_t seed, int rank, std::size_t index, DType dtype, Data 
 }
 
 Bits reduce(std::span<const Bits> by_rank, DType dtype, ReduceOp op) {
-  if (dtype == DType::i32) return reduce_integers(by_rank, op);
-  const auto value = [&](Bits bits) { return static_cast<float>(to_double(bits, dtype)); };
-  if (op == ReduceOp::max || op == ReduceOp::min) {
-    const auto nan = std::ranges::find_if(by_rank, [&](Bits bits) { return is_nan(bits, dtype); });
-    if (nan != by_rank.end()) return *nan;
-    const auto order = [&](Bits bits) {
-      return std::pair(value(bits), !std::signbit(value(bits)));
-    };
-    return op == ReduceOp::max ? std::ranges::max(by_rank, {}, order)
-                               : std::ranges::min(by_rank, {}, order);
-  }
-  float sum = value(by_rank.front());
-  for (const Bits bits : by_rank.subspan(1)) sum += value(bits);
-  if (op == ReduceOp::avg) sum /= static_cast<float>(by_rank.size());
-  return from_double(sum, dtype);
+  if (!is_real(dtype)) return reduce_integers(by_rank, dtype, op);
+  return dtype == DType::f64 ? reduce_reals<double>(by_rank, dtype, op)
+                             : reduce_reals<float>(by_rank, dtype, op);
 }
 
 }  // namespace jitccl::harness

@@ -9,7 +9,10 @@
 namespace jitccl::harness {
 
 /// One element's bits, in the low end.
-using Bits = std::uint32_t;
+using Bits = std::uint64_t;
+
+/// The factor of every pre-multiplied sum. No float holds it exactly.
+inline constexpr double kFactor = 0.3;
 
 enum class Data {
   ordinary,  ///< Finite values of mixed sign and size, so that the order of addition shows.

@@ -94,7 +94,7 @@ struct Model {
       }
       const float scale =
           call.fp8 == Fp8::token_scales ? std::max(largest / most, 1 / (most * 512)) : kStaticScale;
-      scales.push_back(std::bit_cast<Bits>(scale));
+      scales.push_back(std::bit_cast<u32>(scale));
       for (std::size_t i = 0; i < row.size(); ++i)
         fp8.push_back(to_e4m3(value(output[start + i]) * (1 / scale), fnuz));
     }
@@ -123,7 +123,7 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
                    }};
   };
   const auto scale = [](auto) {
-    return repeating({std::bit_cast<Bits>(kStaticScale)}, sizeof(float));
+    return repeating({std::bit_cast<u32>(kStaticScale)}, sizeof(float));
   };
 
   Workload work;

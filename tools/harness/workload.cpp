@@ -74,7 +74,10 @@ struct Scene {
   [[nodiscard]] int sender() const { return (rank + world - call.peer % world) % world; }
 
   void enqueue(Communicator& comm, void* in, void* out, Stream stream) const {
-    const ReduceOptions reducing{.reduce = call.reduce, .algorithm = call.algorithm, .dim = 1};
+    const ReduceOptions reducing{.reduce = call.reduce,
+                                 .algorithm = call.algorithm,
+                                 .dim = 1,
+                                 .factor = call.reduce == ReduceOp::premul_sum ? kFactor : 1};
     const MoveOptions moving{.dim = 1, .algorithm = call.algorithm};
     switch (call.op) {
       case Op::all_reduce:

@@ -19,10 +19,11 @@ struct Access {
   static std::span<const Argument> arguments(const CustomCode<Self>& handle) {
     return {handle.arguments_.data(), handle.count_};
   }
-  static Epilogue epilogue(const CodeRef& code) {
-    Epilogue handle;
-    handle.code_ = code;
-    return handle;
+  template <class Self>
+  static Self handle(const CodeRef& code) {
+    Self made;
+    made.code_ = code;
+    return made;
   }
   static const auto& value(const Argument& argument) { return argument.value_; }
 };

@@ -8,7 +8,8 @@ constexpr Algorithm kPush = Algorithm::push;
 constexpr Algorithm kWrite = Algorithm::write;
 
 constexpr std::array kAlgorithmRows{
-    AlgorithmRow{kWrite, 1, "send_recv_write", Work::message, Path::none, Path::direct},
+    AlgorithmRow{kWrite, 1, "send_recv_write", Work::message, Path::none, Path::direct, a_row_each,
+                 /*has_batch=*/true},
     AlgorithmRow{kPush, 1, "send_recv_push", Work::message}};
 constexpr std::array kSharedRules{
     Rule{8, 8 * kKiB, kPush, 96, 512},    Rule{8, 32 * kKiB, kPush, 160, 512},

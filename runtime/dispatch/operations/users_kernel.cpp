@@ -24,7 +24,7 @@ Specialization keep_what_matters(Specialization kernel) {
 void check_parameters(const Specialization& kernel) {
   if (!kernel.code) throw Error(ErrorCode::invalid_argument, "launch: this kernel has no code");
   const Code& code = *kernel.code;
-  if (code.has_dtype() && std::ranges::count(kReducibleDTypes, kernel.dtype) == 0) {
+  if (code.has_dtype() && std::ranges::count(kUsualDTypes, kernel.dtype) == 0) {
     code.refuse(
         fmt::format("does not take {}. Valid values: f32, f16, bf16, i32", name(kernel.dtype)));
   }

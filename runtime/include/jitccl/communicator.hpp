@@ -11,11 +11,13 @@
 #include <jitccl/types.hpp>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 namespace jitccl {
 
+class Device;
 class Engine;
 
 /// What is left unset comes from the JITCCL_* variables, and then from the defaults.
@@ -45,7 +47,8 @@ struct ReduceOptions {
   ReduceOp reduce = ReduceOp::sum;
   Algorithm algorithm = Algorithm::automatic;
   int dim = 0;          ///< For reduce_scatter: the dimension to split. -1 is the last.
-  Epilogue epilogue{};  ///< With its arguments. Only for floating-point dtypes.
+  Epilogue epilogue{};  ///< With its arguments. Only for f32, f16 and bf16.
+  double factor = 1;    ///< For ReduceOp::premul_sum. All ranks give the same.
 };
 
 struct MoveOptions {
@@ -79,6 +82,25 @@ struct RmsNorm {
 
 /// For the side of send_recv that a rank does not have.
 inline constexpr int kNoRank = -1;
+/// For a rank that joins none of the communicators of a split.
+inline constexpr int kNoColor = -1;
+
+// The messages of send_recv_batch.
+struct Send {
+  const void* input = nullptr;
+  std::size_t count = 0;
+  DType dtype = DType::u8;
+  int to = kNoRank;
+};
+struct Receive {
+  void* output = nullptr;
+  std::size_t count = 0;
+  DType dtype = DType::u8;
+  int from = kNoRank;
+};
+
+/// A number of elements for each rank. The ranks' parts lie side by side, in rank order.
+using Counts = std::span<const std::size_t>;
 
 /// Device memory that peers reach directly, so that collectives need not copy it. Where one rank
 /// passes such memory to a call, all must pass the same buffer at the same offset.
@@ -128,6 +150,13 @@ class Communicator {
                            const Options& options = {});
   /// A name for `join` that nobody else has.
   static std::string unique_group();
+
+  /// Collective: the ranks that give one `color` form a new communicator, in the order of their
+  /// `key` and then of their rank here. It has this one's options, and a life of its own.
+  ///
+  /// Within a node it takes no device memory until its first operation, `prepare` or `allocate`,
+  /// which waits for all its ranks.
+  std::optional<Communicator> split(int color, int key = 0);
 
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
@@ -182,6 +211,28 @@ class Communicator {
   /// is registered, peers read it directly, so every rank must pass its own copy of that buffer.
   void broadcast(const void* input, void* output, std::size_t count, DType dtype, int root,
                  Stream stream, const MoveOptions& options = {});
+
+  // In the next three, the parts differ in size, and may be empty.
+  /// Rank r's `input` has `counts[r]` elements. It may be the rank's own part of `output`.
+  void all_gather_v(const void* input, void* output, Counts counts, DType dtype, Stream stream);
+  /// Rank r's `output` has `counts[r]` elements. It may be the rank's own part of `input`.
+  void reduce_scatter_v(const void* input, void* output, Counts counts, DType dtype, Stream stream,
+                        const ReduceOptions& options = {});
+  /// Rank p's `output_counts[r]` is rank r's `input_counts[p]`.
+  void all_to_all_v(const void* input, Counts input_counts, void* output, Counts output_counts,
+                    DType dtype, Stream stream);
+
+  // In the next three, `count` is one rank's. What only the root has may be null on the others.
+  /// The root's `output` becomes the reduction of all inputs. It may be the same as `input`.
+  void reduce(const void* input, void* output, std::size_t count, DType dtype, int root,
+              Stream stream, const ReduceOptions& options = {});
+  /// The root's `output` becomes all inputs, in rank order. Its `input` may be its own part.
+  void gather(const void* input, void* output, std::size_t count, DType dtype, int root,
+              Stream stream);
+  /// Rank r's `output` becomes part r of the root's `input`. The root's may be that part.
+  void scatter(const void* input, void* output, std::size_t count, DType dtype, int root,
+               Stream stream);
+
   /// Holds the stream until every rank's stream has come to its own barrier.
   void barrier(Stream stream);
   /// Runs the caller's own kernel, with its arguments, on all ranks. `dtype` is its type parameter.
@@ -236,6 +287,11 @@ class Communicator {
   void send_recv(const void* input, int to, void* output, int from, std::size_t count, DType dtype,
                  Stream stream, const MoveOptions& options = {});
 
+  /// Messages of any sizes that progress together, so that all ranks may send before they receive.
+  /// Those from one rank to another pair in order, and only with messages of batches.
+  void send_recv_batch(std::span<const Send> sends, std::span<const Receive> receives,
+                       Stream stream);
+
   /// Collective, with Options::trace: waits for the device, and writes what has happened since the
   /// last such call to a file that Perfetto opens. Each node has a file, at its first
   /// rank's `path`.
@@ -258,9 +314,16 @@ class Communicator {
  private:
   friend struct EngineAccess;
   explicit Communicator(std::shared_ptr<Engine> engine);
+  /// Sets a deferred communicator up, which is collective.
   [[nodiscard]] Engine& engine() const;
+  /// Null for a deferred communicator that has not been set up.
+  [[nodiscard]] Engine* engine_if_set_up() const;
+  [[nodiscard]] Device& device() const;
 
+  struct Deferred;
+  // A communicator has one of these two.
   std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Deferred> deferred_;
 };
 
 }  // namespace jitccl

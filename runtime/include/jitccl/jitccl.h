@@ -47,10 +47,24 @@ typedef enum jitccl_dtype {
   JITCCL_U8,
   JITCCL_I16,
   JITCCL_I64,
-  JITCCL_F64
+  JITCCL_F64,
+  JITCCL_U16,
+  JITCCL_U32,
+  JITCCL_U64,
+  JITCCL_BOOLEAN
 } jitccl_dtype;
 
-typedef enum jitccl_reduce { JITCCL_SUM, JITCCL_AVG, JITCCL_MAX, JITCCL_MIN } jitccl_reduce;
+typedef enum jitccl_reduce {
+  JITCCL_SUM,
+  JITCCL_AVG,
+  JITCCL_MAX,
+  JITCCL_MIN,
+  JITCCL_PRODUCT,
+  JITCCL_BIT_AND,
+  JITCCL_BIT_OR,
+  JITCCL_BIT_XOR,
+  JITCCL_PREMUL_SUM /* Its factor is 1 in a function that takes none. */
+} jitccl_reduce;
 
 typedef enum jitccl_op {
   JITCCL_ALL_REDUCE,
@@ -76,6 +90,21 @@ typedef enum jitccl_activation {
 } jitccl_activation;
 
 #define JITCCL_NO_RANK (-1)
+#define JITCCL_NO_COLOR (-1)
+
+typedef struct jitccl_send {
+  const void* input;
+  size_t count;
+  jitccl_dtype dtype;
+  int to;
+} jitccl_send;
+
+typedef struct jitccl_receive {
+  void* output;
+  size_t count;
+  jitccl_dtype dtype;
+  int from;
+} jitccl_receive;
 
 typedef struct jitccl_options {
   size_t size;
@@ -126,6 +155,8 @@ jitccl_status jitccl_from_all_gather(int rank, int world_size,
                                      const jitccl_options* options, jitccl_comm** comm);
 jitccl_status jitccl_join(const char* group, int rank, int world_size,
                           const jitccl_options* options, jitccl_comm** comm);
+/* With JITCCL_NO_COLOR, `*part` becomes null. */
+jitccl_status jitccl_split(jitccl_comm* comm, int color, int key, jitccl_comm** part);
 void jitccl_destroy(jitccl_comm* comm);
 /* Both are -1 for null. */
 int jitccl_rank(const jitccl_comm* comm);
@@ -156,6 +187,32 @@ jitccl_status jitccl_broadcast(jitccl_comm* comm, const void* input, void* outpu
 /* With JITCCL_NO_RANK for one side, it only sends or only receives. */
 jitccl_status jitccl_send_recv(jitccl_comm* comm, const void* input, int to, void* output, int from,
                                size_t count, jitccl_dtype dtype, jitccl_stream stream);
+jitccl_status jitccl_all_reduce_premul(jitccl_comm* comm, const void* input, void* output,
+                                       size_t count, jitccl_dtype dtype, double factor,
+                                       jitccl_stream stream);
+jitccl_status jitccl_reduce_scatter_premul(jitccl_comm* comm, const void* input, void* output,
+                                           size_t count, jitccl_dtype dtype, double factor,
+                                           jitccl_stream stream);
+/* Each list of counts has one for each rank. Only JITCCL_PREMUL_SUM reads a `factor`. */
+jitccl_status jitccl_all_gather_v(jitccl_comm* comm, const void* input, void* output,
+                                  const size_t* counts, jitccl_dtype dtype, jitccl_stream stream);
+jitccl_status jitccl_reduce_scatter_v(jitccl_comm* comm, const void* input, void* output,
+                                      const size_t* counts, jitccl_dtype dtype,
+                                      jitccl_reduce reduce, double factor, jitccl_stream stream);
+jitccl_status jitccl_all_to_all_v(jitccl_comm* comm, const void* input, const size_t* input_counts,
+                                  void* output, const size_t* output_counts, jitccl_dtype dtype,
+                                  jitccl_stream stream);
+/* This is `reduce` in C++. */
+jitccl_status jitccl_reduce_to_root(jitccl_comm* comm, const void* input, void* output,
+                                    size_t count, jitccl_dtype dtype, jitccl_reduce reduce,
+                                    double factor, int root, jitccl_stream stream);
+jitccl_status jitccl_gather(jitccl_comm* comm, const void* input, void* output, size_t count,
+                            jitccl_dtype dtype, int root, jitccl_stream stream);
+jitccl_status jitccl_scatter(jitccl_comm* comm, const void* input, void* output, size_t count,
+                             jitccl_dtype dtype, int root, jitccl_stream stream);
+jitccl_status jitccl_send_recv_batch(jitccl_comm* comm, const jitccl_send* sends, size_t send_count,
+                                     const jitccl_receive* receives, size_t receive_count,
+                                     jitccl_stream stream);
 jitccl_status jitccl_barrier(jitccl_comm* comm, jitccl_stream stream);
 jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, void* output,
                                         size_t tokens, size_t hidden, jitccl_dtype dtype,

@@ -11,15 +11,39 @@ namespace jitccl {
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wshadow"  // GCC takes a scoped enumerator to hide a type alias.
-/// Reductions take the first four. Operations that only move data take all.
-enum class DType { f32, f16, bf16, i32, f8_e4m3, f8_e5m2, i8, u8, i16, i64, f64 };
+/// Reductions take all but fp8. A `boolean` is a byte that is 0 or 1.
+enum class DType {
+  f32,
+  f16,
+  bf16,
+  i32,
+  f8_e4m3,
+  f8_e5m2,
+  i8,
+  u8,
+  i16,
+  i64,
+  f64,
+  u16,
+  u32,
+  u64,
+  boolean
+};
 #pragma GCC diagnostic pop
 
 enum class ReduceOp {
-  sum,  ///< Floats add in rank order in fp32 and round once. Integers wrap.
+  /// Floats add in rank order in fp32, or fp64 for f64, and round once. Integers wrap. For booleans
+  /// it is "or".
+  sum,
   avg,  ///< The sum divided by the number of ranks. Integers do not wrap, and round towards zero.
   max,  ///< A NaN wins, and +0 is above -0.
   min,
+  product,  ///< It rounds and wraps as the sum does. For booleans it is "and".
+  // The next three take integers and booleans.
+  bit_and,
+  bit_or,
+  bit_xor,
+  premul_sum,  ///< The sum of floats that have each been multiplied by ReduceOptions::factor.
 };
 
 enum class Op {
