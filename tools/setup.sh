@@ -234,7 +234,8 @@ fetch_nvrtc() {
 fetch_python() {
   local packages=(numpy pytest 'nanobind>=2.9,<4')
   if conda_create "$stage/part" python=3.12 pip pytorch-cpu 'libblas=*=*openblas'; then
-    packages+=('transformers==5.*')
+    # Transformers shards a model with accelerate, and PyTorch's own tests import expecttest.
+    packages+=('transformers>=5.27,<6' accelerate expecttest)
     # Inductor seeks PyTorch's headers under the prefix that conda wrote down, which is about to move.
     local record
     for record in "$stage"/part/lib/python3.12/_sysconfigdata*.py; do

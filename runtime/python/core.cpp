@@ -21,6 +21,8 @@ std::exception_ptr Core::end(bool collects) noexcept {
   std::shared_ptr<Communicator> taken = std::move(comm_);
   const WithoutGil released;
   const auto held = std::move(taken);
+  // One that has not been set up has nothing to close, or is left to the call that sets it up.
+  if (EngineAccess::if_set_up(*held) == nullptr) return {};
   Engine& engine = EngineAccess::of(*held);
   // From a callback, the closing is left to the call that is under way.
   if (engine.is_in_forked_child() || (Call::depth != 0 && held.use_count() > 1)) return {};

@@ -17,6 +17,7 @@
 #include "runtime/python/operations.hpp"
 #include "runtime/python/ordinary.hpp"
 #include "runtime/python/tensor.hpp"
+#include "runtime/python/users_code.hpp"
 
 namespace jitccl::python {
 namespace {
@@ -109,18 +110,28 @@ void refuse_step(const Core& core, Text step, const std::string& problem) {
 }
 
 void prepare(const Core& core, Text op, Text dtype, Text reduce,
-             optional<std::tuple<std::size_t, std::size_t, std::size_t>> shape) {
+             optional<std::tuple<std::size_t, std::size_t, std::size_t>> shape,
+             const custom::CodeRef* given) {
   core.use([&](Communicator& comm) {
-    const Op id = parse_operation(op).id;
+    const custom::CodeRef code = given != nullptr ? *given : custom::CodeRef{};
+    const bool is_kernel = code && code->role == custom::Role::kernel;
+    const Op id = is_kernel ? Op::custom : parse_operation(op).id;
     const DType type = parse_dtype(dtype);
-    const ReduceOptions options{.reduce = parse_reduce(reduce)};
+    const ReduceOptions options{.reduce = parse_reduce(reduce),
+                                .epilogue = custom::Access::handle<Epilogue>(code)};
     Engine& engine = EngineAccess::of(comm);
     const auto call = engine.begin();
     ++counted_calls;
     // Which steps follow depends on the arguments, so a rank that has refused them joins this one.
     engine.group.together("prepare", [] {});
-    shape ? comm.prepare(id, std::make_from_tuple<GemmShape>(*shape), type)
-          : comm.prepare(id, type, options);
+    if (is_kernel) {
+      comm.prepare(custom::Access::handle<CustomKernel>(code), type);
+    } else if (shape) {
+      comm.prepare(id, std::make_from_tuple<GemmShape>(*shape), type,
+                   {.epilogue = options.epilogue});
+    } else {
+      comm.prepare(id, type, options);
+    }
   });
 }
 
@@ -132,6 +143,11 @@ void define_core(nb::class_<Core>& core) {
   core.def_static("join", [](Text group, int rank, int world, const Wishes& wishes) {
     return made([&] { return connect_to_group(group, rank, world, wishes); });
   });
+  core.def("split", [](const Core& self, int color, int key) {
+    ++counted_calls;
+    auto part = self.use([&](Communicator& comm) { return comm.split(color, key); });
+    return part ? optional(Core(std::move(*part))) : std::nullopt;
+  });
   core.def("close", &Core::close);
   core.def("abort", &Core::abort);
   core.def("describe", [](const Core& self) {
@@ -139,7 +155,7 @@ void define_core(nb::class_<Core>& core) {
       const bool is_simulated = device_type(comm) == nb::device::cpu::value;
       return std::tuple(comm.rank(), comm.world_size(), comm.node_size(), comm.device_name(),
                         name(comm.transport()),
-                        is_simulated ? -1 : EngineAccess::of(comm).device->info().index);
+                        is_simulated ? -1 : EngineAccess::device_of(comm).info().index);
     });
   });
   core.def("counters", [](const Core& self) {
@@ -157,14 +173,14 @@ void define_core(nb::class_<Core>& core) {
       const auto call = engine.begin();
       const Memory lent(std::make_shared<Input>(array), tensor.data<std::byte>());
       ++counted_calls;
-      return engine.buffers.add(lent, tensor.count() * size_of(tensor.dtype()));
+      return engine.buffers.add(lent, tensor.moved_count() * size_of(tensor.moved_dtype()));
     });
   });
   core.def("reclaim", [](const Core& self) {
     ++counted_calls;
     self.use(std::mem_fn(&Communicator::reclaim));
   });
-  core.def("prepare", prepare, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  core.def("prepare", prepare, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   core.def("refuse_step", refuse_step);
   core.def("synchronize", [](const Core& self, std::uintptr_t stream) {
     self.use([&](Communicator& comm) { comm.synchronize(reinterpret_cast<Stream>(stream)); });
@@ -194,7 +210,9 @@ void define_module(nb::module_& module) {
            unset("node"), nb::arg("trace") = false, unset("current_device"), unset("refusal"));
   nb::class_<Core> core(module, "Core");
   define_core(core);
+  define_users_code(module);
   define_operations(core);
+  define_uneven_operations(core);
 }
 
 }  // namespace

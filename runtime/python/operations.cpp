@@ -1,8 +1,9 @@
-// The operations on tensors. Each takes its stream first, as a number.
+// The collectives with equal parts, sends, the norm, the GEMMs and the overlaps, on tensors.
 
 #include "runtime/python/operations.hpp"
 
 #include <fmt/core.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -10,53 +11,22 @@
 
 #include "jit/text.hpp"
 #include "runtime/base/names.hpp"
-#include "runtime/dispatch/arguments.hpp"
 #include "runtime/dispatch/gemm/operations.hpp"
-#include "runtime/engine/engine.hpp"
 #include "runtime/ops/gemm/enqueue.hpp"
-#include "runtime/python/tensor.hpp"
+#include "runtime/python/users_code.hpp"
 
 namespace jitccl::python {
 namespace {
 
 namespace nb = nanobind;
 using Text = std::string_view;
-using Handle = std::uintptr_t;
-
-/// The two ranks of a send and a receive.
-struct Ends {
-  int to = kNoRank;
-  int source = kNoRank;
-};
-
-/// Runs `check(comm)`, which returns what then enqueues the call on a stream.
-template <class Check>
-void call(const Core& core, Op op, Handle handle, Check check, Ends ends = {}) {
-  core.use([&](Communicator& comm) {
-    const auto enqueue = [&] {
-      try {
-        return check(comm);
-      } catch (const Error& error) {
-        refuse(operation(op), error.what());
-      }
-    }();
-    // The library counts neither link of a call if one of them leads to no rank.
-    if (op == Op::send_recv)
-      check_peers(operation(op), ends.to, ends.source, comm.rank(), comm.world_size());
-    ++counted_calls;
-    auto* const stream = reinterpret_cast<Stream>(handle);
-    enqueue(stream);
-    // Whoever has a CPU tensor reads it at once.
-    if (device_type(comm) == nb::device::cpu::value) comm.synchronize(stream);
-  });
-}
 
 /// An input, and an output whose dimension `dim` is `times` / `over` as long.
 struct Pair {
   Pair(const Communicator& comm, const Input& from, const Output& to, int dim = 0, int times = 1,
        int over = 1)
-      : input(comm, "input", from), out(comm, "out", to), dtype(input.dtype()) {
-    static_cast<void>(out.expect(dtype).dtype());
+      : input(comm, "input", from), out(comm, "out", to), dtype(input.moved_dtype()) {
+    static_cast<void>(out.expect_dtype_of(input).moved_dtype());
     if (times == over) {
       out.expect(input.extents());
       return;
@@ -78,49 +48,51 @@ struct Pair {
 };
 
 void all_reduce(const Core& core, Handle handle, const Input& input, const Output& out,
-                const Word& op) {
-  call(core, Op::all_reduce, handle, [&](Communicator& comm) {
-    return [&, it = Pair(comm, input, out),
-            reduce = op.text == "sum" ? ReduceOp::sum : parse_reduce(op.text)](Stream stream) {
-      comm.all_reduce(it.input.data(), it.out.data(), it.input.count(), it.dtype, stream,
-                      {.reduce = reduce});
+                const Word& op, const Extras* extras) {
+  call(core, "all_reduce", handle, [&](Communicator& comm) {
+    const Pair it(comm, input, out);
+    return [&, it, options = reducing(comm, it.input.dtype(), op, extras)](Stream stream) {
+      comm.all_reduce(it.input.data(), it.out.data(), it.input.count(), it.dtype, stream, options);
     };
   });
 }
 
 void all_gather(const Core& core, Handle handle, const Input& input, const Output& out, int dim) {
-  call(core, Op::all_gather, handle, [&](Communicator& comm) {
-    return [&, it = Pair(comm, input, out, dim, comm.world_size())](Stream stream) {
-      comm.all_gather(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
-                      {.dim = dim});
+  call(core, "all_gather", handle, [&](Communicator& comm) {
+    const Pair it(comm, input, out, dim, comm.world_size());
+    return [&, it, shape = it.input.moved_shape(), moved = it.input.moved_dim(dim)](Stream stream) {
+      comm.all_gather(it.input.data(), it.out.data(), shape, it.dtype, stream, {.dim = moved});
     };
   });
 }
 
 void reduce_scatter(const Core& core, Handle handle, const Input& input, const Output& out,
-                    const Word& op, int dim) {
-  call(core, Op::reduce_scatter, handle, [&](Communicator& comm) {
-    return [&, it = Pair(comm, input, out, dim, 1, comm.world_size()),
-            reduce = parse_reduce(op.text)](Stream stream) {
+                    const Word& op, int dim, const Extras* extras) {
+  call(core, "reduce_scatter", handle, [&](Communicator& comm) {
+    const Pair it(comm, input, out, dim, 1, comm.world_size());
+    ReduceOptions options = reducing(comm, it.input.dtype(), op, extras);
+    options.dim = dim;
+    return [&, it, options](Stream stream) {
       comm.reduce_scatter(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
-                          {.reduce = reduce, .dim = dim});
+                          options);
     };
   });
 }
 
 void all_to_all(const Core& core, Handle handle, const Input& input, const Output& out, int dim) {
-  call(core, Op::all_to_all, handle, [&](Communicator& comm) {
-    return [&, it = Pair(comm, input, out)](Stream stream) {
-      comm.all_to_all(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
-                      {.dim = dim});
+  call(core, "all_to_all", handle, [&](Communicator& comm) {
+    const Pair it(comm, input, out);
+    return [&, it, shape = it.input.moved_shape(), moved = it.input.moved_dim(dim)](Stream stream) {
+      comm.all_to_all(it.input.data(), it.out.data(), shape, it.dtype, stream, {.dim = moved});
     };
   });
 }
 
 void broadcast(const Core& core, Handle handle, const Input& input, const Output& out, int root) {
-  call(core, Op::broadcast, handle, [&](Communicator& comm) {
+  call(core, "broadcast", handle, [&](Communicator& comm) {
     return [&, it = Pair(comm, input, out)](Stream stream) {
-      comm.broadcast(it.input.data(), it.out.data(), it.input.count(), it.dtype, root, stream);
+      comm.broadcast(it.input.data(), it.out.data(), it.input.moved_count(), it.dtype, root,
+                     stream);
     };
   });
 }
@@ -131,22 +103,24 @@ void send_recv(const Core& core, Handle handle, const Input& input, int to, cons
   const auto check = [&](Communicator& comm) {
     const Tensor sent(comm, "input", input);
     const Tensor received(comm, "out", out);
-    if (sent && received) received.expect(sent.dtype()).expect(sent.extents());
+    if (sent && received) received.expect_dtype_of(sent).expect(sent.extents());
     const Tensor& place = source == kNoRank && !received ? sent : received;
     // In Python, -1 is more likely a slip for the last rank than a wish to do nothing.
     if ((sent && to < 0) || (received && source < 0)) {
       throw Error(ErrorCode::invalid_argument,
                   fmt::format("there is no rank {}", sent && to < 0 ? to : source));
     }
-    return [&, sent, place, dtype = place.dtype()](Stream stream) {
-      comm.send_recv(sent.data(), to, place.data(), source, place.count(), dtype, stream);
+    // The library counts neither link of a call if one of them leads to no rank.
+    check_peers("send_recv", to, source, comm.rank(), comm.world_size());
+    return [&, sent, place, dtype = place.moved_dtype()](Stream stream) {
+      comm.send_recv(sent.data(), to, place.data(), source, place.moved_count(), dtype, stream);
     };
   };
-  call(core, Op::send_recv, handle, check, {to, source});
+  call(core, "send_recv", handle, check);
 }
 
 void barrier(const Core& core, Handle handle) {
-  call(core, Op::barrier, handle,
+  call(core, "barrier", handle,
        [](Communicator& comm) { return [&](Stream stream) { comm.barrier(stream); }; });
 }
 
@@ -168,7 +142,7 @@ void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, con
                         const Input& weight, const Input& residual, const Output& residual_out,
                         float eps, bool one_plus_weight, const Output& fp8_out,
                         const Input& static_scale, const Output& token_scales) {
-  call(core, Op::all_reduce_rmsnorm, handle, [&](Communicator& comm) {
+  call(core, "all_reduce_rmsnorm", handle, [&](Communicator& comm) {
     const Tensor sum(comm, "input", input);
     const auto like_input = [&](Text role, const auto& array, DType dtype) {
       const Tensor tensor(comm, role, array);
@@ -205,8 +179,9 @@ Scale scale_of(const Tensor& factors, Expect expect_shape) {
 template <Op Which>
 void multiply(const Core& core, Handle handle, const Input& input, const Output& out,
               const Input& weight, const Input& bias, const Word& activation, const Word& layout,
-              const Input& input_scale, const Input& weight_scale, const Output& gathered) {
-  call(core, Which, handle, [&](Communicator& comm) {
+              const Input& input_scale, const Input& weight_scale, const Output& gathered,
+              const Extras* extras) {
+  call(core, operation(Which), handle, [&](Communicator& comm) {
     const std::size_t world = comm.world_size();
     const Tensor x(comm, "input", input);
     const Tensor w(comm, "weight", weight);
@@ -221,6 +196,7 @@ void multiply(const Core& core, Handle handle, const Input& input, const Output&
         .expect_native()
         .expect(is_nk ? std::array{shape.n, shape.k} : std::array{shape.k, shape.n});
     options.output_dtype = gemm::is_fp8(x.dtype()) ? y.dtype() : y.expect(x.dtype()).dtype();
+    if (extras != nullptr) options.epilogue = extras->bind<Epilogue>(comm, y.dtype());
     // The library refuses rows that the ranks cannot share.
     if (shape.m % shares == 0) y.expect(shape.m / shares, shape.n);
     options.bias = Tensor(comm, "bias", bias).expect(y.dtype()).expect(1, shape.n).optional_data();
@@ -264,9 +240,10 @@ ChunkWork calling(Communicator& comm, const nb::callable& callback, std::size_t 
 
 void overlap_all_gather(const Core& core, Handle handle, const Input& input, const Output& out,
                         const nb::callable& work, int multiprocessors) {
-  call(core, Op::all_gather, handle, [&](Communicator& comm) {
-    return [&, it = Pair(comm, input, out, 0, comm.world_size())](Stream stream) {
-      comm.overlap_all_gather(it.input.data(), it.out.data(), it.input.shape(), it.dtype, stream,
+  call(core, "all_gather", handle, [&](Communicator& comm) {
+    const Pair it(comm, input, out, 0, comm.world_size());
+    return [&, it, shape = it.input.moved_shape()](Stream stream) {
+      comm.overlap_all_gather(it.input.data(), it.out.data(), shape, it.dtype, stream,
                               calling(comm, work), {.multiprocessors = multiprocessors});
     };
   });
@@ -274,18 +251,18 @@ void overlap_all_gather(const Core& core, Handle handle, const Input& input, con
 
 void overlap_reduce_scatter(const Core& core, Handle handle, const Input& input, const Output& out,
                             const nb::callable& work, int multiprocessors) {
-  call(core, Op::reduce_scatter, handle, [&](Communicator& comm) {
-    return [&, it = Pair(comm, input, out, 0, 1, comm.world_size())](Stream stream) {
-      comm.overlap_reduce_scatter(it.input.data(), it.out.data(), it.input.shape(), it.dtype,
-                                  stream, calling(comm, work),
-                                  {.multiprocessors = multiprocessors});
+  call(core, "reduce_scatter", handle, [&](Communicator& comm) {
+    const Pair it(comm, input, out, 0, 1, comm.world_size());
+    return [&, it, dtype = it.input.dtype()](Stream stream) {
+      comm.overlap_reduce_scatter(it.input.data(), it.out.data(), it.input.shape(), dtype, stream,
+                                  calling(comm, work), {.multiprocessors = multiprocessors});
     };
   });
 }
 
 void overlap_all_gather_gemm(const Core& core, Handle handle, const Input& input,
                              const Output& gathered, const nb::callable& gemm) {
-  call(core, Op::all_gather_gemm, handle, [&](Communicator& comm) {
+  call(core, "all_gather_gemm", handle, [&](Communicator& comm) {
     const Tensor x(comm, "input", input);
     const Tensor all(comm, "gathered", gathered);
     const GemmShape shape{x.rows() * comm.world_size(), 0, x.columns()};
@@ -300,7 +277,7 @@ void overlap_all_gather_gemm(const Core& core, Handle handle, const Input& input
 void overlap_gemm_reduce_scatter(const Core& core, Handle handle, const Output& out,
                                  const nb::callable& gemm, Text schedule, int chunks,
                                  int multiprocessors) {
-  call(core, Op::gemm_reduce_scatter, handle, [&](Communicator& comm) {
+  call(core, "gemm_reduce_scatter", handle, [&](Communicator& comm) {
     const Tensor y(comm, "out", out);
     const std::string word = text::fold(schedule);
     if (word != "ring" && word != "pipeline") {
@@ -318,11 +295,14 @@ void overlap_gemm_reduce_scatter(const Core& core, Handle handle, const Output& 
   });
 }
 
-/// Lets every argument be None, so that the checks above speak.
-template <class... Parameters>
-void define(nb::class_<Core>& core, const char* name,
-            void (*function)(const Core&, Parameters...)) {
-  core.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
+void launch(const Core& core, Handle handle, const Word& dtype, int threads,
+            std::optional<int> max_blocks, std::size_t scratch_bytes, const Extras& extras) {
+  call(core, "launch", handle, [&](Communicator& comm) {
+    const DType type = parse_dtype(dtype.text);
+    return [&, type, kernel = extras.bind<CustomKernel>(comm, type)](Stream stream) {
+      comm.launch(kernel, type, stream, {threads, max_blocks, scratch_bytes});
+    };
+  });
 }
 
 }  // namespace
@@ -334,19 +314,20 @@ void define_operations(nb::class_<Core>& core) {
       count_refused_call(comm, parse_operation(op).id, {to, source});
     });
   });
-  define(core, "all_reduce", all_reduce);
+  define_with_extras<all_reduce>(core, "all_reduce");
   define(core, "all_gather", all_gather);
-  define(core, "reduce_scatter", reduce_scatter);
+  define_with_extras<reduce_scatter>(core, "reduce_scatter");
   define(core, "all_to_all", all_to_all);
   define(core, "broadcast", broadcast);
   define(core, "send_recv", send_recv);
   define(core, "barrier", barrier);
   define(core, "all_reduce_rmsnorm", all_reduce_rmsnorm);
-  define(core, "gemm", multiply<Op::gemm>);
-  define(core, "all_gather_gemm", multiply<Op::all_gather_gemm>);
-  define(core, "gemm_reduce_scatter", multiply<Op::gemm_reduce_scatter>);
-  define(core, "gemm_all_to_all", multiply<Op::gemm_all_to_all>);
-  define(core, "gemm_all_reduce", multiply<Op::gemm_all_reduce>);
+  define_with_extras<multiply<Op::gemm>>(core, "gemm");
+  define_with_extras<multiply<Op::all_gather_gemm>>(core, "all_gather_gemm");
+  define_with_extras<multiply<Op::gemm_reduce_scatter>>(core, "gemm_reduce_scatter");
+  define_with_extras<multiply<Op::gemm_all_to_all>>(core, "gemm_all_to_all");
+  define_with_extras<multiply<Op::gemm_all_reduce>>(core, "gemm_all_reduce");
+  define(core, "launch_with", launch);
   define(core, "overlap_all_gather", overlap_all_gather);
   define(core, "overlap_reduce_scatter", overlap_reduce_scatter);
   define(core, "overlap_all_gather_gemm", overlap_all_gather_gemm);

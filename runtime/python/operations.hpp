@@ -1,8 +1,16 @@
 #pragma once
 
+// How the operations on tensors are called. Each takes its stream first, as a number.
+
 #include <nanobind/nanobind.h>
 
+#include <jitccl/error.hpp>
+
+#include "runtime/dispatch/arguments.hpp"
+#include "runtime/dispatch/registry.hpp"
+#include "runtime/engine/engine.hpp"
 #include "runtime/python/core.hpp"
+#include "runtime/python/tensor.hpp"
 
 namespace jitccl::python {
 
@@ -10,6 +18,37 @@ namespace jitccl::python {
 /// have passed the checks here. Python has any other call that fails counted afterwards.
 inline thread_local std::size_t counted_calls = 0;
 
+using Handle = std::uintptr_t;
+
+/// Runs `check(comm)`, which returns what then enqueues the call on a stream.
+template <class Check>
+void call(const Core& core, OpName op, Handle handle, Check check) {
+  core.use([&](Communicator& comm) {
+    EngineAccess::of(comm);  // A failure to set it up is no fault of the arguments.
+    const auto enqueue = [&] {
+      try {
+        return check(comm);
+      } catch (const Error& error) {
+        if (std::string_view(error.what()).starts_with(std::string(op.name) + ':')) throw;
+        refuse(op, error.what());
+      }
+    }();
+    ++counted_calls;
+    auto* const stream = reinterpret_cast<Stream>(handle);
+    enqueue(stream);
+    // Whoever has a CPU tensor reads it at once.
+    if (device_type(comm) == nanobind::device::cpu::value) comm.synchronize(stream);
+  });
+}
+
+/// Lets every argument be None, so that the call's own checks speak.
+template <class... Parameters>
+void define(nanobind::class_<Core>& core, const char* name,
+            void (*function)(const Core&, Parameters...)) {
+  core.def(name, function, (static_cast<void>(sizeof(Parameters)), nanobind::arg().none())...);
+}
+
 void define_operations(nanobind::class_<Core>& core);
+void define_uneven_operations(nanobind::class_<Core>& core);
 
 }  // namespace jitccl::python

@@ -52,6 +52,7 @@ bool is_plain_tensor(const Torch& torch, nb::handle value) {
   input.take(value);
   if (!input.problem.empty() || !input.view || torch.is_neg(value).is(Py_True)) return false;
   const DLTensor& view = *input.view;
+  if (view.dtype.code == kDLComplex || view.dtype.lanes != 1) return false;
   const nb::object storage = torch.storage(value);
   const auto start = nb::cast<std::uintptr_t>(torch.storage_start(storage));
   const std::uintptr_t end = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset +

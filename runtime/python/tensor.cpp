@@ -31,7 +31,10 @@ constexpr std::array kKnown{Known{kDLBfloat, 16, DType::bf16},
                             Known{kDLFloat8_e5m2fnuz, 8, DType::f8_e5m2},
                             Known{kDLInt, 8, DType::i8},
                             Known{kDLUInt, 8, DType::u8},
-                            Known{kDLBool, 8, DType::u8},
+                            Known{kDLBool, 8, DType::boolean},
+                            Known{kDLUInt, 16, DType::u16},
+                            Known{kDLUInt, 32, DType::u32},
+                            Known{kDLUInt, 64, DType::u64},
                             Known{kDLInt, 16, DType::i16},
                             Known{kDLInt, 64, DType::i64},
                             Known{kDLFloat, 64, DType::f64}};
@@ -104,7 +107,7 @@ void Input::take(nb::handle object) {
 }
 
 int device_type(const Communicator& comm) {
-  const jit::Target& target = EngineAccess::of(comm).device->info().target;
+  const jit::Target& target = EngineAccess::device_of(comm).info().target;
   if (target.is_simulated) return kDLCPU;
   return vendor(target.family) == jit::Vendor::amd ? kDLROCM : kDLCUDA;
 }
@@ -135,11 +138,9 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& arr
   const auto* const known = std::ranges::find_if(kKnown, [&](const Known& one) {
     return one.code == given.code && one.bits == given.bits && given.lanes == 1;
   });
-  if (known == kKnown.end()) {
-    refuse(fmt::format(
-        "has a dtype that jitccl does not know (DLPack's code {}, {} bits); view it as uint8",
-        given.code, given.bits));
-  }
+  const bool is_known = known != kKnown.end();
+  if (!is_known) unknown_ = given;
+  if (given.bits * given.lanes % 8 != 0) refuse_unknown_dtype();
   dims_ = view.ndim;
   if (dims_ > Shape::kMaxDims)
     refuse(
@@ -155,8 +156,9 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Input& arr
   } else if (count() != 0) {
     refuse("has a shape but no memory");
   }
-  dtype_ = known->dtype;
+  dtype_ = is_known ? known->dtype : DType::u8;
   is_foreign_fp8_ =
+      is_known &&
       known->code == (has_fnuz(device.target.family) ? kDLFloat8_e4m3fn : kDLFloat8_e4m3fnuz);
 }
 
@@ -166,8 +168,43 @@ Tensor::Tensor(const Communicator& comm, std::string_view role, const Output& ar
 }
 
 DType Tensor::dtype() const {
+  if (unknown_) refuse_unknown_dtype();
+  return moved_dtype();
+}
+
+DType Tensor::moved_dtype() const {
   if (!dtype_) refuse("is None");
   return *dtype_;
+}
+
+Shape Tensor::moved_shape() const {
+  if (!unknown_) return shape();
+  if (dims_ == Shape::kMaxDims) refuse("has too many dimensions for its dtype");
+  std::array<std::size_t, Shape::kMaxDims> all{};
+  const Shape own = shape();
+  *std::ranges::copy(own.extents(), all.begin()).out = width();
+  return Shape(std::span(all).first(own.extents().size() + 1));
+}
+
+int Tensor::moved_dim(int dim) const {
+  if (!unknown_) return dim;
+  const auto dims = static_cast<int>(shape().extents().size());
+  if (dim < -dims || dim >= dims) refuse(fmt::format("has no dimension {}", dim));
+  return (dim + dims) % dims;
+}
+
+const Tensor& Tensor::expect_dtype_of(const Tensor& other) const {
+  if (!dtype_) return *this;
+  if (!other.unknown_) return expect(other.dtype());
+  const auto parts = [](DLDataType type) { return std::tuple(type.code, type.bits, type.lanes); };
+  if (unknown_ && parts(*unknown_) == parts(*other.unknown_)) return *this;
+  refuse(fmt::format("needs the dtype of {}", other.role_));
+}
+
+void Tensor::refuse_unknown_dtype() const {
+  const DLDataType given = unknown_.value_or(DLDataType{});
+  refuse(fmt::format("has a dtype that jitccl cannot compute with (DLPack's code {}, {} bits)",
+                     given.code, given.bits));
 }
 
 std::size_t Tensor::count() const {
@@ -185,7 +222,7 @@ std::size_t Tensor::rows() const {
 }
 
 const Tensor& Tensor::expect(DType dtype) const {
-  if (!dtype_ || *dtype_ == dtype) return *this;
+  if (!dtype_ || this->dtype() == dtype) return *this;
   refuse(fmt::format("has dtype {}, and needs {}", name(*dtype_), name(dtype)));
 }
 

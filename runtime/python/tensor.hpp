@@ -46,8 +46,7 @@ class Tensor {
  public:
   using Extents = std::span<const std::size_t>;
 
-  /// Throws unless the tensor is dense, has memory on the communicator's device, and is of a dtype
-  /// that it knows.
+  /// Throws unless the tensor is dense, and has memory on the communicator's device.
   Tensor(const Communicator& comm, std::string_view role, const Input& array);
   /// This one must also be writable.
   Tensor(const Communicator& comm, std::string_view role, const Output& array);
@@ -64,8 +63,19 @@ class Tensor {
     alignas(std::max_align_t) static std::byte no_elements;
     return static_cast<T*>(dtype_ && data_ == nullptr ? &no_elements : data_);
   }
-  /// Throws for None.
+  /// Throws for None, and for a dtype that the library does not know.
   [[nodiscard]] DType dtype() const;
+  // The next three are for a call that only moves data. It takes an unknown dtype as bytes, which
+  // are one more dimension.
+  [[nodiscard]] DType moved_dtype() const;
+  [[nodiscard]] Shape moved_shape() const;
+  [[nodiscard]] std::size_t moved_count() const { return count() * width(); }
+  /// How many elements of the moved dtype one of its own is.
+  [[nodiscard]] std::size_t width() const {
+    return unknown_ ? unknown_->bits * unknown_->lanes / 8 : 1;
+  }
+  /// `dim` of the tensor, in the moved shape.
+  [[nodiscard]] int moved_dim(int dim) const;
   [[nodiscard]] Extents extents() const { return {extents_.data(), dims_}; }
   /// A scalar has one dimension here.
   [[nodiscard]] Shape shape() const { return dims_ == 0 ? Shape(1) : Shape(extents()); }
@@ -75,8 +85,9 @@ class Tensor {
   [[nodiscard]] std::size_t rows() const;
 
   // None passes all of these.
-  const Tensor& expect(DType dtype) const;      // NOLINT(modernize-use-nodiscard)
-  const Tensor& expect(Extents extents) const;  // NOLINT(modernize-use-nodiscard)
+  const Tensor& expect(DType dtype) const;                   // NOLINT(modernize-use-nodiscard)
+  const Tensor& expect(Extents extents) const;               // NOLINT(modernize-use-nodiscard)
+  const Tensor& expect_dtype_of(const Tensor& other) const;  // NOLINT(*-use-nodiscard)
   /// Any shape with these rows and columns.
   const Tensor& expect(std::size_t rows,
                        std::size_t columns) const;  // NOLINT(modernize-use-nodiscard)
@@ -87,9 +98,12 @@ class Tensor {
   [[noreturn]] void refuse(std::string_view problem) const;
 
  private:
+  [[noreturn]] void refuse_unknown_dtype() const;
+
   std::string_view role_;
   void* data_ = nullptr;
   std::optional<DType> dtype_;
+  std::optional<DLDataType> unknown_;
   std::array<std::size_t, Shape::kMaxDims> extents_{};
   std::size_t dims_ = 0;
   bool is_foreign_fp8_ = false;

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from ranks import DEVICE_REASONS, Processes
+import ranks
+from ranks import DEVICE_REASONS
 
 
 def fail_if_skipped(report):
@@ -25,9 +26,18 @@ def pytest_runtest_makereport():
     return fail_if_skipped((yield))
 
 
-@pytest.fixture(scope="session")
-def processes(tmp_path_factory):
+def pool_of(serve, world, tmp_path_factory):
     pytest.importorskip("torch")
-    pool = Processes(tmp_path_factory.mktemp("ranks") / "store")
+    pool = ranks.Processes(serve, world, tmp_path_factory.mktemp("ranks") / "store")
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def processes(tmp_path_factory):
+    yield from pool_of(ranks.serve_communicator, ranks.WORLD, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def back_end(tmp_path_factory):
+    yield from pool_of(ranks.serve_back_end, ranks.BACK_END_WORLD, tmp_path_factory)

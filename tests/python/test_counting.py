@@ -76,7 +76,7 @@ def test_a_call_that_raises_counts_as_one_that_the_library_refuses(case):
     def body(comm):
         comm.overlap_gemm_reduce_scatter(ones(), print)  # Its kernels are loaded together.
         with pytest.raises(kind if comm.rank == 0 else jitccl.ArgumentError):
-            call(comm) if comm.rank == 0 else comm.all_reduce(ones().astype(np.float64))
+            call(comm) if comm.rank == 0 else comm.all_reduce(ones(), op="bit_or")
         return comm.all_reduce(ones()).max()
 
     assert on_threads(2, body) == [2, 2]

@@ -1,12 +1,9 @@
 """The package with PyTorch, on the simulator or on a GPU, as JITCCL_DEVICE says."""
 
 import os
-import subprocess
-import sys
 import time
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -291,12 +288,3 @@ def test_an_nccl_group_is_joined(comm):
         assert other.node_size == WORLD
         assert other.all_reduce(torch.ones(1, device=comm.device)).item() == WORLD
     dist.destroy_process_group(group)
-
-
-def test_the_sharded_llama_matches_the_whole_one():
-    pytest.importorskip("transformers")
-    example = Path(__file__).parents[2] / "tools" / "examples" / "llama.py"
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={20000 + os.getpid() % 10000}"]
-    output = subprocess.check_output([*launcher, example, "--tokens=3"], text=True)
-    assert "logits match" in output

@@ -1,10 +1,20 @@
 """Multi-GPU communication kernels, generated at first call."""
 
-from . import _core, _libraries
+from . import _core, _libraries, _registration
 from .communicator import Chunk, Communicator
+from .custom import CustomKernel, Epilogue
 from .errors import ArgumentError, Error, ErrorCode
 
-__all__ = ["ArgumentError", "Chunk", "Communicator", "Error", "ErrorCode"]
+__all__ = [
+    "ArgumentError",
+    "Chunk",
+    "Communicator",
+    "CustomKernel",
+    "Epilogue",
+    "Error",
+    "ErrorCode",
+]
 __version__: str = _core.version
 
 _core.add_library_folders(_libraries.folders())
+_registration.register_with_torch()

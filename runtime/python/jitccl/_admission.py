@@ -10,7 +10,9 @@ from typing import Any
 from .errors import ArgumentError
 
 # The call writes into these, or keeps them, so no copy can stand in for one.
-_WRITTEN = frozenset(("out", "residual_out", "fp8_out", "token_scales", "gathered", "tensor"))
+_WRITTEN = frozenset(
+    ("out", "output", "residual_out", "fp8_out", "token_scales", "gathered", "tensor")
+)
 
 
 class _Unfit(Exception):
@@ -30,7 +32,7 @@ def admit(
     def admitted(role: str, value: Any) -> Any:
         try:
             if torch is not None and isinstance(value, (torch.Tensor, torch.fx.Proxy)):
-                return _admit_tensor(torch, value, role in _WRITTEN)
+                return _admit_tensor(torch, value, role.partition(" ")[0] in _WRITTEN)
             return _admit_array(value)
         except _Unfit as problem:
             raise ArgumentError(f"{name}: {role} {problem}") from None

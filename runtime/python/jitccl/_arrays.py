@@ -77,6 +77,11 @@ def empty_like(input: Any, dim: int = 0, times: int = 1, over: int = 1) -> Any:
     return _empty(input, _resized(_shape_of("input", input), dim, times, over), input.dtype)
 
 
+def empty_rows(input: Any, rows: int) -> Any:
+    """With this extent of dimension 0. The core refuses a negative one."""
+    return _empty(input, [max(rows, 0), *_shape_of("input", input)[1:]], input.dtype)
+
+
 def is_transposed(layout: str) -> bool:
     """The core refuses what is no layout."""
     return str(layout).lower().lstrip("-_ ").startswith("k")

@@ -21,7 +21,7 @@ _NO_RANK = -1
 _disabled: dict[Callable[..., Any], Any] = {}  # Dynamo would warn of functools.cache.
 
 
-def _uncompiled(function: Callable[..., Any], torch: Any) -> Any:
+def uncompiled(function: Callable[..., Any], torch: Any) -> Any:
     """Where Dynamo gives up on a call, it still tries to compile each function run for it."""
     if torch is None:
         return function
@@ -48,7 +48,7 @@ def guarded(
         before = None if is_dynamo else _core.counted_calls()
         try:
             if not is_dynamo and not _core.are_ordinary(torch, args, kwargs):
-                args = _uncompiled(_admission.admit, torch)(name, roles, args, kwargs)
+                args = uncompiled(_admission.admit, torch)(name, roles, args, kwargs)
             return function(self, *args, **kwargs)
         except BaseException as error:
             if torch is not None and is_dynamo:
@@ -58,7 +58,7 @@ def guarded(
                 # A communicator that has failed or is closed pairs no more calls.
                 with suppress(Error):
                     given = dict(zip(roles, args, strict=False)) | kwargs
-                    _uncompiled(count, torch)(self, given, error)
+                    uncompiled(count, torch)(self, given, error)
             raise
 
     # Dynamo limits the graphs of each code object, so the calls must not share one.
@@ -79,19 +79,30 @@ def _peers(peer: Any, world_size: int) -> list[int]:
         return list(range(world_size))
 
 
+def _peers_in(messages: Any) -> list[Any]:
+    try:
+        return [peer for _, peer in messages]
+    except (TypeError, ValueError):
+        return [None]
+
+
 def count_operation(
     core: _core.Core, world_size: int, name: str, arguments: dict[str, Any]
 ) -> None:
     """A send and a receive count on their links, and the other operations with all ranks."""
-    if name not in ("send", "recv", "send_recv"):
-        core.count_refused_call(name.removeprefix("overlap_"), _NO_RANK, _NO_RANK)
+    if name == "send_recv_batch":
+        receivers, senders = (_peers_in(arguments.get(it, ())) for it in ("sends", "receives"))
+    elif name in ("send", "recv", "send_recv"):
+        receivers = [] if name == "recv" else [arguments.get("to")]
+        senders = [] if name == "send" else [arguments.get("source")]
+    else:
+        # Apart from the plain GEMM, they all count as a barrier does.
+        core.count_refused_call("gemm" if name == "gemm" else "barrier", _NO_RANK, _NO_RANK)
         return
-    if name != "recv":
-        for to in _peers(arguments.get("to"), world_size):
-            core.count_refused_call("send_recv", to, _NO_RANK)
-    if name != "send":
-        for source in _peers(arguments.get("source"), world_size):
-            core.count_refused_call("send_recv", _NO_RANK, source)
+    for to in (rank for peer in receivers for rank in _peers(peer, world_size)):
+        core.count_refused_call("send_recv", to, _NO_RANK)
+    for source in (rank for peer in senders for rank in _peers(peer, world_size)):
+        core.count_refused_call("send_recv", _NO_RANK, source)
 
 
 def operation(method: F) -> F:

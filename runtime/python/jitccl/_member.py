@@ -14,6 +14,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _arrays, _calls, _core
+from .custom import CustomKernel, Epilogue, code_of
 from .errors import ArgumentError, Error
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
     from ._rank import Rank
 
-_LONGEST_TIMEOUT = timedelta(days=365)
+LONGEST_TIMEOUT = timedelta(days=365)
 
 
 class Options(TypedDict, total=False):
@@ -74,7 +75,13 @@ def _announce_exit_of(_process_id: int) -> None:
 def _timeout_of(group: Any, device: Any) -> float:
     """In seconds. PyTorch has no public way to ask."""
     timeout: timedelta = group._get_backend(device).options._timeout
-    return min(timeout, _LONGEST_TIMEOUT).total_seconds()
+    return min(timeout, LONGEST_TIMEOUT).total_seconds()
+
+
+def _c_int(role: str, value: int) -> int:
+    if not -(2**31) <= operator.index(value) < 2**31:
+        raise ArgumentError(f"split: the {role} {value} does not fit in 32 bits")
+    return operator.index(value)
 
 
 class Member:
@@ -154,6 +161,15 @@ class Member:
         """A name for `join` that nobody else has."""
         return _core.unique_group()
 
+    @_calls.host_step("split")
+    def split(self, color: int | None, key: int = 0) -> Self | None:
+        """Collective: the ranks of one `color` form a new communicator, in the order of `key`.
+
+        Within a node it takes no device memory until its first call, which waits for all its ranks.
+        """
+        core = self._core.split(-1 if color is None else _c_int("color", color), _c_int("key", key))
+        return None if core is None else type(self)(core)
+
     def close(self) -> None:
         """Waits for the work on the device, and raises a failure that nothing else has raised.
 
@@ -215,14 +231,19 @@ class Member:
     @_calls.host_step("prepare")
     def prepare(
         self,
-        operation: str,
+        operation: str | CustomKernel,
         dtype: Any,
         *,
         op: str = "sum",
         shape: tuple[int, int, int] | None = None,
+        epilogue: Epilogue | None = None,
     ) -> None:
         """Collective: loads an operation's kernels, and for a GEMM makes room for (m, n, k)."""
-        self._core.prepare(operation, _arrays.dtype_name(dtype), op, shape)
+        if isinstance(operation, CustomKernel):
+            name, code = "", code_of(operation, CustomKernel)
+        else:
+            name, code = operation, code_of(epilogue, Epilogue)
+        self._core.prepare(name, _arrays.dtype_name(dtype), op, shape, code)
 
     def synchronize(self) -> None:
         """Waits for the current stream, then checks."""
@@ -257,3 +278,33 @@ class Member:
             (self._torch_rank or self._for_torch()).run(name, arguments, outputs)
         else:
             getattr(self._core, name)(0, *arguments)
+
+    def _run_with(
+        self,
+        name: str,
+        arguments: tuple[Any, ...],
+        outputs: tuple[Any, ...],
+        factor: float,
+        code: Epilogue | CustomKernel | None,
+    ) -> None:
+        """For a call that may have a factor or the caller's own code, which no operator takes."""
+        if code is None and factor == 1:
+            self._run(name, arguments, outputs)
+            return
+        run = _calls.uncompiled(Member._run_with_extras, sys.modules.get("torch"))
+        run(self, name, arguments, outputs, factor, code)
+
+    def _run_with_extras(
+        self,
+        name: str,
+        arguments: tuple[Any, ...],
+        outputs: tuple[Any, ...],
+        factor: float,
+        code: Any,
+    ) -> None:
+        text = code_of(code, CustomKernel if name == "launch" else Epilogue)
+        given, written = ((), ()) if code is None else code._admitted(name)
+        if "torch" in sys.modules:
+            self._for_torch().refuse_gradient(name, (*arguments, *given))
+        extras = _core.Extras(factor, text, tuple(map(_arrays.exported, given)))
+        self._run(f"{name}_with", (*arguments, extras), (*outputs, *written))

@@ -154,6 +154,12 @@ def _gathering_outputs(world: int, x: Tensor, weight: Tensor, _: Any, layout: st
     return _arrays.empty_product(x, weight, layout, world), _arrays.empty_like(x, times=world)
 
 
+def _product_sum(comm: int, x: Tensor, weight: Tensor, layout: str) -> Any:
+    out = _arrays.empty_product(x, weight, layout)
+    _target(comm).enqueue("gemm_all_reduce", x, out, weight, None, "none", layout, None, None, None)
+    return out
+
+
 for _name, _parameters in _calls.SCHEMAS.items():
     _define_writing(_name, _parameters)
 
@@ -186,4 +192,16 @@ _define_returning(
     "Tensor input, Tensor weight, Tensor? bias, str layout",
     lambda world, x, w, bias, layout: _arrays.empty_product(x, w, layout, over=world),
     lambda out, x, w, bias, layout: (x, out, w, bias, "none", layout, None, None, None),
+)
+
+# jitccl.nn makes this call within a gradient, which has no gradient of its own.
+_order.give_ordered_effect(
+    _define(
+        "gemm_all_reduce",
+        "_in_backward",
+        "Tensor input, Tensor weight, str layout",
+        "Tensor",
+        _product_sum,
+        lambda _comm, x, weight, layout: _arrays.empty_product(x, weight, layout),
+    )
 )

@@ -44,7 +44,8 @@ class Rank(_operators.Target):
 
     def reducing(self, name: str, input: Tensor, op: str, *arguments: Any) -> Any:
         reduction = _usual_spelling("reduction", op)
-        if reduction in ("max", "min"):
+        if reduction not in ("sum", "avg"):
+            _core.reduction(op)  # It refuses a word that is no reduction.
             raise ArgumentError(f"{name}: a reduction by {reduction} has no gradient")
         return self.returning(name, input, reduction, *arguments)
 
@@ -68,12 +69,15 @@ class Rank(_operators.Target):
             self.enqueue("all_reduce", input, out, op)
         return out
 
-    def run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    def refuse_gradient(self, name: str, arguments: tuple[Any, ...]) -> None:
         if self.needs_gradient(arguments):
             raise ArgumentError(
                 f"{name}: a tensor requires a gradient, but this call has none. "
                 "docs/python.md lists those that have; otherwise use torch.no_grad()"
             )
+
+    def run(self, name: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        self.refuse_gradient(name, arguments)
         if _is_traced():
             if name in _calls.SCHEMAS:
                 token = _order.usable(self.token, name)
@@ -82,7 +86,8 @@ class Rank(_operators.Target):
                 return
             # Dynamo leaves the call out of its graph and makes it eagerly, but no other tracer can.
             if not torch.compiler.is_dynamo_compiling() and get_proxy_mode() is not None:
-                raise ArgumentError(f"{name}: a call with a callback cannot be traced")
+                problem = "a batch, or a call with a callback, factor or own code, cannot be traced"
+                raise ArgumentError(f"{name.removesuffix('_with')}: {problem}")
         for output in outputs:
             if isinstance(output, Tensor):
                 # So autograd notices if it has saved the old values.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
-from . import _arrays
-from ._calls import operation, traceable
+from . import _admission, _arrays
+from ._calls import operation, traceable, uncompiled
 from ._member import Member
+from .custom import CustomKernel, Epilogue
 from .errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ class GemmOptions(TypedDict, total=False):
     input_scale: Any
     weight_scale: Any
     gathered: Any
+    epilogue: Epilogue
 
 
 class Communicator(Member):
@@ -53,13 +56,21 @@ class Communicator(Member):
     """
 
     @traceable("Tensor input, Tensor(a!) out, str op")
-    def all_reduce(self, input: T, out: T | None = None, *, op: str = "sum") -> T:
-        """The `sum`, `avg`, `max` or `min` of all ranks' inputs. `out` may be `input`."""
+    def all_reduce(
+        self,
+        input: T,
+        out: T | None = None,
+        *,
+        op: str = "sum",
+        factor: float = 1,
+        epilogue: Epilogue | None = None,
+    ) -> T:
+        """The reduction of all ranks' inputs. `out` may be `input`."""
         if out is None:
-            if _arrays.is_torch(input):
+            if _arrays.is_torch(input) and epilogue is None and factor == 1:
                 return self._for_torch().all_reduce(input, op)  # type: ignore[no-any-return]
             out = _arrays.empty_like(input)
-        self._run("all_reduce", (input, out, op), (out,))
+        self._run_with("all_reduce", (input, out, op), (out,), factor, epilogue)
         return out
 
     @traceable("Tensor input, Tensor(a!) out, int dim")
@@ -73,13 +84,22 @@ class Communicator(Member):
         return out
 
     @traceable("Tensor input, Tensor(a!) out, str op, int dim")
-    def reduce_scatter(self, input: T, out: T | None = None, *, op: str = "sum", dim: int = 0) -> T:
+    def reduce_scatter(
+        self,
+        input: T,
+        out: T | None = None,
+        *,
+        op: str = "sum",
+        dim: int = 0,
+        factor: float = 1,
+        epilogue: Epilogue | None = None,
+    ) -> T:
         """This rank's part of the reduction, split evenly along `dim`."""
         if out is None:
-            if self._needs_gradient(input):
+            if self._needs_gradient(input) and epilogue is None and factor == 1:
                 return self._for_torch().reducing("reduce_scatter", input, op, dim)  # type: ignore[no-any-return]
             out = _arrays.empty_like(input, dim, over=self.world_size)
-        self._run("reduce_scatter", (input, out, op, dim), (out,))
+        self._run_with("reduce_scatter", (input, out, op, dim), (out,), factor, epilogue)
         return out
 
     @traceable("Tensor input, Tensor(a!) out, int dim")
@@ -94,6 +114,68 @@ class Communicator(Member):
         """The root's input. `out` may be `input`."""
         out = _arrays.empty_like(input) if out is None else out
         self._run("broadcast", (input, out, root), (out,))
+        return out
+
+    @traceable("Tensor input, Tensor(a!) out, SymInt[] sizes")
+    def all_gather_v(self, input: T, out: T | None = None, *, sizes: Sequence[int]) -> T:
+        """All inputs, joined along dimension 0. There, rank r's has `sizes[r]`."""
+        out = _arrays.empty_rows(input, sum(sizes)) if out is None else out
+        self._run("all_gather_v", (input, out, list(sizes)), (out,))
+        return out
+
+    @traceable("Tensor input, Tensor(a!) out, SymInt[] sizes, str op")
+    def reduce_scatter_v(
+        self,
+        input: T,
+        out: T | None = None,
+        *,
+        sizes: Sequence[int],
+        op: str = "sum",
+        factor: float = 1,
+    ) -> T:
+        """This rank's part of the reduction, which is split along dimension 0 by `sizes`."""
+        if out is None:
+            out = _arrays.empty_rows(input, sum(sizes[self.rank : self.rank + 1]))
+        self._run_with("reduce_scatter_v", (input, out, list(sizes), op), (out,), factor, None)
+        return out
+
+    @traceable("Tensor input, Tensor(a!) out, SymInt[] input_sizes, SymInt[] out_sizes")
+    def all_to_all_v(
+        self,
+        input: T,
+        out: T | None = None,
+        *,
+        input_sizes: Sequence[int],
+        out_sizes: Sequence[int],
+    ) -> T:
+        """Along dimension 0, `input_sizes[p]` go to rank p, and `out_sizes[p]` come from it."""
+        out = _arrays.empty_rows(input, sum(out_sizes)) if out is None else out
+        self._run("all_to_all_v", (input, out, list(input_sizes), list(out_sizes)), (out,))
+        return out
+
+    @traceable("Tensor input, Tensor(a!)? out, int root, str op")
+    def reduce(
+        self, input: T, out: T | None = None, *, root: int = 0, op: str = "sum", factor: float = 1
+    ) -> T | None:
+        """The reduction of all ranks' inputs on the root, and None on the others."""
+        out = None if self.rank != root else _arrays.empty_like(input) if out is None else out
+        self._run_with("reduce", (input, out, root, op), (out,), factor, None)
+        return out
+
+    @traceable("Tensor input, Tensor(a!)? out, int root")
+    def gather(self, input: T, out: T | None = None, *, root: int = 0) -> T | None:
+        """All inputs, joined along dimension 0, on the root, and None on the others."""
+        if self.rank != root:
+            out = None
+        elif out is None:
+            out = _arrays.empty_like(input, times=self.world_size)
+        self._run("gather", (input, out, root), (out,))
+        return out
+
+    @traceable("Tensor? input, Tensor(a!) out, int root")
+    def scatter(self, input: T | None, out: T, *, root: int = 0) -> T:
+        """This rank's part, along dimension 0, of the root's input. The others' may be None."""
+        self._run("scatter", (input if self.rank == root else None, out, root), (out,))
         return out
 
     @operation
@@ -111,6 +193,29 @@ class Communicator(Member):
         out = _arrays.empty_like(input) if out is None else out
         self._run("send_recv", (input, to, out, source), (out,))
         return out
+
+    @operation
+    def send_recv_batch(
+        self, sends: Sequence[tuple[Any, int]] = (), receives: Sequence[tuple[Any, int]] = ()
+    ) -> None:
+        """Messages that progress together. Each is a tensor and its peer."""
+        uncompiled(Communicator._run_batch, sys.modules.get("torch"))(self, sends, receives)
+
+    @operation
+    def launch(
+        self,
+        kernel: CustomKernel,
+        dtype: Any = "float32",
+        *,
+        threads: int = 256,
+        max_blocks: int | None = None,
+        scratch_bytes: int = 0,
+    ) -> None:
+        """Runs your own kernel, with its arguments, on all ranks. `dtype` is its type parameter."""
+        if kernel is None:
+            raise TypeError("launch needs a jitccl.CustomKernel")
+        arguments = (_arrays.dtype_name(dtype), threads, max_blocks, scratch_bytes)
+        self._run_with("launch", arguments, (), 1, kernel)
 
     @traceable("")
     def barrier(self) -> None:
@@ -233,6 +338,22 @@ class Communicator(Member):
         self._run("overlap_gemm_reduce_scatter", arguments, (out,))
         return out
 
+    def _run_batch(
+        self, sends: Sequence[tuple[Any, int]], receives: Sequence[tuple[Any, int]]
+    ) -> None:
+        def admitted(role: str, messages: Sequence[tuple[Any, int]]) -> list[tuple[Any, int]]:
+            tensors = tuple(tensor for tensor, _ in messages)
+            if "torch" in sys.modules:
+                self._for_torch().refuse_gradient("send_recv_batch", tensors)
+            tensors = _admission.admit("send_recv_batch", (role,) * len(tensors), tensors, {})
+            return [
+                (_arrays.exported(it), peer)
+                for it, (_, peer) in zip(tensors, messages, strict=True)
+            ]
+
+        outputs = tuple(tensor for tensor, _ in receives)
+        self._run("send_recv_batch", (admitted("input", sends), admitted("out", receives)), outputs)
+
     def _multiply(
         self,
         name: str,
@@ -246,6 +367,7 @@ class Communicator(Member):
         input_scale: Any = None,
         weight_scale: Any = None,
         gathered: Any = None,
+        epilogue: Epilogue | None = None,
     ) -> T:
         if out is None:
             times = self.world_size if name == "all_gather_gemm" else 1
@@ -253,11 +375,11 @@ class Communicator(Member):
             if (first := _arrays.first_extent(input)) % over != 0:
                 problem = f"{over} ranks cannot share the {first} of dimension 0 evenly"
                 raise ArgumentError(f"{name}: {problem}")
-            is_plain = input_scale is None and weight_scale is None and gathered is None
+            is_plain = all(it is None for it in (input_scale, weight_scale, gathered, epilogue))
             has_gradient = name in ("all_gather_gemm", "gemm_reduce_scatter")
             if is_plain and has_gradient and self._needs_gradient(input, weight, bias):
                 return self._for_torch().product(name, input, weight, bias, activation, layout)  # type: ignore[no-any-return]
             out = _arrays.empty_product(input, weight, layout, times, over)
         options = (bias, activation, layout, input_scale, weight_scale, gathered)
-        self._run(name, (input, out, weight, *options), (out, gathered))
+        self._run_with(name, (input, out, weight, *options), (out, gathered), 1, epilogue)
         return out

@@ -1,0 +1,99 @@
+"""What carries a process group's calls. A communicator is set up at its first use."""
+
+import sys
+import threading
+import weakref
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from . import _rendezvous
+from ._lane import Lane
+from ._member import Options
+from .errors import ArgumentError
+
+_LINK_OPTIONS = Options(workspace_bytes=16 << 20)
+
+Link = tuple[int, int]
+"""A sender and a receiver."""
+
+
+def attach_gloo(group: dist.ProcessGroup, gloo: dist.ProcessGroupGloo) -> None:
+    kind = dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, gloo)
+
+
+class Routes:
+    """Collectives and batches use a communicator of the whole group, and CPU tensors use gloo.
+
+    A single send uses one that has only its two ranks, so no other rank has to take part. Each
+    direction has its own, so no send waits for a receive.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self.store = store
+        self.timeout = timeout
+        self._rank, self._size = rank, size
+        self._lanes: dict[Link | None, Lane] = {}
+        self.gloo = dist.ProcessGroup(store, rank, size)
+        attach_gloo(
+            self.gloo, dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        )
+        _all.add(self)
+
+    def lane_in_use(self) -> Lane | None:
+        return self._lanes.get(None)
+
+    def lane(self, device: torch.device, link: Link | None = None) -> Lane:
+        lane = self._lanes.get(link)
+        if lane is None:
+            store, rank, size = self._place(link)
+            options = Options() if link is None else _LINK_OPTIONS
+            connect = partial(_rendezvous.connect, store, rank, size, self.timeout, device, options)
+            lane = self._lanes[link] = Lane(connect, device, connects_aside=link is not None)
+        return lane
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, and for the whole group's calls."""
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        if lane := self.lane_in_use():
+            lane.start([], [], blocks=True).wait()
+
+    def abort(self) -> None:
+        for lane in self._lanes.values():
+            lane.abort()
+        self.close()
+
+    def close(self) -> None:
+        lanes, self._lanes = self._lanes, {}
+        with ExitStack() as closing:
+            for lane in lanes.values():
+                closing.callback(lane.close)
+
+    def _place(self, link: Link | None) -> tuple[dist.Store, int, int]:
+        if link is None:
+            return dist.PrefixStore("all", self.store), self._rank, self._size
+        if link[0] == link[1] or not all(0 <= rank < self._size for rank in link):
+            raise ArgumentError(
+                f"rank {link[0]} cannot send to rank {link[1]} in a group of {self._size}"
+            )
+        return dist.PrefixStore(f"link {link}", self.store), link.index(self._rank), 2
+
+
+_all: weakref.WeakSet[Routes] = weakref.WeakSet()
+
+
+def _end_all() -> None:
+    """After an uncaught exception, the peers of a call that is under way may never come."""
+    for routes in list(_all):
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+            routes.abort()
+
+
+# It has to run before Python waits for the lanes' threads, which is before `atexit`'s handlers.
+threading._register_atexit(_end_all)  # type: ignore[attr-defined]

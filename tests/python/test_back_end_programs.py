@@ -1,0 +1,114 @@
+"""Whole programs on the back end: how they start, and how they end."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ranks import IS_SIMULATED, needs_simulator
+from tensors import needs_device, torch
+
+pytestmark = needs_device
+HERE = Path(__file__).parent
+
+PROGRAM = """
+import jitccl, sys, time
+assert "torch" not in sys.modules
+import datetime, torch, torch.distributed as dist
+rank, device = int(sys.argv[2]), torch.device(sys.argv[3])
+dist.init_process_group("jitccl", sys.argv[1], datetime.timedelta(seconds=60), 2, rank)
+dist.all_reduce(x := torch.ones(2, device=device))
+assert x.tolist() == [2, 2]
+"""
+
+
+def run_both(tmp_path, body, device="cpu" if IS_SIMULATED else "cuda:0", **variables):
+    command = [sys.executable, "-c", PROGRAM + body, f"file://{tmp_path}/store"]
+    ranks = [
+        subprocess.Popen(
+            ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *command, str(rank), device],
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"JITCCL_WORKSPACE_SIZE": "4M"} | variables,
+        )
+        for rank in range(2)
+    ]
+    try:
+        return [(rank.communicate(timeout=50)[1], rank.returncode) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_a_failure_that_no_call_raises_ends_the_process(tmp_path):
+    body = "dist.all_reduce(torch.ones(2 + rank, device=device), async_op=True)\ntime.sleep(100)"
+    for text, status in run_both(tmp_path, body):
+        assert status == -signal.SIGABRT
+        assert "of a process group ends" in text
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("dist.barrier(); dist.distributed_c10d._abort_process_group(); time.sleep(0.5)", 0),
+        ("dist.all_reduce(x, async_op=True) if rank == 0 else time.sleep(1)\nraise KeyError", 1),
+    ],
+    ids=["abort", "exception with a call under way"],
+)
+def test_a_program_ends_in_its_own_way(tmp_path, body, status):
+    for text, found in run_both(tmp_path, body):
+        assert found == status, text
+
+
+def test_cpu_tensors_go_to_gloo_outside_the_simulator(tmp_path):
+    body = """
+dist.all_gather_into_tensor(y := torch.zeros(4), x + rank)
+dist.all_gather_object(ranks := [None, None], rank)
+both = [dist.P2POp(dist.isend, y[:2] * rank, 1 - rank), dist.P2POp(dist.irecv, x, 1 - rank)]
+[work.wait() for work in dist.batch_isend_irecv(both)]
+assert (y.tolist(), ranks, x.tolist()) == ([2, 2, 3, 3], [0, 1], [2 - 2 * rank] * 2)
+assert dist.group.WORLD.routes.lane_in_use() is None
+dist.barrier()
+dist.destroy_process_group()
+"""
+    for text, status in run_both(tmp_path, body, "cpu", JITCCL_DEVICE="auto"):
+        assert status == 0, text
+
+
+@needs_simulator
+def test_a_sample_of_pytorchs_own_suite():
+    pytest.importorskip("expecttest")
+    sample = "batch_isend|div_uneven_inputs|parity_powerSGD|unequal_split|coalescing_m|_v_cuda"
+    command = [sys.executable, HERE / "pytorch_suite.py", "nccl", sample]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@needs_simulator  # Transformers gives each rank a GPU of its own.
+def test_the_sharded_llama_gives_the_text_of_the_whole_one(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{it}": it for it in range(64)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=4, initializer_range=0.5, eos_token_id=None
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.save_pretrained(tmp_path)
+    expected = model.generate(torch.tensor([[5, 9]]), max_new_tokens=6, do_sample=False)[0, 2:]
+    assert len(set(expected.tolist())) > 2
+
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={20000 + os.getpid() % 10000}"]
+    example = [HERE.parents[1] / "tools/examples/llama.py", "w5 w9", "--tokens=6"]
+    text = subprocess.check_output([*launcher, *example, f"--checkpoint={tmp_path}"], text=True)
+    assert text.strip() == tokenizer.decode(expected)
