@@ -125,7 +125,7 @@ struct Reader {
 
   bool checks_ranges = false;
   Environment found;
-  std::vector<std::string_view> known{kJobVariable};
+  std::vector<std::string_view> known{kJobVariable, "JITCCL_PLUGIN"};  // Python reads the second.
 };
 
 std::optional<fs::path> default_cache_directory() {

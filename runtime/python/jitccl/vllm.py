@@ -1,4 +1,4 @@
-"""Stands in for vLLM's custom all-reduce. docs/python.md says how to put it in place."""
+"""Stands in for vLLM's custom all-reduce. docs/engines.md says how to put it in place."""
 
 from __future__ import annotations
 
@@ -23,12 +23,17 @@ class CustomAllreduce:
     uses NCCL. All ranks decide alike.
     """
 
+    # Some models read these, to decide whether to use kernels of their own over vLLM's buffers.
+    fully_connected = False
+    mnnvl_lamport_ag_multicast_ptr = 0
+
     def __init__(
         self,
         group: Any,
         device: int | str | torch.device,
         max_size: int | None = None,
         symm_mem_enabled: bool = False,
+        **_about_vllms_buffers: object,
     ) -> None:
         """It takes tensors below `max_size` bytes, and by default all."""
         self.group = group
