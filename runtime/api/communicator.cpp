@@ -46,6 +46,15 @@ Engine& Communicator::engine() const {
   throw Error(ErrorCode::invalid_argument, "the communicator has been moved from");
 }
 
+Engine& Communicator::engine(Stream stream) const {
+  if (deferred_ && deferred_->ready == nullptr && device().capture_id(stream) != 0) {
+    throw Error(
+        ErrorCode::invalid_argument,
+        "the first call of a communicator from split cannot be captured; call prepare first");
+  }
+  return engine();
+}
+
 Engine* Communicator::engine_if_set_up() const {
   return deferred_ ? deferred_->ready.load() : &engine();
 }

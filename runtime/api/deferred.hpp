@@ -18,11 +18,11 @@ struct Communicator::Deferred {
   bootstrap::Membership membership;
   Settings settings;
   std::shared_ptr<Device> parents_device;
-  Birthplace birthplace{};
+  Birthplace birthplace;
 
-  std::once_flag setting_up{};
-  std::shared_ptr<Engine> made{};
-  std::optional<Error> failure{};
+  std::once_flag setting_up;
+  std::shared_ptr<Engine> made;
+  std::optional<Error> failure;
   // The next two say that `made` or `failure` may be read.
   std::atomic<Engine*> ready = nullptr;
   std::atomic<bool> has_failed = false;

@@ -32,86 +32,88 @@ void Communicator::prepare(Op op, GemmShape largest, DType dtype, const GemmOpti
 
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DType dtype,
                               Stream stream, const ReduceOptions& options) {
-  submit(engine(), {ops::kAllReduce, input, output, count, dtype, stream, options});
+  submit(engine(stream), {ops::kAllReduce, input, output, count, dtype, stream, options});
 }
 
 void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens,
                                       std::size_t hidden, DType dtype, Stream stream,
                                       const RmsNorm& norm) {
-  submit(engine(), {ops::kAllReduceRmsNorm,
-                    input,
-                    output,
-                    {tokens, hidden},
-                    dtype,
-                    stream,
-                    kUsualOptions,
-                    norm});
+  submit(engine(stream), {ops::kAllReduceRmsNorm,
+                          input,
+                          output,
+                          {tokens, hidden},
+                          dtype,
+                          stream,
+                          kUsualOptions,
+                          norm});
 }
 
 void Communicator::all_gather(const void* input, void* output, const Shape& shape, DType dtype,
                               Stream stream, const MoveOptions& options) {
-  submit(engine(), {ops::kAllGather, input, output, shape, dtype, stream, widened(options)});
+  submit(engine(stream), {ops::kAllGather, input, output, shape, dtype, stream, widened(options)});
 }
 
 void Communicator::reduce_scatter(const void* input, void* output, const Shape& shape, DType dtype,
                                   Stream stream, const ReduceOptions& options) {
-  submit(engine(), {ops::kReduceScatter, input, output, shape, dtype, stream, options});
+  submit(engine(stream), {ops::kReduceScatter, input, output, shape, dtype, stream, options});
 }
 
 void Communicator::all_to_all(const void* input, void* output, const Shape& shape, DType dtype,
                               Stream stream, const MoveOptions& options) {
-  submit(engine(), {ops::kAllToAll, input, output, shape, dtype, stream, widened(options)});
+  submit(engine(stream), {ops::kAllToAll, input, output, shape, dtype, stream, widened(options)});
 }
 
 void Communicator::broadcast(const void* input, void* output, std::size_t count, DType dtype,
                              int root, Stream stream, const MoveOptions& options) {
-  submit(engine(),
+  submit(engine(stream),
          {ops::kBroadcast, input, output, count, dtype, stream, widened(options), Root{root}});
 }
 
 void Communicator::all_gather_v(const void* input, void* output, Counts counts, DType dtype,
                                 Stream stream) {
-  submit(engine(), {ops::kAllGatherV, input, output, 0, dtype, stream, kUsualOptions,
-                    Parts{.outputs = counts}});
+  submit(engine(stream), {ops::kAllGatherV, input, output, 0, dtype, stream, kUsualOptions,
+                          Parts{.outputs = counts}});
 }
 
 void Communicator::reduce_scatter_v(const void* input, void* output, Counts counts, DType dtype,
                                     Stream stream, const ReduceOptions& options) {
-  submit(engine(),
+  submit(engine(stream),
          {ops::kReduceScatterV, input, output, 0, dtype, stream, options, Parts{.inputs = counts}});
 }
 
 void Communicator::all_to_all_v(const void* input, Counts input_counts, void* output,
                                 Counts output_counts, DType dtype, Stream stream) {
-  submit(engine(), {ops::kAllToAllV, input, output, 0, dtype, stream, kUsualOptions,
-                    Parts{input_counts, output_counts}});
+  submit(engine(stream), {ops::kAllToAllV, input, output, 0, dtype, stream, kUsualOptions,
+                          Parts{input_counts, output_counts}});
 }
 
 void Communicator::reduce(const void* input, void* output, std::size_t count, DType dtype, int root,
                           Stream stream, const ReduceOptions& options) {
-  submit(engine(), {ops::kReduce, input, output, count, dtype, stream, options, Root{root}});
+  submit(engine(stream), {ops::kReduce, input, output, count, dtype, stream, options, Root{root}});
 }
 
 void Communicator::gather(const void* input, void* output, std::size_t count, DType dtype, int root,
                           Stream stream) {
-  submit(engine(), {ops::kGather, input, output, count, dtype, stream, kUsualOptions, Root{root}});
+  submit(engine(stream),
+         {ops::kGather, input, output, count, dtype, stream, kUsualOptions, Root{root}});
 }
 
 void Communicator::scatter(const void* input, void* output, std::size_t count, DType dtype,
                            int root, Stream stream) {
-  submit(engine(), {ops::kScatter, input, output, count, dtype, stream, kUsualOptions, Root{root}});
+  submit(engine(stream),
+         {ops::kScatter, input, output, count, dtype, stream, kUsualOptions, Root{root}});
 }
 
 void Communicator::barrier(Stream stream) {
-  submit(engine(), {.how = ops::kBarrier, .stream = stream});
+  submit(engine(stream), {.how = ops::kBarrier, .stream = stream});
 }
 
 void Communicator::launch(const CustomKernel& kernel, DType dtype, Stream stream,
                           const LaunchOptions& options) {
-  submit(engine(), {.how = ops::kUsersKernel,
-                    .dtype = dtype,
-                    .stream = stream,
-                    .more = KernelArguments{kernel, options}});
+  submit(engine(stream), {.how = ops::kUsersKernel,
+                          .dtype = dtype,
+                          .stream = stream,
+                          .more = KernelArguments{kernel, options}});
 }
 
 void Communicator::gemm(const void* input, const void* weight, void* output, GemmShape shape,
@@ -147,40 +149,40 @@ void Communicator::gemm_all_reduce(const void* input, const void* weight, void* 
 void Communicator::overlap_all_gather(const void* input, void* output, const Shape& shape,
                                       DType dtype, Stream stream, const ChunkWork& work,
                                       const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapAllGather, input, output, shape, dtype, stream, kUsualOptions,
-                    OverlapArguments{&work, options}});
+  submit(engine(stream), {ops::kOverlapAllGather, input, output, shape, dtype, stream,
+                          kUsualOptions, OverlapArguments{&work, options}});
 }
 
 void Communicator::overlap_reduce_scatter(const void* input, void* output, const Shape& shape,
                                           DType dtype, Stream stream, const ChunkWork& work,
                                           const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapReduceScatter, input, output, shape, dtype, stream, kUsualOptions,
-                    OverlapArguments{&work, options}});
+  submit(engine(stream), {ops::kOverlapReduceScatter, input, output, shape, dtype, stream,
+                          kUsualOptions, OverlapArguments{&work, options}});
 }
 
 void Communicator::overlap_all_gather_gemm(const void* input, void* gathered, GemmShape shape,
                                            DType dtype, Stream stream, const ChunkWork& gemm) {
-  submit(engine(), {ops::kOverlapAllGatherGemm,
-                    input,
-                    gathered,
-                    {shape.m, shape.k},
-                    dtype,
-                    stream,
-                    kUsualOptions,
-                    OverlapArguments{&gemm, {}, shape}});
+  submit(engine(stream), {ops::kOverlapAllGatherGemm,
+                          input,
+                          gathered,
+                          {shape.m, shape.k},
+                          dtype,
+                          stream,
+                          kUsualOptions,
+                          OverlapArguments{&gemm, {}, shape}});
 }
 
 void Communicator::overlap_gemm_reduce_scatter(void* output, GemmShape shape, DType dtype,
                                                Stream stream, const ChunkWork& gemm,
                                                const OverlapOptions& options) {
-  submit(engine(), {ops::kOverlapGemmReduceScatter,
-                    nullptr,
-                    output,
-                    {shape.m, shape.n},
-                    dtype,
-                    stream,
-                    kUsualOptions,
-                    OverlapArguments{&gemm, options, shape}});
+  submit(engine(stream), {ops::kOverlapGemmReduceScatter,
+                          nullptr,
+                          output,
+                          {shape.m, shape.n},
+                          dtype,
+                          stream,
+                          kUsualOptions,
+                          OverlapArguments{&gemm, options, shape}});
 }
 
 void Communicator::send(const void* input, std::size_t count, DType dtype, int to, Stream stream,
@@ -196,13 +198,13 @@ void Communicator::recv(void* output, std::size_t count, DType dtype, int from, 
 
 void Communicator::send_recv(const void* input, int to, void* output, int from, std::size_t count,
                              DType dtype, Stream stream, const MoveOptions& options) {
-  submit(engine(),
+  submit(engine(stream),
          {ops::kSendRecv, input, output, count, dtype, stream, widened(options), Link{to, from}});
 }
 
 void Communicator::send_recv_batch(std::span<const Send> sends, std::span<const Receive> receives,
                                    Stream stream) {
-  submit(engine(), {.how = ops::kBatch, .stream = stream, .more = Messages{sends, receives}});
+  submit(engine(stream), {.how = ops::kBatch, .stream = stream, .more = Messages{sends, receives}});
 }
 
 namespace c {

@@ -139,10 +139,11 @@ std::optional<Communicator> Communicator::split(int color, int key) {
   }
   if (members.empty()) return {};
   Communicator part(nullptr);
-  part.deferred_.reset(new Deferred{
-      {wishes[members.front()].group.data(), rank, static_cast<int>(members.size()), rank},
-      std::move(settings),
-      parent.device});
+  part.deferred_ = std::make_shared<Deferred>();
+  part.deferred_->membership = {wishes[members.front()].group.data(), rank,
+                                static_cast<int>(members.size()), rank};
+  part.deferred_->settings = std::move(settings);
+  part.deferred_->parents_device = parent.device;
   return part;
 }
 

@@ -84,6 +84,7 @@ using Launchers = std::vector<const Launcher*>;
 
 Error no_launcher() {
   std::vector<std::string> markers;
+  markers.reserve(kLaunchers.size());
   for (const Launcher* launcher : kLaunchers) {
     markers.push_back(fmt::format("{} ({})", launcher->marker, launcher->name));
   }

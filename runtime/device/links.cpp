@@ -47,7 +47,7 @@ LinkKind pcie_link(const PciAddress& one, const PciAddress& other,
   const auto is_bridge = [](const std::filesystem::path& part) {
     return std::ranges::count(part.native(), ':') == 2 && part.has_extension();
   };
-  const auto fork = std::mismatch(first.begin(), first.end(), second.begin(), second.end()).first;
+  const auto fork = std::ranges::mismatch(first, second).in1;
   return std::any_of(first.begin(), fork, is_bridge) ? LinkKind::pcie_switch
                                                      : LinkKind::host_bridge;
 }

@@ -139,6 +139,7 @@ struct EngineAccess {
     return Communicator(std::move(engine));
   }
   static Engine& of(const Communicator& comm) { return comm.engine(); }
+  static Engine& of(const Communicator& comm, Stream stream) { return comm.engine(stream); }
   static Engine* if_set_up(const Communicator& comm) { return comm.engine_if_set_up(); }
   static Device& device_of(const Communicator& comm) { return comm.device(); }
 };

@@ -37,7 +37,6 @@ void launch(Engine& engine, std::span<const Message> messages, u64 mark, Stream 
       ++link.messages;
     }
     if (link.messages == 0) return;
-    link.team.fingerprint = args.fingerprints[link.first_message];
     link.team.first_block = static_cast<u16>(links * grid.blocks);
     link.team.uses_pdl = false;  // The grid may take all the room that the rank has.
     args.links[links++] = link;

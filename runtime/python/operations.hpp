@@ -24,7 +24,11 @@ using Handle = std::uintptr_t;
 template <class Check>
 void call(const Core& core, OpName op, Handle handle, Check check) {
   core.use([&](Communicator& comm) {
-    EngineAccess::of(comm);  // A failure to set it up is no fault of the arguments.
+    auto* const stream = reinterpret_cast<Stream>(handle);
+    // A communicator that cannot be set up has no calls to count.
+    ++counted_calls;
+    EngineAccess::of(comm, stream);
+    --counted_calls;
     const auto enqueue = [&] {
       try {
         return check(comm);
@@ -34,7 +38,6 @@ void call(const Core& core, OpName op, Handle handle, Check check) {
       }
     }();
     ++counted_calls;
-    auto* const stream = reinterpret_cast<Stream>(handle);
     enqueue(stream);
     // Whoever has a CPU tensor reads it at once.
     if (device_type(comm) == nanobind::device::cpu::value) comm.synchronize(stream);

@@ -34,7 +34,7 @@ struct Max {
   template <class Bits, class V>
   static JITCCL_DEVICE V of_floats(V a, V b) {
     if (a == b) return bit_cast<V>(bit_cast<Bits>(a) & bit_cast<Bits>(b));
-    return a > b || a != a ? a : b;
+    return a > b || a != a ? a : b;  // NOLINT(misc-redundant-expression): it finds a NaN.
   }
 };
 
@@ -73,25 +73,23 @@ JITCCL_DEVICE auto fold(Value value) {
 
 /// The mean of 64-bit integers, whose sum no register holds. It rounds towards zero.
 template <class T, int World, class Value>
-JITCCL_DEVICE T mean_of(Value value) {
-  T whole = 0;
-  int rest = 0;
-#pragma unroll
-  for (int rank = 0; rank < World; ++rank) {
-    whole += value(rank) / World;
-    rest += static_cast<int>(value(rank) % World);
-  }
-  whole += rest / World;
-  rest %= World;
-  if constexpr (kSame<T, i64>) whole += int{whole < 0 && rest > 0} - int{whole > 0 && rest < 0};
-  return whole;
+JITCCL_DEVICE u64 mean_of(Value value) {
+  // With this offset no term is negative. The sum is then divided half by half, as on paper.
+  constexpr u64 kOffset = kSame<T, i64> ? u64{1} << 63 : 0;
+  const auto term = [&](int rank) { return static_cast<u64>(value(rank)) + kOffset; };
+  const u64 low = fold<Sum, World>([&](int rank) { return term(rank) & 0xFFFFFFFF; });
+  const u64 high = fold<Sum, World>([&](int rank) { return term(rank) >> 32; });
+  const u64 rest = (high % World << 32) + low;
+  const u64 mean = (high / World << 32) + rest / World;
+  return mean - kOffset + u64{mean < kOffset && rest % World != 0};
 }
 
 /// Reduces the integers `value(rank)`. The result's low bits are those of a T.
 template <class T, class Op, int World, class Value>
 JITCCL_DEVICE u64 fold_integers(Value value) {
   if constexpr (kSame<Op, Max> || kSame<Op, Min>) {
-    return fold<Op, World>(value);
+    // The plus widens a narrow integer. Comparing it as it is would take more registers.
+    return fold<Op, World>([&](int rank) { return +value(rank); });
   } else if constexpr (!kSame<Op, Avg>) {
     // Unsigned arithmetic wraps, and the compiler drops the high bits that nobody uses.
     return fold<Op, World>([&](int rank) { return static_cast<u64>(value(rank)); });

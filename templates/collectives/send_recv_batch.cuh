@@ -39,9 +39,10 @@ JITCCL_DEVICE void send_recv_batch(const BatchArgs& args) {
   const Outputs outputs(args.messages + link.first_message,
                         link.team.rank == 0 ? 0 : link.messages);
   Team<2> team(link.team, outputs, sizeof link, /*is_link=*/true);
+  team.use_fingerprints(args.fingerprints + link.first_message);
 #pragma unroll 1
   for (u32 k = link.first_message; k < link.first_message + link.messages; ++k) {
-    if (k != link.first_message) team.start_next_call(args.fingerprints[k]);
+    if (k != link.first_message) team.start_next_call();
     if (!pass_message(team, link, args.messages[k])) return;
   }
 }

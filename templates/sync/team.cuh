@@ -100,9 +100,10 @@ class Team {
     return static_cast<u32>(counts_ >> 32);
   }
 
-  /// Goes on to another call within the same launch. Each must have a barrier in Phase::entry.
-  JITCCL_DEVICE void start_next_call(const u64& fingerprint) {
-    fingerprint_ = &fingerprint;
+  /// For a launch that makes several calls, each of which has a barrier in Phase::entry.
+  JITCCL_DEVICE void use_fingerprints(const u64* of_calls) { fingerprints_ = of_calls; }
+  JITCCL_DEVICE void start_next_call() {
+    ++earlier_calls_;
     ++counts_;
     waiter_.count_call();
     // This thread makes the mark, in that barrier.
@@ -247,7 +248,7 @@ class Team {
 
   JITCCL_DEVICE void send_flag(Phase phase, u32 row, int peer) const {
     store_relaxed(&args_.signals[peer]->flags[row][bank()][static_cast<int>(phase)][rank()],
-                  *fingerprint_);
+                  fingerprints_[earlier_calls_]);
   }
 
   JITCCL_DEVICE void await_flag(Phase phase, u32 row, int peer, bool reads_after) {
@@ -261,11 +262,13 @@ class Team {
     if (theirs == 0) return;
     // A cleared flag cannot match a later call, whatever the grid and however the count wraps.
     store_relaxed(flag, 0);
-    if (theirs != *fingerprint_) waiter_.fail(Failure::mismatch, peer);
+    if (theirs != fingerprints_[earlier_calls_]) waiter_.fail(Failure::mismatch, peer);
   }
 
   const TeamArgs& args_;
-  const u64* fingerprint_ = &args_.fingerprint;
+  // Advancing the pointer would make AMD's compiler copy all arguments to scratch memory.
+  const u64* fingerprints_ = &args_.fingerprint;
+  u32 earlier_calls_ = 0;
   const Outputs outputs_;
   const u32 first_index_;
   const u32 handshake_peer_;  ///< This thread's peer in the handshake, if it is below World.

@@ -7,7 +7,7 @@
 
 namespace {
 
-#if defined(PATCHED)
+#ifdef PATCHED
 constexpr char kCubin = 'B';
 #elif defined(OF_CUDA_13)
 constexpr char kCubin = 'C';

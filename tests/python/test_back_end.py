@@ -1,6 +1,7 @@
 """The calls of torch.distributed, on the back end."""
 
 import gc
+import tempfile
 import weakref
 from unittest import mock
 
@@ -195,6 +196,51 @@ def test_functional_collectives_work_eagerly_and_compiled(device):
     equal(shuffle(own), expected)
     backend = "aot_eager" if IS_SIMULATED else "inductor"
     equal(torch.compile(shuffle, fullgraph=True, backend=backend)(own), expected)
+
+
+@on_back_end
+def test_the_operators_that_inductor_emits_reach_jitccl_and_spare_other_groups(device):
+    ops, rank = torch.ops._c10d_functional, dist.get_rank()
+    inputs, own = every(device, WORLD)
+    gloo = dist.new_group(backend="gloo")
+    for group, place in [(dist.group.WORLD, device), (gloo, "cpu")]:
+        out = torch.zeros(WORLD * WORLD, device=place)
+        ops.all_gather_into_tensor_out(own.to(place), WORLD, group.group_name, out=out)
+        equal(ops.wait_tensor(out), torch.cat(inputs).to(place))
+    name = dist.group.WORLD.group_name
+    out = ops.reduce_scatter_tensor_out(own, "sum", WORLD, name, out=own.new_zeros(1))
+    equal(ops.wait_tensor(out)[0], sum(inputs)[rank])
+    equal(ops.wait_tensor(ops.broadcast(own, 1, name)), inputs[1])
+    if hasattr(ops, "batch_p2p_ops"):
+        peers = [(rank + 1) % WORLD, (rank - 1) % WORLD]
+        sent, got = ops.batch_p2p_ops(["isend", "irecv"], peers, [0, 0], [own, own * 0], name)
+        equal([ops.wait_tensor(got), ops.wait_tensor(sent)], [inputs[peers[1]], own[:0]])
+
+
+@on_back_end
+def test_a_call_that_has_been_waited_for_lets_go_of_its_tensors(device):
+    tensor = torch.ones(3, device=device)
+    memory = weakref.ref(tensor.untyped_storage())
+    dist.all_reduce(tensor, async_op=True).wait()
+    del tensor
+    assert memory() is None
+
+
+@on_back_end
+def test_a_checkpoint_of_shards_is_saved_and_loaded(device):
+    from torch.distributed import checkpoint
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = dist.init_device_mesh(device.type, (WORLD,))
+    whole = every(device, 6, 8)[0][0]
+    with tempfile.TemporaryDirectory() as own_folder:
+        dist.broadcast_object_list(folder := [own_folder])
+        checkpoint.save(
+            {"weight": distribute_tensor(whole, mesh, [Shard(0)])}, checkpoint_id=folder[0]
+        )
+        state = {"weight": distribute_tensor(whole * 0, mesh, [Shard(1)])}
+        checkpoint.load(state, checkpoint_id=folder[0])
+        equal(state["weight"].full_tensor(), whole)
 
 
 @on_back_end

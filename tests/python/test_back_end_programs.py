@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -25,8 +26,10 @@ assert x.tolist() == [2, 2]
 """
 
 
-def run_both(tmp_path, body, device="cpu" if IS_SIMULATED else "cuda:0", **variables):
-    command = [sys.executable, "-c", PROGRAM + body, f"file://{tmp_path}/store"]
+def run_both(body, device="cpu" if IS_SIMULATED else "cuda:0", **variables):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        store = f"tcp://127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-c", PROGRAM + body, store]
     ranks = [
         subprocess.Popen(
             ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *command, str(rank), device],
@@ -43,27 +46,44 @@ def run_both(tmp_path, body, device="cpu" if IS_SIMULATED else "cuda:0", **varia
             rank.kill()
 
 
-def test_a_failure_that_no_call_raises_ends_the_process(tmp_path):
+def test_a_failure_that_no_call_raises_ends_the_process():
     body = "dist.all_reduce(torch.ones(2 + rank, device=device), async_op=True)\ntime.sleep(100)"
-    for text, status in run_both(tmp_path, body):
+    for text, status in run_both(body):
         assert status == -signal.SIGABRT
         assert "of a process group ends" in text
 
 
-@pytest.mark.parametrize(
-    ("body", "status"),
-    [
-        ("dist.barrier(); dist.distributed_c10d._abort_process_group(); time.sleep(0.5)", 0),
-        ("dist.all_reduce(x, async_op=True) if rank == 0 else time.sleep(1)\nraise KeyError", 1),
-    ],
-    ids=["abort", "exception with a call under way"],
-)
-def test_a_program_ends_in_its_own_way(tmp_path, body, status):
-    for text, found in run_both(tmp_path, body):
-        assert found == status, text
+def test_first_sends_may_come_before_their_receives_and_groups_abort_in_any_order():
+    body = """
+sent = dist.isend(x + rank, 1 - rank)
+time.sleep(0.2)
+dist.recv(y := x * 0, 1 - rank)
+sent.wait()
+assert y.tolist() == [3 - rank] * 2
+groups = [dist.new_group(), dist.new_group()]
+[dist.all_reduce(x, group=group) for group in groups]
+if rank == 0:
+    dist.all_reduce(x, group=groups[0], async_op=True)
+time.sleep(0.5 + rank)
+dist.distributed_c10d._abort_process_group()
+"""
+    for text, status in run_both(body):
+        assert status == 0, text
 
 
-def test_cpu_tensors_go_to_gloo_outside_the_simulator(tmp_path):
+def test_an_exception_ends_a_program_whose_calls_would_never_end():
+    body = """
+if rank == 0:
+    dist.all_reduce(x, async_op=True)
+    dist.irecv(x.clone(), 1)
+time.sleep(0.2 + rank)
+raise KeyError
+"""
+    for text, status in run_both(body):
+        assert status == 1, text
+
+
+def test_cpu_tensors_go_to_gloo_outside_the_simulator():
     body = """
 dist.all_gather_into_tensor(y := torch.zeros(4), x + rank)
 dist.all_gather_object(ranks := [None, None], rank)
@@ -74,7 +94,7 @@ assert dist.group.WORLD.routes.lane_in_use() is None
 dist.barrier()
 dist.destroy_process_group()
 """
-    for text, status in run_both(tmp_path, body, "cpu", JITCCL_DEVICE="auto"):
+    for text, status in run_both(body, "cpu", JITCCL_DEVICE="auto"):
         assert status == 0, text
 
 

@@ -16,6 +16,9 @@ TEST_CASE("a split orders ranks by key, and its parts are set up only when they 
       CHECK(part->rank() == std::array{2, -1, 1, 0}.at(me));
       CHECK(part->device_name() == rank.comm.device_name());
       part->synchronize(rank.stream);
+      rank.queue->capture([&] {
+        CHECK(mentions(error_of([&] { part->barrier(rank.stream); }), "cannot be captured"));
+      });
       CHECK(EngineAccess::if_set_up(*part) == nullptr);
 
       part->all_gather(all.data() + part->rank(), all.data(), 1, DType::i32, rank.stream);

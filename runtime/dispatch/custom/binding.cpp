@@ -70,6 +70,7 @@ struct Conversion {
 
 [[noreturn]] void refuse_count(const Code& code, std::size_t given) {
   std::vector<std::string_view> list;
+  list.reserve(code.parameters.size());
   for (const Parameter& parameter : code.parameters) {
     list.push_back(parameter.declaration);
   }

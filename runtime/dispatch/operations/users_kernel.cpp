@@ -42,6 +42,7 @@ jit::KernelSpec spec_of(const jit::Target& target, const Specialization& kernel)
   const DType dtype = kernel.dtype;
   const int world = kernel.world;
   std::vector<std::string> values;
+  values.reserve(code.template_parameters.size());
   for (const auto& [kind, parameter, value] : code.template_parameters) {
     values.push_back(kind == TemplateParameter::dtype
                          ? std::string(name(dtype))

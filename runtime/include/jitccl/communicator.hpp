@@ -155,7 +155,7 @@ class Communicator {
   /// `key` and then of their rank here. It has this one's options, and a life of its own.
   ///
   /// Within a node it takes no device memory until its first operation, `prepare` or `allocate`,
-  /// which waits for all its ranks.
+  /// which waits for all its ranks and cannot be captured.
   std::optional<Communicator> split(int color, int key = 0);
 
   Communicator(Communicator&&) noexcept;
@@ -316,6 +316,8 @@ class Communicator {
   explicit Communicator(std::shared_ptr<Engine> engine);
   /// Sets a deferred communicator up, which is collective.
   [[nodiscard]] Engine& engine() const;
+  /// It refuses to set one up while `stream` is being captured.
+  [[nodiscard]] Engine& engine(Stream stream) const;
   /// Null for a deferred communicator that has not been set up.
   [[nodiscard]] Engine* engine_if_set_up() const;
   [[nodiscard]] Device& device() const;

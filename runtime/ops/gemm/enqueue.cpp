@@ -139,8 +139,9 @@ void prepare_kernels(Engine& engine, Op op, DType dtype, const ReduceOptions& op
 
 void submit(Communicator& comm, Op op, const void* input, const void* weight, void* output,
             GemmShape shape, DType dtype, Stream stream, const GemmOptions& options) {
-  submit(EngineAccess::of(comm), {implementation_of(op), input, output, 0, dtype, stream,
-                                  kUsualOptions, GemmArguments{&of(op), weight, shape, options}});
+  submit(EngineAccess::of(comm, stream),
+         {implementation_of(op), input, output, 0, dtype, stream, kUsualOptions,
+          GemmArguments{&of(op), weight, shape, options}});
 }
 
 void prepare(Engine& engine, const GemmOperation& op, GemmShape largest, DType dtype,

@@ -5,10 +5,12 @@
 
 import collections
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +19,7 @@ import torch.distributed as dist
 
 from . import _calls, _core, _watchdog
 from .communicator import Communicator
-from .errors import Error, ErrorCode
+from .errors import ArgumentError, Error, ErrorCode
 
 _POLL_SECONDS = 0.0005
 
@@ -42,30 +44,37 @@ class Finished(dist.Work):
 FINISHED = Finished()
 
 
-class Work(dist.Work):
-    """An asynchronous call. It keeps the call's tensors alive until a stream has waited for it."""
+@dataclass
+class _Started:
+    """An asynchronous call. Its steps keep its tensors alive, until a stream has waited for it."""
 
-    def __init__(
-        self, lane: "Lane", steps: Sequence[Step], outputs: list[torch.Tensor], blocks: bool
-    ) -> None:
+    steps: Sequence[Step]
+    ended: Any
+    """An event on the side stream."""
+    enqueued: Future[None] | None = None
+    """It is set if another thread enqueues the call."""
+
+    def has_ended(self) -> bool:
+        return (self.enqueued is None or self.enqueued.done()) and bool(self.ended.query())
+
+    def await_enqueuing(self) -> None:
+        if self.enqueued is not None:
+            self.enqueued.result()
+
+
+class Work(dist.Work):
+    def __init__(self, lane: "Lane", call: _Started, outputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self._lane = lane
-        self._outputs = outputs
-        self._blocks = blocks
+        self._lane, self._call, self._outputs = lane, call, outputs
         self._future: torch.futures.Future[Any] | None = None
-        self.steps: Sequence[Step] | None = steps
-        self.ended = lane.devices.Event()
-        self.enqueued: Future[None] | None = None
-        """It is set if another thread enqueues the call."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Holds the current stream. As with NCCL, a timeout holds the host too."""
-        if timeout or self._blocks or _watchdog.is_wait_blocking():
-            self._block(timeout)
-        if self.enqueued is not None:
-            self.enqueued.result()
-        self._lane.current_stream().wait_event(self.ended)
-        self.steps = None
+        if timeout or _watchdog.is_wait_blocking():
+            self.block(timeout)
+        self._call.await_enqueuing()
+        self._lane.current_stream().wait_event(self._call.ended)
+        self._call.steps = ()
         self._lane.check()
         return True
 
@@ -73,11 +82,12 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        return (self.enqueued is None or self.enqueued.done()) and bool(self.ended.query())
+        return self._call.has_ended()
 
     def exception(self) -> BaseException | None:
-        if self.enqueued is not None and self.enqueued.done() and self.enqueued.exception():
-            return self.enqueued.exception()
+        enqueued = self._call.enqueued
+        if enqueued is not None and enqueued.done() and enqueued.exception():
+            return enqueued.exception()
         try:
             self._lane.check()
         except Error as error:
@@ -93,8 +103,7 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         """As with NCCL, it is complete at once, so its callbacks make their calls in order."""
         if self._future is None:
-            if self.enqueued is not None:
-                self.enqueued.result()
+            self._call.await_enqueuing()
             lane = self._lane
             self._future = torch.futures.Future(
                 devices=None if lane.device.type == "cpu" else [lane.device]
@@ -104,7 +113,8 @@ class Work(dist.Work):
                 self._future.set_result(self._outputs)
         return self._future
 
-    def _block(self, timeout: timedelta | None) -> None:
+    def block(self, timeout: timedelta | None = None) -> None:
+        """Holds the host until the call has ended."""
         if self._lane.is_capturing():
             return
         end = time.monotonic() + timeout.total_seconds() if timeout else None
@@ -121,7 +131,7 @@ class Lane:
 
     def __init__(
         self,
-        connect: Callable[[], Communicator],
+        connect: Callable[[threading.Event], Communicator],
         device: torch.device,
         *,
         connects_aside: bool = False,
@@ -138,9 +148,11 @@ class Lane:
         self._connects_aside = connects_aside
         self._comm: Communicator | None = None
         self._failure: BaseException | None = None
-        self._thread = ThreadPoolExecutor(1, "jitccl")
+        self._aborted = threading.Event()
+        # A new thread is on GPU 0, and would make a context there.
+        self._thread = ThreadPoolExecutor(1, "jitccl", self.devices.set_device, (device,))
         self._last_handed_over: Future[None] | None = None
-        self._unfinished: collections.deque[Work] = collections.deque()
+        self._unfinished: collections.deque[_Started] = collections.deque()
 
     def current_stream(self) -> Any:
         return self.devices.current_stream(self.device)
@@ -157,12 +169,18 @@ class Lane:
             # The peers have given up, so another try would only wait out the deadline.
             if self._failure is not None:
                 raise self._failure
+            if self.is_capturing():
+                raise ArgumentError(
+                    "a group's first call cannot be captured; make one before the graph"
+                )
             try:
-                self._comm = self._connect()
+                self._comm = self._connect(self._aborted)
             except BaseException as error:
                 self._failure = error
                 raise
             _watchdog.watch(self._comm)
+            if self._aborted.is_set():
+                self.abort()
         return self._comm
 
     def run(self, steps: Sequence[Step], count: Step | None = None) -> None:
@@ -171,15 +189,10 @@ class Lane:
         self._run(steps, count)
 
     def start(
-        self,
-        steps: Sequence[Step],
-        outputs: list[torch.Tensor],
-        count: Step | None = None,
-        *,
-        blocks: bool = False,
+        self, steps: Sequence[Step], outputs: list[torch.Tensor], count: Step | None = None
     ) -> Work:
         """Enqueues the steps on the side stream, behind what the current stream holds."""
-        work = Work(self, steps, outputs, blocks)
+        call = _Started(steps, self.devices.Event())
         is_capturing = self.is_capturing()
         ready = self.devices.Event()
         ready.record(self.current_stream())
@@ -189,24 +202,25 @@ class Lane:
             with self.devices.stream(self.side), torch.inference_mode(is_inference):
                 self.side.wait_event(ready)
                 try:
-                    self._run(steps, count)
+                    self._run(call.steps, count)
                 finally:
-                    work.ended.record(self.side)
+                    call.ended.record(self.side)
 
         # On the simulator a call returns only when it has ended, so a thread is the side stream.
         would_wait = self.device.type == "cpu" or (self._connects_aside and self._comm is None)
         if (would_wait or self._is_behind()) and not is_capturing:
-            work.enqueued = self._last_handed_over = self._thread.submit(enqueue)
+            call.enqueued = self._last_handed_over = self._thread.submit(enqueue)
         else:
             self._catch_up()
             enqueue()
         if not is_capturing:
-            while self._unfinished and self._unfinished[0].is_completed():
-                self._unfinished.popleft().steps = None
-            self._unfinished.append(work)
-        return work
+            while self._unfinished and self._unfinished[0].has_ended():
+                self._unfinished.popleft().steps = ()
+            self._unfinished.append(call)
+        return Work(self, call, outputs)
 
     def abort(self) -> None:
+        self._aborted.set()
         if self._comm is not None:
             _watchdog.forget(self._comm)
             self._comm.abort()

@@ -25,7 +25,7 @@ from torch.autograd import profiler
 from torch.distributed import distributed_c10d
 from torch.distributed.algorithms.join import Join
 
-from . import _calls, _steps
+from . import _calls, _functional, _steps
 from ._lane import FINISHED, Lane, Step, Work, is_simulated
 from ._routes import Routes, attach_gloo
 from ._short_forms import SHORT_FORMS
@@ -177,8 +177,12 @@ class ProcessGroupJitccl(dist.ProcessGroup):
         self.routes = Routes(store, rank, size, timeout)
         self._backend = _Backend(self.routes)
         self._batch: _Batch | None = None
-        # The base class keeps its name in a back end, and PyTorch's hooks ask for one.
-        attach_gloo(self, self.routes.gloo._get_backend(_CPU))
+        # The base class keeps its name in a back end, and PyTorch's hooks ask for one. In the
+        # simulator, a call that bypasses this class must fail as it would on a GPU.
+        attach_gloo(
+            self, self.routes.gloo._get_backend(_CPU), "meta" if self.is_simulated else "cpu"
+        )
+        _functional.take_over(ProcessGroupJitccl, "CPU" if self.is_simulated else "CUDA")
 
     def getBackendName(self) -> str:
         return "jitccl"

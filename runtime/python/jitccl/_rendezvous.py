@@ -1,15 +1,20 @@
 """Sets a communicator up through a store of torch.distributed, which reaches any hosts."""
 
 import os
+import threading
+import time
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
 
 from ._member import LONGEST_TIMEOUT, Options
 from .communicator import Communicator
-from .errors import Error, ErrorCode
+from .errors import Error, ErrorCode, from_core
+
+_LONGEST_PAUSE = 0.05
+_SMALLEST_WORKSPACE = 2 << 20
 
 
 def connect(
@@ -19,33 +24,61 @@ def connect(
     timeout: timedelta,
     device: torch.device,
     options: Options,
+    aborted: threading.Event,
 ) -> Communicator:
     """The deadline is `timeout`, unless JITCCL_TIMEOUT sets one."""
     timeout = min(timeout, LONGEST_TIMEOUT)
-    options = options.copy()
+    options = options | _on(device)
     if not os.environ.get("JITCCL_TIMEOUT", "").strip():
         options["timeout"] = timeout.total_seconds()
-    if device.type != "cpu":
-        options["device_index"] = device.index
-    all_gather = partial(_all_gather, store, rank, world, timeout)
+    all_gather = partial(_all_gather, store, rank, world, timeout, aborted)
     return Communicator.from_all_gather(rank, world, all_gather, **options)
 
 
-def _all_gather(store: dist.Store, rank: int, world: int, timeout: timedelta, mine: bytes) -> bytes:
+@cache
+def keep_send_kernels_loaded(device: torch.device) -> Communicator:
+    """Communicators share their kernels, so none of this device has to load these again.
+
+    Loading waits for running kernels. On a thread that sets a link up, it could wait for a later
+    collective, which the peer comes to only after this link's message.
+    """
+    options = _on(device) | Options(
+        workspace_bytes=_SMALLEST_WORKSPACE, transport="auto", max_blocks=1
+    )
+    alone = Communicator.join(Communicator.unique_group(), 0, 1, **options)
+    alone.prepare("send_recv", torch.uint8)
+    return alone
+
+
+def _on(device: torch.device) -> Options:
+    return Options() if device.type == "cpu" else Options(device_index=device.index)
+
+
+def _all_gather(
+    store: dist.Store,
+    rank: int,
+    world: int,
+    timeout: timedelta,
+    aborted: threading.Event,
+    mine: bytes,
+) -> bytes:
     # The store counts the rounds, since it may outlive a group and serve another of the same name.
     turn = store.add(f"rounds/{rank}", 1)
     keys = [f"{turn}/{peer}" for peer in range(world)]
     store.set(keys[rank], mine)
-    try:
-        store.wait(keys, timeout)
-    except RuntimeError as cause:
-        late = [peer for peer, key in enumerate(keys) if not store.check([key])]
-        if not late:
-            raise
-        error = Error(
-            f"rank {rank} waited {timeout} for rank {late[0]} to start using this group. "
-            "All ranks take part in a group's first collective or batch"
-        )
-        error.code, error.rank = ErrorCode.TIMEOUT, late[0]
-        raise error from cause
+    # The store's own wait cannot be ended, and keeps all other threads from using the store.
+    start = time.monotonic()
+    while not store.check(keys):
+        waited = time.monotonic() - start
+        if aborted.wait(min(waited / 10, _LONGEST_PAUSE)):
+            raise _error("the group was aborted while it was set up", ErrorCode.ABORTED, rank)
+        if waited > timeout.total_seconds():
+            for late in (peer for peer, key in enumerate(keys) if not store.check([key])):
+                text = f"rank {rank} waited {timeout} for rank {late} to start using this group"
+                advice = "All ranks take part in a group's first collective or batch"
+                raise _error(f"{text}. {advice}", ErrorCode.TIMEOUT, late)
     return b"".join(store.multi_get(keys))
+
+
+def _error(text: str, code: ErrorCode, rank: int) -> Error:
+    return from_core(text.encode(), code, rank)

@@ -21,10 +21,10 @@ Link = tuple[int, int]
 """A sender and a receiver."""
 
 
-def attach_gloo(group: dist.ProcessGroup, gloo: dist.ProcessGroupGloo) -> None:
+def attach_gloo(group: dist.ProcessGroup, gloo: dist.ProcessGroupGloo, device: str = "cpu") -> None:
     kind = dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(kind)
-    group._register_backend(torch.device("cpu"), kind, gloo)
+    group._register_backend(torch.device(device), kind, gloo)
 
 
 class Routes:
@@ -43,6 +43,8 @@ class Routes:
         attach_gloo(
             self.gloo, dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
         )
+        while _aborted:
+            _aborted.pop().close()
         _all.add(self)
 
     def lane_in_use(self) -> Lane | None:
@@ -52,6 +54,8 @@ class Routes:
         lane = self._lanes.get(link)
         if lane is None:
             store, rank, size = self._place(link)
+            if link is not None:
+                _rendezvous.keep_send_kernels_loaded(device)
             options = Options() if link is None else _LINK_OPTIONS
             connect = partial(_rendezvous.connect, store, rank, size, self.timeout, device, options)
             lane = self._lanes[link] = Lane(connect, device, connects_aside=link is not None)
@@ -59,15 +63,18 @@ class Routes:
 
     def synchronize(self) -> None:
         """Waits for the current stream, and for the whole group's calls."""
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
         if lane := self.lane_in_use():
-            lane.start([], [], blocks=True).wait()
+            work = lane.start([], [])
+            work.block()
+            work.wait()
+        elif torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
 
     def abort(self) -> None:
+        """It does not close, which would wait for the kernels of groups that are aborted next."""
         for lane in self._lanes.values():
             lane.abort()
-        self.close()
+        _aborted.append(self)
 
     def close(self) -> None:
         lanes, self._lanes = self._lanes, {}
@@ -86,6 +93,8 @@ class Routes:
 
 
 _all: weakref.WeakSet[Routes] = weakref.WeakSet()
+_aborted: list[Routes] = []
+"""They are closed when the next group is made."""
 
 
 def _end_all() -> None:

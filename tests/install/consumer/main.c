@@ -59,6 +59,37 @@ static void refused_call_does_not_pair_with_the_next(int* rank, const jitccl_opt
   jitccl_destroy(comm);
 }
 
+static void uneven_parts(jitccl_comm* comm, int rank, void* in, void* out) {
+  const size_t uneven[2] = {0, 2};
+  const size_t ones[2] = {1, 1};
+  MUST(jitccl_all_gather_v(comm, in, out, uneven, JITCCL_I32, NULL));
+  expect(comm, out, 11, 12);
+  MUST(jitccl_reduce_scatter_v(comm, in, out, uneven, JITCCL_I32, JITCCL_SUM, 0, NULL));
+  expect(comm, out, 11 + rank, 12 + 2 * rank);
+  MUST(jitccl_all_to_all_v(comm, in, ones, out, ones, JITCCL_I32, NULL));
+  expect(comm, out, 1 + rank, 11 + rank);
+  MUST(jitccl_reduce_to_root(comm, in, out, 2, JITCCL_I32, JITCCL_SUM, 0, 1, NULL));
+  expect(comm, out, rank == 1 ? 12 : 1, rank == 1 ? 14 : 11);
+  MUST(jitccl_scatter(comm, in, out, 2, JITCCL_I32, 1, NULL));
+  expect(comm, out, 11 + 2 * rank, 12 + 2 * rank);
+  MUST(jitccl_gather(comm, in, out, 1, JITCCL_I32, 0, NULL));
+  expect(comm, out, rank == 0 ? 1 : 13, rank == 0 ? 11 : 14);
+  const jitccl_send send = {in, 2, JITCCL_I32, 1 - rank};
+  const jitccl_receive receive = {out, 2, JITCCL_I32, 1 - rank};
+  MUST(jitccl_send_recv_batch(comm, &send, 1, &receive, 1, NULL));
+  expect(comm, out, 11 - 10 * rank, 12 - 10 * rank);
+  /* As floats these integers are subnormal, so they multiply and add as themselves. */
+  MUST(jitccl_all_reduce_premul(comm, in, out, 2, JITCCL_F32, 3, NULL));
+  expect(comm, out, 36, 42);
+  MUST(jitccl_reduce_scatter_premul(comm, in, out, 4, JITCCL_F32, 2, NULL));
+  expect(comm, out, 24 + 8 * rank, 28 + 8 * rank);
+
+  jitccl_comm* part;
+  MUST(jitccl_split(comm, rank == 0 ? JITCCL_NO_COLOR : 5, 0, &part));
+  REQUIRE(jitccl_world_size(part) == (rank == 0 ? -1 : 1));
+  jitccl_destroy(part);
+}
+
 static void* run(void* argument) {
   const int rank = *(int*)argument;
   const int other = 1 - rank;
@@ -86,6 +117,7 @@ static void* run(void* argument) {
   MUST(jitccl_send_recv(comm, in, other, out, other, 2, JITCCL_I32, NULL));
   expect(comm, out, 10 * other + 1, 10 * other + 2);
   MUST(jitccl_barrier(comm, NULL));
+  uneven_parts(comm, rank, in, out);
 
   uint16_t ones[128];
   for (int i = 0; i < 128; ++i) ones[i] = 0x3F80; /* In bf16, as are 1 and 17 below. */
