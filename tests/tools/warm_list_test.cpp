@@ -104,7 +104,7 @@ TEST_CASE("a broken line is named, with its cause") {
       {line_with("}", ""), "not valid JSON"},
       {"# caf\xE9", "save the file as UTF-8"},
       {"sm90 all_reduce", "expected a line"},
-      {line_with("f16", "f64"), "bf16"},
+      {line_with("f16", "fp8"), "bf16"},
       {line_with("sm90", "gfx90a"), "gfx942"},
       {line_with(":4", ":9"), "8"},
       {line_with(":4", ":4.5"), "4.5"},

@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from . import _rendezvous
 from ._lane import Lane
 from ._member import Options
-from .errors import ArgumentError
+from .errors import ArgumentError, Error
 
 _LINK_OPTIONS = Options(workspace_bytes=16 << 20)
 
@@ -44,7 +44,8 @@ class Routes:
             self.gloo, dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
         )
         while _aborted:
-            _aborted.pop().close()
+            with suppress(Error):  # The program has dealt with that failure by aborting.
+                _aborted.pop().close()
         _all.add(self)
 
     def lane_in_use(self) -> Lane | None:
