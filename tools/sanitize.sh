@@ -18,6 +18,6 @@ tools/setup.sh --tests
 configure "$folder" -DJITCCL_SANITIZE="$sanitizers" -DJITCCL_BUILD_TESTS=ON \
   -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og -g1"
 run cmake --build "$folder" --parallel "$(nproc)" --target cache_test parsers_test jit_test bootstrap_tests \
-  test_runtime test_cluster test_drivers test_tools
+  test_runtime test_multinode test_drivers test_tools
 run ctest --test-dir "$folder" --parallel "$(nproc)" --output-on-failure --no-tests=error \
-  -R '^(cache.*|parsers|jit|bootstrap|runtime|(device|gemm|faults)_sim_sm90|cluster|drivers_hip|tools)$' "${@:2}"
+  -R '^(cache.*|parsers|jit|bootstrap|runtime|(device|gemm|faults)_sim_sm90|multinode|drivers_hip|tools)$' "${@:2}"
