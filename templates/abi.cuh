@@ -13,6 +13,7 @@ using u64 = unsigned long long;
 inline constexpr int kMaxRanks = 8;
 inline constexpr int kMaxBlocks = 512;
 inline constexpr int kMaxLinkBlocks = 64;  ///< A send and a receive each have at most this many.
+inline constexpr int kMaxOutboxBlocks = 128;
 inline constexpr int kMaxThreads = 512;
 
 /// The unit in which data moves.
@@ -27,6 +28,10 @@ inline constexpr u32 kEmptyWord = 0xFFFFFFFF;
 inline constexpr u32 kMailboxScramble = 0x002A0018;
 /// Mailbox rows are laid out in groups of this many, so that a wave's slots are contiguous.
 inline constexpr u32 kRowGroup = 32;
+/// An outbox of n rows takes this many eighths of n packs: two banks, and a note for each slot.
+inline constexpr u32 kOutboxEighths = 17;
+/// A block has this many pieces of a staged message under way at once.
+inline constexpr u32 kPipelineSlots = 4;
 
 /// Why a communicator stopped, in one word so that a plain store reports it. Zero means it did not.
 struct Failure {
@@ -53,6 +58,13 @@ struct Failure {
   u32 call;
 };
 
+/// The flags of one block, by sender. Each holds the sender's fingerprint, until the receiver
+/// clears it.
+struct BlockFlags {
+  u64 banked[2][3][kMaxRanks];  ///< By bank and phase.
+  u64 early[kMaxRanks];         ///< See Team::early_barrier.
+};
+
 /// A team is all ranks, or the two ends of a link. Each member has one of these for it, which
 /// starts as zeros. Peers only ever store to it.
 ///
@@ -71,9 +83,9 @@ struct Signals {
   alignas(128) u64 finished;  ///< Blocks that have ended, of launches outside graphs.
   alignas(128) u64 tickets;   ///< The tiles drawn in this call; see sync/tile_scheduler.cuh.
   alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
-  /// [block][bank][phase][sender]: the sender's fingerprint, until the receiver clears it. Only the
-  /// rows of TeamArgs::max_blocks exist.
-  alignas(128) u64 flags[kMaxBlocks][2][3][kMaxRanks];
+  /// For each block's outbox: twice the rows that it last used, plus the bank that it uses next.
+  alignas(128) u64 outboxes[kMaxOutboxBlocks];
+  alignas(128) BlockFlags flags[kMaxBlocks];  ///< Only those of TeamArgs::max_blocks exist.
 };
 
 enum class Activity : u8 {
@@ -141,9 +153,10 @@ struct CollectiveArgs {
   u64 step;
   int root;
   u32 output_row_packs;  ///< If not zero, a reduce-scatter's output is such rows, `pitch` apart.
-  Window sources;        ///< Where peers find the inputs: the inputs themselves, or workspace.
-  Window sinks;          ///< Where results go: the outputs themselves, or workspace.
-  Poison poison[1];      ///< The whole call's output, in its last launch.
+  u32 step_rows;   ///< The rows of an outbox, or of a pipeline's piece, that a block takes at once.
+  Window sources;  ///< Where peers find the inputs: the inputs themselves, or workspace.
+  Window sinks;    ///< Where results go: the outputs themselves, or workspace.
+  Poison poison[1];  ///< The whole call's output, in its last launch.
 };
 inline constexpr u32 kMaxLaunchBytes = 1U << 30;
 

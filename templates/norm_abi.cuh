@@ -8,8 +8,7 @@ namespace jitccl {
 
 /// The packs of a row whose statistics are reduced first.
 inline constexpr u32 kNormGroup = 32;
-/// Ranks take turns at summing this many packs, where the norm takes two stages.
-inline constexpr u32 kNormStripe = 128;
+inline constexpr u32 kMaxHidden = 32768;
 
 /// All-reduce, residual and RMSNorm over `tokens` rows. `sum.output` takes the result, if not null.
 struct NormArgs {
@@ -23,7 +22,7 @@ struct NormArgs {
   u64* statistics;            ///< Two arrays of `statistic_slots`, of this rank alone.
   u32 statistic_slots;        ///< A power of two.
   u32 tokens;
-  u32 block_rows;  ///< Where each block has whole rows.
+  u32 block_rows;  ///< The rows that a block takes at once, where it has whole ones.
   u32 row_packs;
   u32 row_groups;      ///< Of a row padded to whole waves.
   u32 row_reciprocal;  ///< 2^31 / row_groups, rounded up, which spares the kernel its divisions.
@@ -31,6 +30,9 @@ struct NormArgs {
   float inverse_hidden;
   float epsilon;
   bool one_plus_weight;
+  // These are in fp32, though the dtype is narrower. The residual is both the old and the new one.
+  bool has_wide_weight;
+  bool has_wide_residual;
   Poison poison[4];
 };
 

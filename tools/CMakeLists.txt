@@ -6,6 +6,7 @@ add_library(jitccl_harness STATIC EXCLUDE_FROM_ALL
   harness/gemm_timing.cpp
   harness/gemm_workload.cpp
   harness/norm_workload.cpp
+  harness/own_kernel.cpp
   harness/ranks.cpp
   harness/search.cpp
   harness/stopwatch.cpp

@@ -6,6 +6,14 @@
 #include "runtime/multinode/multinode.hpp"
 
 namespace jitccl {
+namespace {
+
+/// Whether this is a forked child's copy of a communicator.
+bool is_inherited(const auto& engine, const auto& deferred) {
+  return deferred ? !deferred->birthplace.is_here() : engine && engine->is_in_forked_child();
+}
+
+}  // namespace
 
 Communicator Communicator::from_env(const Options& options) { return connect_from_env({options}); }
 
@@ -31,9 +39,7 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 }
 
 Communicator::~Communicator() {
-  const bool is_inherited =
-      deferred_ ? !deferred_->birthplace.is_here() : engine_ && engine_->is_in_forked_child();
-  if (!is_inherited) return;
+  if (!is_inherited(engine_, deferred_)) return;
   // All that a forked child could release is its parent's, so these references are never dropped.
   using Both = std::pair<std::shared_ptr<Engine>, std::shared_ptr<Deferred>>;
   alignas(Both) std::array<std::byte, sizeof(Both)> forgotten{};
@@ -100,6 +106,8 @@ Buffer Communicator::register_buffer(void* data, std::size_t bytes) {
 void Communicator::reclaim() {
   const auto call = engine().begin();
   engine().buffers.reclaim();
+  engine().group.while_idle("unmap the buffers of graphs",
+                            [&] { engine().graph_buffers.reclaim(); });
 }
 
 TraceSummary Communicator::write_trace(const std::string& path) {
@@ -117,9 +125,7 @@ void Communicator::copy(void* to, const void* from, std::size_t bytes, Stream st
 }
 
 void Communicator::synchronize(Stream stream) {
-  const bool is_inherited =
-      deferred_ ? !deferred_->birthplace.is_here() : engine().is_in_forked_child();
-  if (!is_inherited) device().synchronize(stream);
+  if (!is_inherited(engine_, deferred_)) device().synchronize(stream);
   check();
 }
 

@@ -4,6 +4,7 @@
 
 #include "runtime/api/c_support.hpp"
 #include "runtime/ops/gemm/enqueue.hpp"
+#include "runtime/ops/links.hpp"
 #include "runtime/ops/users_kernel.hpp"
 
 namespace jitccl {
@@ -231,16 +232,12 @@ Counts each_rank(const size_t* counts, const Communicator& comm) {
   return {counts, counts != nullptr ? static_cast<std::size_t>(comm.world_size()) : 0};
 }
 
-/// It uses the heap only for a long list.
+/// A null list stays empty.
 template <class Message, class Given>
-std::pmr::vector<Message> converted(const Given* messages, size_t count,
-                                    std::pmr::memory_resource& memory) {
-  std::pmr::vector<Message> all(&memory);
-  if (count != 0) given(messages, "list of messages");
-  for (const auto& [data, elements, dtype, peer] : std::span(messages, count)) {
-    all.push_back({data, elements, type(dtype), peer});
+void convert(const Given* messages, size_t count, ShortList<Message>& list) {
+  for (const auto& [data, elements, dtype, peer] : std::span(messages, messages ? count : 0)) {
+    list.items.push_back({data, elements, type(dtype), peer});
   }
-  return all;
 }
 
 }  // namespace
@@ -364,10 +361,19 @@ jitccl_status jitccl_send_recv_batch(jitccl_comm* comm, const jitccl_send* sends
                                      const jitccl_receive* receives, size_t receive_count,
                                      jitccl_stream stream) {
   return with(comm, [&](Communicator& own) {
-    std::array<std::byte, 8 * kKiB> room;
-    std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
-    own.send_recv_batch(converted<Send>(sends, send_count, memory),
-                        converted<Receive>(receives, receive_count, memory), stream);
+    ShortList<Send> all_sends;
+    ShortList<Receive> all_receives;
+    convert(sends, send_count, all_sends);
+    convert(receives, receive_count, all_receives);
+    if (all_sends.items.size() != send_count || all_receives.items.size() != receive_count) {
+      // The list that is there still counts.
+      for (const Send& it : all_sends.items) count_refused_call(own, Op::send_recv, {.to = it.to});
+      for (const Receive& it : all_receives.items) {
+        count_refused_call(own, Op::send_recv, {.from = it.from});
+      }
+      refuse("send_recv_batch", "a list of messages is null");
+    }
+    own.send_recv_batch(all_sends.items, all_receives.items, stream);
   });
 }
 
@@ -383,7 +389,8 @@ jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, vo
     own.all_reduce_rmsnorm(
         input, output, tokens, hidden, type(dtype), stream,
         {it.weight, it.residual, it.residual_out, it.epsilon, it.one_plus_weight != 0,
-         it.fp8_output, it.static_scale, it.token_scales});
+         it.fp8_output, it.static_scale, it.token_scales, Algorithm::automatic,
+         it.weight_is_f32 != 0, it.residual_is_f32 != 0});
   });
 }
 

@@ -38,6 +38,7 @@ constexpr std::array kAlgorithms{
     Spellings{"fused"},
     Spellings{"unfused", "plain"},
     Spellings{"read_push"},
+    Spellings{"pull_two_stage"},
 };
 constexpr std::array kLayouts{Spellings{"nk", "nxk"}, Spellings{"kn", "kxn"}};
 constexpr std::array kActivationNames{

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cerrno>
 #include <random>
+#include <thread>
 
 #include "jit/files.hpp"
 
@@ -42,6 +43,8 @@ struct StatusBoard::Page {
   }
 
   std::uint64_t id;
+  /// The latest ticket, then a bit that says it is off, and then a bit for each rank that has come.
+  std::atomic<std::uint64_t> meeting = 0;
   std::array<Status, kMaxWorld> of{};
 };
 
@@ -101,6 +104,23 @@ std::optional<Error> StatusBoard::failure_of(int rank) const {
   const Page::Status& status = page_->of.at(rank);
   if ((status.flags & failed) == 0) return {};
   return Error(static_cast<ErrorCode>(status.code), status.text.data(), status.culprit);
+}
+
+bool StatusBoard::try_to_meet(std::uint64_t ticket, const std::function<bool()>& gives_up) const {
+  constexpr std::uint64_t kIsOff = mask_of(kMaxWorld);
+  const std::uint64_t empty = ticket * 2 * kIsOff;
+  const std::uint64_t full = empty + mask_of(world_) - 1;
+  std::atomic<std::uint64_t>& meeting = page_->meeting;
+  for (std::chrono::microseconds pause{1};;) {
+    std::uint64_t seen = meeting;
+    if (seen >= full) return seen == full;
+    const std::uint64_t with_this = std::max(seen, empty) | mask_of(rank_);
+    if (seen != with_this || gives_up()) {
+      meeting.compare_exchange_strong(seen, seen != with_this ? with_this : seen | kIsOff);
+    } else {
+      std::this_thread::sleep_for(pause = std::min(2 * pause, std::chrono::microseconds(1000)));
+    }
+  }
 }
 
 std::shared_ptr<void> StatusBoard::show_life() const {

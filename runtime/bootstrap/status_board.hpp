@@ -42,6 +42,11 @@ class StatusBoard {
   void post(const Error& failure) const;
   [[nodiscard]] std::optional<Error> failure_of(int rank) const;
 
+  /// Waits for all ranks to come with the same `ticket`, which grows from one meeting to the next.
+  /// All get the same answer, even those that come after one has given up. After a yes, they must
+  /// hear from each other before the next meeting.
+  [[nodiscard]] bool try_to_meet(std::uint64_t ticket, const std::function<bool()>& gives_up) const;
+
   /// The rank counts as alive until the calling thread releases the result, or dies.
   [[nodiscard]] std::shared_ptr<void> show_life() const;
   void beat() const;

@@ -59,6 +59,16 @@ struct ExportedMemory {
   UniqueFd fd;  ///< For Transport::vmm.
 };
 
+/// One allocation of the driver's, or one mapping of its VMM calls.
+struct AllocationRange {
+  std::byte* base = nullptr;
+  std::size_t bytes = 0;
+  std::uint64_t id = 0;  ///< No other allocation of this process has it, before or after.
+  Transport transport = Transport::ipc;
+  /// It is VMM memory in a larger range of addresses, as PyTorch's expandable segments are.
+  bool is_expandable = false;
+};
+
 /// An entry point of a loaded module, which it keeps loaded.
 using Function = std::shared_ptr<void>;
 
@@ -134,6 +144,10 @@ class Device {
   virtual ExportedMemory export_memory(void* data, std::size_t bytes) = 0;
   /// Maps what another process exported, or what any rank exported as a file descriptor.
   virtual Memory import_memory(const MemoryHandle& handle, int fd) = 0;
+  /// Maps whole allocations of VMM memory, one after the other.
+  virtual Memory import_side_by_side(std::span<const ExportedMemory> parts) = 0;
+  /// Throws for an address that is no device memory.
+  virtual AllocationRange allocation_of(const void* address) = 0;
   /// Lets kernels reach the Transport::ipc memory of another device of this process.
   virtual void enable_access_to(Device& peer) = 0;
 
@@ -160,6 +174,9 @@ class Device {
 
   /// Identifies the graph capture that the stream is in; zero if it is in none.
   virtual std::uint64_t capture_id(Stream stream) = 0;
+  /// Holds `token` until the graph that `stream` is capturing, and all that is made of it, have
+  /// been destroyed and have ended. Its destructor must not call the device. Throws if it cannot.
+  virtual void keep_with_graph(Stream stream, std::shared_ptr<void> token) = 0;
   /// Makes `later` wait for what `earlier` holds now.
   virtual void order(Stream earlier, Stream later) = 0;
   virtual void synchronize(Stream stream) = 0;
@@ -168,8 +185,9 @@ class Device {
   /// A queue whose kernels get free multiprocessors before those of other streams.
   virtual std::unique_ptr<Queue> make_urgent_queue() { return make_queue(); }
 
-  /// Lets this thread wait for the device and free memory while another captures a graph.
-  virtual void ignore_captures() {}
+  /// Lets this thread wait for the device and free memory while a graph is captured, for as long as
+  /// the result is kept.
+  [[nodiscard]] virtual std::shared_ptr<void> ignore_captures() { return nullptr; }
 
   /// Runs `work` with the device current, for a library that goes by the current device.
   virtual void while_current(const std::function<void()>& work) { work(); }

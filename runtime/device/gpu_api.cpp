@@ -2,17 +2,26 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <jitccl/error.hpp>
 #include <string_view>
 
 namespace jitccl::gpu {
+namespace {
+
+/// Without these, a captured call stages its plain buffers.
+constexpr std::array<std::string_view, 6> kOnlyForGraphs{
+    "capture_mode",       "captured_graph",      "pointer_attribute",
+    "user_object_create", "user_object_release", "graph_retain"};
+
+}  // namespace
 
 Api::Api(const jit::LibrarySearch& search, Names names) : library(search) {
   const auto bind = [&](auto& call, std::string_view member, const char* cuda, const char* hip) {
     const char* symbol = names == Names::cuda ? cuda : hip;
     // Either transport is enough, and set-up finds out by trying which one a ROCm release has.
     const bool optional =
-        member == "capture_mode" ||
+        std::ranges::count(kOnlyForGraphs, member) != 0 ||
         (names == Names::hip && (member.starts_with("ipc_") || member.starts_with("vmm_")));
     call.bind(*this, optional ? library.find(symbol) : library.require(symbol), symbol);
   };

@@ -30,6 +30,9 @@ inline constexpr int kHandleTypeFd = 1;
 inline constexpr int kLocationDevice = 1;
 inline constexpr int kAccessReadWrite = 3;
 inline constexpr int kGranularityRecommended = 1;
+inline constexpr int kPointerBufferId = 7;
+inline constexpr int kPointerRangeSize = 12;
+inline constexpr unsigned kUserObjectNoSync = 1;
 
 struct Uuid {
   std::array<char, 16> bytes;
@@ -69,6 +72,7 @@ struct AccessDescription {
   X(allocate_host, cuMemHostAlloc, hipHostMalloc, void**, std::size_t, unsigned) \
   X(free_host, cuMemFreeHost, hipHostFree, void*) \
   X(address_range, cuMemGetAddressRange_v2, hipMemGetAddressRange, void**, std::size_t*, void*) \
+  X(pointer_attribute, cuPointerGetAttribute, hipPointerGetAttribute, void*, int, void*) \
   X(fill, cuMemsetD32Async, hipMemsetD32Async, void*, unsigned, std::size_t, Handle) \
   X(ipc_export, cuIpcGetMemHandle, hipIpcGetMemHandle, IpcHandle*, void*) \
   X(ipc_open, cuIpcOpenMemHandle_v2, hipIpcOpenMemHandle, void**, IpcHandle, unsigned) \
@@ -100,6 +104,10 @@ struct AccessDescription {
   X(capture_end, cuStreamEndCapture, hipStreamEndCapture, Handle, Handle*) \
   X(capture_info, cuStreamGetCaptureInfo, hipStreamGetCaptureInfo, Handle, int*, std::uint64_t*) \
   X(capture_mode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, int*) \
+  X(captured_graph, cuStreamGetCaptureInfo_v2, hipStreamGetCaptureInfo_v2, Handle, int*, std::uint64_t*, Handle*, const Handle**, std::size_t*) \
+  X(user_object_create, cuUserObjectCreate, hipUserObjectCreate, Handle*, void*, void (*)(void*), unsigned, unsigned) \
+  X(user_object_release, cuUserObjectRelease, hipUserObjectRelease, Handle, unsigned) \
+  X(graph_retain, cuGraphRetainUserObject, hipGraphRetainUserObject, Handle, Handle, unsigned, unsigned) \
   X(graph_destroy, cuGraphDestroy, hipGraphDestroy, Handle) \
   X(graph_instantiate, cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags, Handle*, Handle, std::uint64_t) \
   X(graph_launch, cuGraphLaunch, hipGraphLaunch, Handle, Handle) \

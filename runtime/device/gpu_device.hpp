@@ -48,18 +48,21 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   Memory allocate_host(std::size_t bytes) override;
   ExportedMemory export_memory(void* data, std::size_t bytes) override;
   Memory import_memory(const MemoryHandle& handle, int fd) override;
+  Memory import_side_by_side(std::span<const ExportedMemory> parts) override;
+  AllocationRange allocation_of(const void* address) override;
   void copy_rows(const RowCopy& what, Stream stream) override;
   void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) override;
   std::vector<Function> load(std::string_view image,
                              std::span<const std::string> entry_points) override;
   void launch(const Launch& launch) override;
   std::uint64_t capture_id(Stream stream) override;
+  void keep_with_graph(Stream stream, std::shared_ptr<void> token) override;
   void order(Stream earlier, Stream later) override;
   void synchronize(Stream stream) override;
   void synchronize_all() override;
   std::unique_ptr<Queue> make_queue() override;
   std::unique_ptr<Queue> make_urgent_queue() override;
-  void ignore_captures() override;
+  std::shared_ptr<void> ignore_captures() override;
   void while_current(const std::function<void()>& work) override;
 
   /// Takes ownership of a resource: `release(resource)` runs with the device current.
@@ -107,6 +110,11 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   virtual std::shared_ptr<Allocation> allocation_at(void* base);
 
  private:
+  Memory reserve(std::size_t bytes);
+  /// Maps an allocation at `start`, and keeps it and the reserved `range` for as long.
+  Memory map_at(const Memory& range, std::byte* start,
+                const std::shared_ptr<Allocation>& allocation, std::size_t bytes);
+
   std::shared_ptr<const Api> api_;
   DeviceInfo info_;
   Birthplace birthplace_;

@@ -56,18 +56,56 @@ Memory GpuDevice::allocate(std::size_t bytes, Transport transport, MemoryUse use
   return map(std::make_shared<Allocation>(*api_, create_physical(bytes, properties, use)), bytes);
 }
 
-Memory GpuDevice::map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes) {
+Memory GpuDevice::reserve(std::size_t bytes) {
   void* address = nullptr;
   api_->vmm_reserve(&address, bytes, 0, nullptr, 0);
-  const Memory range =
-      own(as_bytes(address), [this, bytes](void* start) { api_->vmm_unreserve(start, bytes); });
-  api_->vmm_map(address, bytes, 0, allocation->handle(), 0);
-  Memory mapping = own(range.get(), [this, bytes, range, allocation](void* start) {
-    api_->vmm_unmap(start, bytes);
-  });
+  return own(as_bytes(address), [this, bytes](void* start) { api_->vmm_unreserve(start, bytes); });
+}
+
+Memory GpuDevice::map_at(const Memory& range, std::byte* start,
+                         const std::shared_ptr<Allocation>& allocation, std::size_t bytes) {
+  api_->vmm_map(start, bytes, 0, allocation->handle(), 0);
+  Memory mapping =
+      own(start, [this, bytes, range, allocation](void* first) { api_->vmm_unmap(first, bytes); });
   const AccessDescription access{.location = {.id = info_.index}};
-  api_->vmm_set_access(address, bytes, &access, 1);
+  api_->vmm_set_access(start, bytes, &access, 1);
   return mapping;
+}
+
+Memory GpuDevice::map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes) {
+  const Memory range = reserve(bytes);
+  return map_at(range, range.get(), allocation, bytes);
+}
+
+Memory GpuDevice::import_side_by_side(std::span<const ExportedMemory> parts) {
+  const Current current(*this);
+  std::size_t total = 0;
+  for (const ExportedMemory& part : parts) total += part.handle.allocation_bytes;
+  const Memory range = reserve(total);
+  const auto mappings = std::make_shared<std::vector<Memory>>();
+  std::byte* next = range.get();
+  for (const auto& [handle, fd] : parts) {
+    const auto allocation = std::make_shared<Allocation>(*api_, import_descriptor(fd.get()));
+    mappings->push_back(map_at(range, next, allocation, handle.allocation_bytes));
+    next += handle.allocation_bytes;
+  }
+  return {mappings, range.get()};
+}
+
+AllocationRange GpuDevice::allocation_of(const void* address) {
+  const Current current(*this);
+  void* const inside = const_cast<void*>(address);
+  void* base = nullptr;
+  AllocationRange range;
+  api_->address_range(&base, &range.bytes, inside);
+  range.base = as_bytes(base);
+  api_->pointer_attribute(&range.id, kPointerBufferId, inside);  // HIP writes only the low half.
+  if (allocation_at(base) == nullptr) return range;
+  std::size_t reserved = 0;
+  api_->pointer_attribute(&reserved, kPointerRangeSize, inside);
+  range.transport = Transport::vmm;
+  range.is_expandable = reserved > range.bytes;
+  return range;
 }
 
 Memory GpuDevice::allocate_host(std::size_t bytes) {

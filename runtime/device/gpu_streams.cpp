@@ -87,9 +87,25 @@ std::unique_ptr<Queue> GpuDevice::make_urgent_queue() {
   return std::make_unique<GpuQueue>(*this, -100);
 }
 
-void GpuDevice::ignore_captures() {
+std::shared_ptr<void> GpuDevice::ignore_captures() {
   int mode = kCaptureModeRelaxed;
   api_->capture_mode(&mode);
+  return {nullptr, [api = api_, mode](void*) mutable { api->capture_mode.attempt(&mode); }};
+}
+
+void GpuDevice::keep_with_graph(Stream stream, std::shared_ptr<void> token) {
+  using Token = std::shared_ptr<void>;
+  const Current current(*this);
+  int status = kCaptureStatusNone;
+  Handle graph = nullptr;
+  api_->captured_graph(stream, &status, nullptr, &graph, nullptr, nullptr);
+  auto held = std::make_unique<Token>(std::move(token));
+  Handle object = nullptr;
+  api_->user_object_create(
+      &object, held.get(), [](void* it) { delete static_cast<Token*>(it); }, 1, kUserObjectNoSync);
+  static_cast<void>(held.release());  // NOLINT(bugprone-unused-return-value): the object has it.
+  const auto own_reference = own(object, [this](void* it) { api_->user_object_release(it, 1); });
+  api_->graph_retain(graph, object, 1, 0);
 }
 
 void GpuDevice::while_current(const std::function<void()>& work) {

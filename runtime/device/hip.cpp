@@ -19,6 +19,9 @@ using gpu::AllocationHandle;
 
 /// Earlier releases take a descriptor's address, and crash on its value.
 constexpr Release kImportsByValue{7, 1};
+/// In earlier releases an instantiated graph may lose its user objects with the graph that it came
+/// from.
+constexpr Release kKeepsUserObjects{6, 3};
 /// For when the runtime cannot ask the driver and answers 0, which would end every wait at once.
 constexpr int kUsualClockKilohertz = 100'000;
 
@@ -63,6 +66,13 @@ class HipDevice final : public gpu::GpuDevice {
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
     const Current current(*this);
     hip_.copy(to, from, bytes, kCopyByAddress, stream);
+  }
+
+  void keep_with_graph(Stream stream, std::shared_ptr<void> token) override {
+    if (hip_.release < kKeepsUserObjects) {
+      throw Error(ErrorCode::unsupported, "before 6.3, ROCm does not say when a graph has gone");
+    }
+    GpuDevice::keep_with_graph(stream, std::move(token));
   }
 
  protected:

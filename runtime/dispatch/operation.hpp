@@ -23,6 +23,7 @@ enum class Work { message, slice, copy_per_rank };
 enum class Path {
   none,  ///< Only its own rank touches that buffer.
   mailbox,
+  outbox,
   staging,
   direct,                  ///< Peers reach a registered buffer itself, and any other by staging.
   direct_unless_in_place,  ///< In place, the kernel would overwrite what peers have yet to read.
@@ -35,18 +36,14 @@ inline constexpr std::size_t kUnlimited = kMaxLaunchBytes / kPackBytes;
 struct Room {
   std::size_t world;
   std::size_t mailbox_rows;
-  std::size_t staging;
-  bool is_direct;  ///< Nothing is staged.
+  std::size_t outbox_rows;  ///< Those of all the launch's blocks.
+  std::size_t staging;      ///< It is unlimited if nothing is staged.
 };
 
 // Each of these gives the most packs of a rank's part that one launch can take.
 inline std::size_t a_row_each(const Room& room) { return room.mailbox_rows; }
-inline std::size_t whole_slices(const Room& room) {
-  return room.is_direct ? kUnlimited : room.staging / room.world * room.world;
-}
-inline std::size_t a_part_for_each_rank(const Room& room) {
-  return (room.is_direct ? kUnlimited : room.staging) / room.world;
-}
+inline std::size_t any_length(const Room& /*room*/) { return kUnlimited; }
+inline std::size_t any_length_for_each_rank(const Room& room) { return kUnlimited / room.world; }
 
 /// One algorithm of an operation, and the template that implements it.
 struct AlgorithmRow {
@@ -57,7 +54,12 @@ struct AlgorithmRow {
   Path input = Path::mailbox;
   Path output = Path::none;
   std::size_t (*capacity)(const Room& room) = a_row_each;
+  int max_blocks = kMaxBlocks;
   bool has_batch = false;  ///< Its module also holds the kernel for batches of sends and receives.
+
+  [[nodiscard]] bool can_be_direct() const {
+    return input >= Path::direct || output >= Path::direct;
+  }
 };
 
 /// Whether all ranks have a GPU of their own.

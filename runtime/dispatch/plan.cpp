@@ -52,8 +52,7 @@ Plan plan_by_rules(const Operation& op, const Topology& topology, const Request&
   // There is a thread for each pack and a spare one, so that a last wave with no data does the
   // handshake at no cost.
   const std::size_t wanted = packs / rule.threads + 1;
-  const int allowed = std::min(
-      {rule.max_blocks, topology.max_blocks, op.id == Op::send_recv ? kMaxLinkBlocks : kMaxBlocks});
+  const int allowed = std::min({rule.max_blocks, topology.max_blocks, method.max_blocks});
   return {&method, rule.threads, static_cast<int>(std::min<std::size_t>(wanted, allowed)), &rule,
           line};
 }
@@ -188,6 +187,13 @@ const Dispatcher kByRules{Kind::collective,
 
 bool takes_epilogue(const Operation& op, DType dtype) {
   return op.signature.has_reduction && std::ranges::count(kFloatDTypes, dtype) != 0;
+}
+
+bool gains_from_sharing(const Operation& op, const Topology& topology, Request request) {
+  return std::ranges::any_of(std::span(kBufferKinds).subspan(1), [&](BufferKind buffer_kind) {
+    request.buffer_kind = buffer_kind;
+    return plan(op, topology, request).method->can_be_direct();
+  });
 }
 
 std::span<const TunedRule> tuned_rules(const Operation& op, const Topology& topology) {

@@ -76,7 +76,8 @@ struct Topology {
   std::string tuning_file;       ///< Where they come from.
   std::size_t shared_bytes = 0;  ///< The most that a block can have; zero for the family's usual.
   bool has_fp8_gemm = true;
-  LinkKind link = LinkKind::unknown;  ///< The slowest that joins two of the GPUs.
+  bool shares_captured_buffers = true;  ///< The tuner turns it off, to time plain ones in a graph.
+  LinkKind link = LinkKind::unknown;    ///< The slowest that joins two of the GPUs.
 
   /// Takes on the limits of one processor.
   void fit(const jit::Target& target) {
@@ -141,6 +142,8 @@ inline std::vector<Choice> candidates(const Operation& op, const Topology& topol
 }
 /// Whether a collective of this dtype can end in an epilogue.
 bool takes_epilogue(const Operation& op, DType dtype);
+/// Whether the collective would reach its peers' buffers at this size, if they were registered.
+bool gains_from_sharing(const Operation& op, const Topology& topology, Request request);
 /// Every algorithm of a collective that `plan` can pick unasked, at any size and for any buffers.
 std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology);
 

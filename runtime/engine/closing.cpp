@@ -39,7 +39,8 @@ void free_later(const StatusBoard& board, std::shared_ptr<Device> device,
   std::thread([board, device = std::move(device), memory = std::move(memory)]() mutable {
     while (!board.have_peers_reached(StatusBoard::unmapped))
       std::this_thread::sleep_for(kPollInterval);
-    attempt([&] { device->ignore_captures(); });
+    std::shared_ptr<void> relaxed;
+    attempt([&] { relaxed = device->ignore_captures(); });
     memory.clear();
   }).detach();
 }
@@ -93,6 +94,7 @@ void Engine::free_all() {
   attempt([&] { device->synchronize_all(); });
   const milliseconds patience = is_together ? kFreeingTime : milliseconds(0);
   buffers.unmap_peers();
+  graph_buffers.clear();
   workspace.region.unmap_peers(group.rank());
   board.raise(StatusBoard::unmapped);
 

@@ -48,6 +48,7 @@ Engine::Engine(const bootstrap::Membership& membership, Settings chosen, const O
                                topology.max_blocks,
                                transports_to_try(settings, topology, device->info()))),
       buffers({group, device, workspace.transport, heap_.get()}),
+      graph_buffers({group, device, workspace.transport, heap_.get()}),
       timeline(settings.trace ? std::make_unique<Timeline>(group, *device, buffers) : nullptr),
       kernels(group, *device, settings, timeline.get()),
       sequencer(group, *device, workspace,

@@ -8,6 +8,7 @@
 #include "runtime/engine/sequencer.hpp"
 #include "runtime/engine/topology.hpp"
 #include "runtime/engine/watchdog.hpp"
+#include "runtime/memory/graph_buffers.hpp"
 
 namespace jitccl {
 
@@ -89,6 +90,18 @@ class Engine {
     return side_queue().stream();
   }
 
+  /// Collective if `stream` is in a capture and `is_useful()`, which all ranks must answer alike:
+  /// lets the peers reach a call's plain buffers.
+  template <class IsUseful>
+  std::optional<GraphBuffers::Shared> share_if_captured(const GraphBuffers::Buffers& plain,
+                                                        bool is_in_place, Stream stream,
+                                                        IsUseful is_useful) {
+    if (topology.world == 1 || !topology.shares_captured_buffers) return {};
+    const std::uint64_t capture = device->capture_id(stream);
+    if (capture == 0 || !is_useful()) return {};
+    return graph_buffers.share(plain, is_in_place, stream, capture, workspace.all.position + 1);
+  }
+
   /// Keeps other threads out, even after a failure.
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
 
@@ -115,6 +128,7 @@ class Engine {
  public:
   Workspace workspace;
   BufferTable buffers;
+  GraphBuffers graph_buffers;
   Scratch scratch;
   std::unique_ptr<Timeline> timeline;  ///< Null unless the communicator traces.
   KernelTable kernels;

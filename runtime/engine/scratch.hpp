@@ -37,7 +37,7 @@ class Scratch {
 };
 
 /// Finds `bytes` of the engine's scratch memory for work on `stream`, if there is any. Collective
-/// if it has to grow, which moves the entries of the buffer table.
+/// if it has to grow.
 RegisteredSlice reserve_scratch(Engine& engine, OpName op, std::size_t bytes,
                                 std::optional<Stream> stream);
 

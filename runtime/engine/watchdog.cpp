@@ -201,7 +201,7 @@ bool Watchdog::await_blocks(u64 blocks, milliseconds patience) try {
 bool Watchdog::have_kernels_ended() try {
   std::unique_lock lock(device_mutex_);
   if (!device_) return false;
-  device_->ignore_captures();
+  const auto relaxed = device_->ignore_captures();
   if (!has_stopped_kernels_) {
     read(team_.finished);  // It throws if the device has faulted.
     lock.unlock();

@@ -12,6 +12,7 @@ namespace jitccl {
 namespace {
 
 constexpr std::size_t kPage = 1024;
+constexpr std::size_t kMostOutboxRows = 8192;
 
 std::size_t pages(std::size_t bytes) { return bytes / kPage * kPage; }
 
@@ -30,7 +31,12 @@ struct Layout {
 
     const std::size_t room = bytes - used_;
     const std::size_t link_room = links == 0 ? 0 : room / 5 / links;
-    mailbox = take(pages(room / 4));
+    const std::size_t outbox_count = std::min(blocks, kMaxOutboxBlocks);
+    constexpr std::size_t kOutboxRowBytes = kOutboxEighths * kPackBytes / 8;
+    outbox_rows = std::clamp<std::size_t>(
+        std::bit_floor(room / 14 / outbox_count / kOutboxRowBytes), kRowGroup, kMostOutboxRows);
+    outboxes = take(pages(outbox_count * outbox_rows * kOutboxRowBytes) + kPage);
+    mailbox = take(pages(room / 4 - outboxes.bytes));
     link_mailboxes = take(pages(link_room / 3), links);
     emptied_bytes = used_ - zeroed_bytes;
     link_staging = take(pages(link_room * 2 / 3), links);
@@ -49,6 +55,8 @@ struct Layout {
   Areas link_signals{};  ///< A sender's and a receiver's for each peer.
   Areas statistics{};
   Areas arrivals{};
+  Areas outboxes{};
+  std::size_t outbox_rows;
   Areas mailbox{};
   Areas link_mailboxes{};
   Areas link_staging{};
@@ -97,6 +105,7 @@ void open_channels(Workspace& workspace, const Layout& layout, int rank, int wor
   workspace.all = {.team = {.max_blocks = static_cast<u16>(blocks), .rank = static_cast<u8>(rank)},
                    .world = world,
                    .mailbox = mailbox_window(region, layout.mailbox, 0),
+                   .outbox = region.window(layout.outboxes.start, layout.outbox_rows * kPackBytes),
                    .sources = staging_window(region, layout.staging, 0),
                    .sinks = staging_window(region, layout.staging, 1)};
   for (int peer = 0; peer < world; ++peer) {

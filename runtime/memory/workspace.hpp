@@ -9,6 +9,7 @@ struct Channel {
   TeamArgs team{};  ///< With its signals, members, rank and max_blocks.
   int world = 0;
   Window mailbox{};  ///< Two banks, then the notes.
+  Window outbox{};   ///< Its banks are those of one block.
   Window sources{};
   Window sinks{};
   u64 position = 0;  ///< Calls and launches so far.

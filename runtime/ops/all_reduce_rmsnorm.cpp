@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "runtime/dispatch/pieces.hpp"
 #include "runtime/ops/across_nodes.hpp"
 #include "templates/norm_abi.cuh"
 
@@ -10,7 +11,6 @@ namespace {
 
 using enum Algorithm;
 
-constexpr std::size_t kMaxHidden = 16384;
 /// The most positions that a launch has. It keeps NormArgs::row_reciprocal exact.
 constexpr std::size_t kMaxPositions = std::size_t{1} << 26;
 
@@ -18,6 +18,10 @@ using Extents = std::array<Extent, 8>;
 
 std::pair<std::size_t, std::size_t> sides_of(const Call& call) {
   return {call.shape.extents()[0], call.shape.extents()[1]};
+}
+
+DType residual_dtype(const Call& call) {
+  return std::get<RmsNorm>(call.more).residual_is_f32 ? DType::f32 : call.dtype;
 }
 
 Extents check_tensors(const Call& call) {
@@ -43,7 +47,13 @@ Extents check_tensors(const Call& call) {
     refuse(op, "the output may be null only if residual_out and fp8_output are given");
   }
   check_buffer(op, "input", input, bytes, dtype);
-  check_buffer(op, "weight", norm.weight, bytes, dtype);
+  const DType of_weight = norm.weight_is_f32 ? DType::f32 : dtype;
+  const DType of_residual = residual_dtype(call);
+  const std::size_t residual_bytes = tokens * hidden * size_of(of_residual);
+  if (of_residual != dtype && norm.residual_out == nullptr) {
+    refuse(op, "a residual in f32 needs residual_out");
+  }
+  check_buffer(op, "weight", norm.weight, bytes, of_weight);
 
   struct Tensor {
     std::string_view role;
@@ -54,12 +64,12 @@ Extents check_tensors(const Call& call) {
   // The written ones come first. Each of the first two may be one of the inputs of its size.
   const std::array tensors{
       Tensor{"output", output, bytes, dtype},
-      Tensor{"residual_out", norm.residual_out, bytes, dtype},
+      Tensor{"residual_out", norm.residual_out, residual_bytes, of_residual},
       Tensor{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
       Tensor{"token_scales", norm.token_scales, tokens * sizeof(float), DType::f32},
       Tensor{"input", input, bytes, dtype},
-      Tensor{"residual", norm.residual, bytes, dtype},
-      Tensor{"weight", norm.weight, bytes / tokens, dtype},
+      Tensor{"residual", norm.residual, residual_bytes, of_residual},
+      Tensor{"weight", norm.weight, hidden * size_of(of_weight), of_weight},
       Tensor{"static_scale", norm.static_scale, sizeof(float), DType::f32}};
   Extents extents;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -69,7 +79,8 @@ Extents check_tensors(const Call& call) {
     check_buffer(op, one.role, one.data, one.bytes, one.dtype);
     for (std::size_t j = i + 1; i < 4 && j < tensors.size(); ++j) {
       const Tensor& other = tensors[j];
-      const bool in_place = i < 2 && (j == 4 || j == 5) && one.data == other.data;
+      const bool in_place =
+          i < 2 && (j == 4 || j == 5) && one.data == other.data && one.bytes == other.bytes;
       if (other.data == nullptr || in_place ||
           !overlap(one.data, one.bytes, other.data, other.bytes))
         continue;
@@ -79,21 +90,59 @@ Extents check_tensors(const Call& call) {
   return extents;
 }
 
-/// The most tokens that one launch can take. Rows are padded to `width` packs.
-std::size_t capacity_of(const Plan& plan, const Engine& engine, std::size_t width, bool staged) {
+/// A token's row in the kernels' terms.
+struct Row {
+  Row(const Engine& engine, std::size_t bytes)
+      : packs(bytes / kPackBytes),
+        width(share_of(packs, 1, wave_size(engine.topology.family))),
+        stripe_rows(share_of(packs, engine.topology.world, kRowGroup)) {}
+
+  std::size_t packs;
+  std::size_t width;        ///< It is padded to whole waves.
+  std::size_t stripe_rows;  ///< What it takes of each rank's share of the sums.
+};
+
+/// The most tokens that one launch can take.
+std::size_t capacity_of(const Plan& plan, const Engine& engine, Row row, bool staged) {
   const Workspace& workspace = engine.workspace;
   const Channel& channel = workspace.all;
+  const std::size_t most = kMaxPositions / row.width;
+  const std::size_t in_staging = staged ? channel.sources.bank_packs / row.width : most;
+  const Algorithm algorithm = plan.method->algorithm;
+  if (algorithm == one_stage) return std::min(in_staging, most);
+  if (algorithm == pull_two_stage) {
+    const std::size_t in_outbox =
+        std::size_t{channel.outbox.bank_packs} * channel.world / row.packs;
+    return std::min({in_outbox * plan.blocks, in_staging, most});
+  }
+  if (algorithm == two_stage) {
+    // A pipeline that lacks room for all its slots can still use some of them, once.
+    const std::size_t slots =
+        channel.sinks.bank_packs / (row.stripe_rows * std::max(channel.world - 1, 1));
+    return slots < kPipelineSlots ? slots : most;
+  }
   const std::size_t wave = wave_size(engine.topology.family);
   std::size_t positions = channel.mailbox_rows();
-  if (plan.method->algorithm == push_two_stage) {
-    positions = positions / 2 / wave * wave * channel.world;
-  } else if (plan.method->algorithm == one_stage) {
-    return (staged ? channel.sources.bank_packs : kMaxPositions) / width;
-  } else if (plan.method->algorithm == two_stage) {
-    positions = std::size_t{channel.sinks.bank_packs} / kNormStripe * kNormStripe;
-    return std::min(positions * (staged ? 1 : channel.world), kMaxPositions) / width;
+  if (algorithm == push_two_stage) positions = positions / 2 / wave * wave * channel.world;
+  return std::min(std::min(positions, workspace.statistics.size() / 2 * kNormGroup) / row.width,
+                  most);
+}
+
+/// Sets how many tokens a block takes at once in a launch, and returns its grid.
+Plan divide(NormArgs& args, Plan grid, const Channel& channel, Row row) {
+  if (grid.method->input == Path::mailbox) return grid;
+  std::size_t tokens = share_of(args.tokens, grid.blocks, 1);
+  if (grid.method->algorithm == two_stage) {
+    const Steps steps(args.tokens * row.stripe_rows, row.stripe_rows, grid.blocks, channel.world,
+                      channel.sinks.bank_packs);
+    args.sum.step_rows = static_cast<u32>(steps.rows);
+    tokens = steps.rows / row.stripe_rows;
+    grid.blocks = steps.blocks;
   }
-  return std::min({positions, workspace.statistics.size() / 2 * kNormGroup, kMaxPositions}) / width;
+  args.block_rows = static_cast<u32>(tokens);
+  grid.blocks =
+      static_cast<int>(std::min<std::size_t>(grid.blocks, share_of(args.tokens, tokens, 1)));
+  return grid;
 }
 
 template <class T>
@@ -104,8 +153,10 @@ T* advanced(T* data, std::size_t bytes) {
 
 u64 facts(const Call& call) {
   const auto& norm = std::get<RmsNorm>(call.more);
-  return fingerprint(
-      {std::bit_cast<u32>(norm.epsilon), u64{norm.one_plus_weight}, u64{norm.residual != nullptr}});
+  return fingerprint({std::bit_cast<u32>(norm.epsilon), u64{norm.one_plus_weight},
+                      u64{norm.residual != nullptr},
+                      u64{norm.weight_is_f32 || call.dtype == DType::f32},
+                      static_cast<u64>(residual_dtype(call))});
 }
 
 Outputs outputs(const Engine& engine, const Call& call) {
@@ -114,7 +165,8 @@ Outputs outputs(const Engine& engine, const Call& call) {
   const auto& norm = std::get<RmsNorm>(call.more);
   const std::size_t bytes = part_of(kAllReduceRmsNorm, call.shape, 0, 1, call.dtype).total();
   return {poison_of(family, call.output, bytes, call.dtype),
-          poison_of(family, norm.residual_out, bytes, call.dtype),
+          poison_of(family, norm.residual_out, tokens * hidden * size_of(residual_dtype(call)),
+                    residual_dtype(call)),
           poison_of(family, norm.fp8_output, tokens * hidden, DType::f8_e4m3),
           poison_of(family, norm.token_scales, tokens * sizeof(float), DType::f32)};
 }
@@ -129,16 +181,22 @@ void within_node(Engine& engine, const Call& call) {
   const Extents extents = check_tensors(call);
   Channel& channel = engine.workspace.all;
   const std::size_t row_bytes = hidden * size_of(dtype);
-  RegisteredSlice source = engine.buffers.find(input, tokens * row_bytes);
-  const bool in_place = input == output || input == norm.residual_out;
-  const BufferKind buffer_kind =
-      in_place ? BufferKind::registered_in_place : BufferKind::registered;
-  const std::size_t wave = wave_size(engine.topology.family);
-  const std::size_t width = (row_bytes / kPackBytes + wave - 1) / wave * wave;
-  Request request{tokens * row_bytes, source ? buffer_kind : BufferKind::plain, norm.algorithm};
+  const Row row(engine, row_bytes);
+  Request request{tokens * row_bytes, BufferKind::plain, norm.algorithm};
+  RegisteredSlice source = engine.buffers.find(input, request.bytes);
+  bool in_place = input == output || input == norm.residual_out;
+  if (!source) {
+    const auto shared = engine.share_if_captured(
+        {Extent{input, request.bytes}}, in_place, call.stream,
+        [&] { return tokens != 0 && gains_from_sharing(op, engine.topology, request); });
+    if (shared) std::tie(source, in_place) = std::pair(shared->slices[0], shared->is_in_place);
+  }
+  if (source) {
+    request.buffer_kind = in_place ? BufferKind::registered_in_place : BufferKind::registered;
+  }
   Plan chosen = plan(op, engine.topology, request);
-  // A small workspace's mailbox may not hold one row.
-  if (norm.algorithm == automatic && capacity_of(chosen, engine, width, true) == 0) {
+  // A small workspace's mailbox or outbox may not hold one row.
+  if (norm.algorithm == automatic && capacity_of(chosen, engine, row, true) == 0) {
     request.algorithm = two_stage;
     chosen = plan(op, engine.topology, request);
   }
@@ -148,13 +206,13 @@ void within_node(Engine& engine, const Call& call) {
   const bool pushes = chosen.method->input == Path::mailbox;
   if (pushes || (chosen.method->input == Path::direct_unless_in_place && in_place)) source = {};
 
-  const std::size_t capacity = capacity_of(chosen, engine, width, !source);
+  const std::size_t capacity = capacity_of(chosen, engine, row, !source);
   if (capacity == 0)
     refuse(op, "one row does not fit the workspace; JITCCL_WORKSPACE_SIZE sets its size");
   const u64 mark = fingerprint({tokens, hidden, source.buffer_id, source.offset});
   const Window& staging = pushes ? channel.mailbox : channel.sources;
 
-  const auto groups = static_cast<u32>(width / kNormGroup);
+  const auto groups = static_cast<u32>(row.width / kNormGroup);
   const bool aligned = std::ranges::all_of(
       std::array<const void*, 5>{input, output, norm.residual, norm.residual_out, norm.weight},
       [](const void* data) { return reinterpret_cast<std::uintptr_t>(data) % kPackBytes == 0; });
@@ -165,15 +223,17 @@ void within_node(Engine& engine, const Call& call) {
   do {
     const std::size_t rows = std::min(tokens - done, capacity);
     const std::size_t at = done * row_bytes;
+    const std::size_t in_residual = done * hidden * size_of(residual_dtype(call));
     NormArgs args{
         .sum = {.input = advanced(input, at),
                 .output = advanced(output, at),
                 .bytes = static_cast<u32>(rows * row_bytes),
                 .sources = source ? source.region->window(source.offset + at) : staging,
-                .sinks = channel.sinks},
-        .residual = advanced(norm.residual, at),
+                .sinks = chosen.method->output == Path::outbox ? channel.outbox : channel.sinks},
+        .residual = advanced(norm.residual, in_residual),
         // The kernel needs somewhere to keep sum + residual until it knows the row's norm.
-        .residual_out = advanced(norm.residual_out != nullptr ? norm.residual_out : output, at),
+        .residual_out =
+            advanced(norm.residual_out != nullptr ? norm.residual_out : output, in_residual),
         .weight = norm.weight,
         .fp8_output = advanced(norm.fp8_output, done * hidden),
         .static_scale = norm.static_scale,
@@ -181,18 +241,20 @@ void within_node(Engine& engine, const Call& call) {
         .statistics = engine.workspace.statistics.data(),
         .statistic_slots = static_cast<u32>(engine.workspace.statistics.size() / 2),
         .tokens = static_cast<u32>(rows),
-        .block_rows = static_cast<u32>((rows + chosen.blocks - 1) / chosen.blocks),
-        .row_packs = static_cast<u32>(row_bytes / kPackBytes),
+        .row_packs = static_cast<u32>(row.packs),
         .row_groups = groups,
         .row_reciprocal = ((1U << 31) + groups - 1) / groups,
         .aligned_packs = aligned ? static_cast<u32>(rows * row_bytes / kPackBytes) : 0,
         .inverse_hidden = 1 / static_cast<float>(hidden),
         .epsilon = norm.epsilon,
         .one_plus_weight = norm.one_plus_weight,
+        .has_wide_weight = norm.weight_is_f32,
+        .has_wide_residual = norm.residual_is_f32,
     };
     if (done + rows == tokens) std::copy_n(written.begin(), std::size(args.poison), args.poison);
-    engine.sequencer.fill_team_args(args.sum.team, channel, kernel, chosen, mark, call.stream);
-    engine.sequencer.launch(kernel, chosen.blocks, chosen.threads, args, call.stream, extents);
+    const Plan grid = divide(args, chosen, channel, row);
+    engine.sequencer.fill_team_args(args.sum.team, channel, kernel, grid, mark, call.stream);
+    engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents);
     done += rows;
   } while (done < tokens);
 }

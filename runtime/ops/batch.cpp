@@ -73,10 +73,8 @@ void check_and_list(Engine& engine, const Messages& batch, std::pmr::vector<Mess
 }
 
 void count_refused(Engine& engine, const Messages& batch) {
-  const auto valid = [&](int peer) { return peer >= 0 && peer < engine.world() ? peer : kNoRank; };
-  for (const Send& send : batch.sends) count_on_links(engine, {.to = valid(send.to)});
-  for (const Receive& receive : batch.receives)
-    count_on_links(engine, {.from = valid(receive.from)});
+  for (const Send& send : batch.sends) count_on_links(engine, {.to = send.to});
+  for (const Receive& receive : batch.receives) count_on_links(engine, {.from = receive.from});
 }
 
 void enqueue_batch(Engine& engine, const Call& call) {

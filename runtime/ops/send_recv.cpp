@@ -51,7 +51,7 @@ void launch(Engine& engine, const Call& call, Link near, std::size_t bytes, Stre
       plan(kSendRecv, engine.topology,
            {bytes, sink ? BufferKind::registered : BufferKind::plain, call.options.algorithm});
   const Kernel& kernel = engine.kernels.get_for_links(chosen.method->algorithm, to, from);
-  std::size_t capacity = sink ? kUnlimited : either.sinks.bank_packs;
+  std::size_t capacity = kUnlimited;
   if (chosen.method->input == Path::mailbox) {
     sink = {};
     capacity = either.mailbox_rows();
@@ -120,6 +120,9 @@ void over_rails(Engine& engine, const Call& call) {
 }  // namespace
 
 void count_on_links(Engine& engine, Link link) {
+  for (int* const peer : {&link.to, &link.from}) {
+    if (*peer < 0 || *peer >= engine.world()) *peer = kNoRank;
+  }
   const auto [near, far] = near_and_far(engine, link);
   if (near.to != kNoRank) ++engine.workspace.to[near.to].position;
   if (near.from != kNoRank) ++engine.workspace.from[near.from].position;

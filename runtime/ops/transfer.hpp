@@ -13,10 +13,11 @@ class Transfer {
   Transfer(Engine& engine, const Operation& op, const void* input, void* output, DType dtype,
            Rows part, Split split = {});
 
-  /// Makes a plain input with a registered output look to peers like a call in place. The kernel
-  /// must then copy the input there.
+  /// For a call in which only some ranks have an input. A plain one with a registered output looks
+  /// to peers like a call in place, so the kernel must copy it there. With a plain output, the
+  /// input counts as plain too.
   void pass_input_through_output() {
-    if (registered_input_ || !registered_output_) return;
+    if (registered_input_ && registered_output_) return;
     registered_input_ = registered_output_;
     in_place_ = true;
   }
@@ -26,8 +27,12 @@ class Transfer {
  private:
   /// Plans the call and gets its kernel.
   void choose(const Call& call);
+  /// Shares the buffers that peers need if the call is captured, and says how far they can reach.
+  BufferKind reach_buffers(const Call& call, std::size_t bytes);
   /// Has peers reach the buffers directly where they can. Returns the most packs for a launch.
   std::size_t lay_paths();
+  /// Sets how many rows a block takes at once in a launch, and returns its grid.
+  [[nodiscard]] Plan divide(CollectiveArgs& args) const;
 
   Engine& engine_;
   const Operation& op_;
@@ -38,6 +43,7 @@ class Transfer {
   Split split_;
   std::array<Extent, 2> extents_;
   bool in_place_ = false;
+  bool has_whole_packs_;  ///< Otherwise peers cannot reach the parts directly.
   RegisteredSlice registered_input_;
   RegisteredSlice registered_output_;
   RegisteredSlice source_;

@@ -200,6 +200,8 @@ void define_module(nb::module_& module) {
   module.def("unique_group", Communicator::unique_group);
   module.def("counted_calls", [] { return counted_calls; });
   module.def("are_ordinary", are_ordinary, nb::arg().none(), nb::arg(), nb::arg());
+  module.def("all_reduce_if_plain", all_reduce_if_plain, nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg());
   module.def("reduction", [](const Word& word) { return name(parse_reduce(word.text)); });
   module.def("activation", [](const Word& word) { return name(parse_activation(word.text)); });
   module.def("add_library_folders", add_library_folders);

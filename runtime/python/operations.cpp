@@ -47,16 +47,6 @@ struct Pair {
   DType dtype;
 };
 
-void all_reduce(const Core& core, Handle handle, const Input& input, const Output& out,
-                const Word& op, const Extras* extras) {
-  call(core, "all_reduce", handle, [&](Communicator& comm) {
-    const Pair it(comm, input, out);
-    return [&, it, options = reducing(comm, it.input.dtype(), op, extras)](Stream stream) {
-      comm.all_reduce(it.input.data(), it.out.data(), it.input.count(), it.dtype, stream, options);
-    };
-  });
-}
-
 void all_gather(const Core& core, Handle handle, const Input& input, const Output& out, int dim) {
   call(core, "all_gather", handle, [&](Communicator& comm) {
     const Pair it(comm, input, out, dim, comm.world_size());
@@ -152,15 +142,23 @@ void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, con
     const Tensor of_rows(comm, "token_scales", token_scales);
     if (of_all.count() != 1) of_all.expect(std::array<std::size_t, 1>{1});
     if (of_rows.count() != 1 || sum.rows() != 1) expect_one_per_row(of_rows, sum);
+    const Tensor row(comm, "weight", weight);
+    const auto is_f32 = [](const Tensor& it) { return it && it.dtype() == DType::f32; };
+    const bool residual_is_f32 = is_f32({comm, "residual", residual}) ||
+                                 (!residual.view && is_f32({comm, "residual_out", residual_out}));
+    const DType of_residual = residual_is_f32 ? DType::f32 : sum.dtype();
     const RmsNorm norm{
-        Tensor(comm, "weight", weight).expect(sum.dtype()).expect(1, sum.columns()).data(),
-        like_input("residual", residual, sum.dtype()),
-        like_input("residual_out", residual_out, sum.dtype()),
+        row.expect(is_f32(row) ? DType::f32 : sum.dtype()).expect(1, sum.columns()).data(),
+        like_input("residual", residual, of_residual),
+        like_input("residual_out", residual_out, of_residual),
         eps,
         one_plus_weight,
         like_input("fp8_out", fp8_out, DType::f8_e4m3),
         of_all.expect(DType::f32).optional_data<float>(),
-        of_rows.expect(DType::f32).optional_data<float>()};
+        of_rows.expect(DType::f32).optional_data<float>(),
+        Algorithm::automatic,
+        is_f32(row),
+        residual_is_f32};
     return [&, sum, norm, result = like_input("out", out, sum.dtype())](Stream stream) {
       comm.all_reduce_rmsnorm(sum.data(), result, sum.rows(), sum.columns(), sum.dtype(), stream,
                               norm);
@@ -306,6 +304,16 @@ void launch(const Core& core, Handle handle, const Word& dtype, int threads,
 }
 
 }  // namespace
+
+void all_reduce(const Core& core, Handle handle, const Input& input, const Output& out,
+                const Word& op, const Extras* extras) {
+  call(core, "all_reduce", handle, [&](Communicator& comm) {
+    const Pair it(comm, input, out);
+    return [&, it, options = reducing(comm, it.input.dtype(), op, extras)](Stream stream) {
+      comm.all_reduce(it.input.data(), it.out.data(), it.input.count(), it.dtype, stream, options);
+    };
+  });
+}
 
 void define_operations(nb::class_<Core>& core) {
   core.def("count_refused_call", [](const Core& self, Text op, int to, int source) {

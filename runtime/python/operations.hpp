@@ -51,6 +51,10 @@ void define(nanobind::class_<Core>& core, const char* name,
   core.def(name, function, (static_cast<void>(sizeof(Parameters)), nanobind::arg().none())...);
 }
 
+struct Extras;
+void all_reduce(const Core& core, Handle handle, const Input& input, const Output& out,
+                const Word& op, const Extras* extras);
+
 void define_operations(nanobind::class_<Core>& core);
 void define_uneven_operations(nanobind::class_<Core>& core);
 

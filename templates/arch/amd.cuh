@@ -61,7 +61,6 @@ JITCCL_DEVICE T settled(T value) {
 
 JITCCL_DEVICE void await_previous_kernel() {}
 JITCCL_DEVICE void admit_next_kernel() {}
-JITCCL_DEVICE void warm_up(const void* /*arguments*/, u32 /*bytes*/, const u64* /*first_load*/) {}
 
 template <class To, class From>
 JITCCL_DEVICE To bit_cast(From from) {

@@ -80,7 +80,6 @@ inline void await_previous_kernel(sim::Site site = sim::here()) {
   sim::hooks().await_previous_kernel(site);
 }
 inline void admit_next_kernel() { sim::hooks().admit_next_kernel(); }
-inline void warm_up(const void* /*arguments*/, u32 /*bytes*/, const u64* /*first_load*/) {}
 
 template <class To, class From>
 To bit_cast(From from) {

@@ -12,7 +12,6 @@ namespace jitccl {
 // Kernels of a stream never overlap here.
 JITCCL_DEVICE void await_previous_kernel() {}
 JITCCL_DEVICE void admit_next_kernel() {}
-JITCCL_DEVICE void warm_up(const void* /*arguments*/, u32 /*bytes*/, const u64* /*first_load*/) {}
 #endif
 
 JITCCL_DEVICE u32 narrow(f8 /*type*/, FloatPair pair) {

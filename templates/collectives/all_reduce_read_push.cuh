@@ -17,8 +17,7 @@ JITCCL_DEVICE void all_reduce_read_push(const CollectiveArgs& args) {
   if (!team.barrier(Phase::entry, ordering_of(args.sources))) return;
   slices.reduce_and_share([&](u32 i) {
     if (slices.own + i >= packs) return Packs<World>{};
-    return from_each_rank<World>(
-        [&](int rank) { return load(team.at(args.sources, rank, slices.own + i)); });
+    return load_from_each_rank(team, args.sources, slices.own + i);
   });
 }
 

@@ -1,24 +1,24 @@
 #pragma once
 
 #include "collectives/block_norm.cuh"
+#include "collectives/pulled_sums.cuh"
 
 namespace jitccl {
 
 /// Each rank reads every input whole, and normalises the sum.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_one_stage(const NormArgs& args) {
-  Team<World> team(args.sum.team, args.poison, sizeof args - sizeof args.poison);
-  const BlockNorm<T, World> norm(team, args);
+  Team<World> team(args.sum.team, args.poison);
   const Window& sources = args.sum.sources;
 
-  norm.stage_input();
-  // Peers may still be producing their inputs.
-  if (!team.barrier(Phase::entry, ordering_of(sources))) return;
-  norm.template normalize<(World <= 2 ? 2 : 1)>(
-      [&](u32 i) {
-        return from_each_rank<World>([&](int rank) { return load(team.at(sources, rank, i)); });
+  if (!await_inputs<T>(team, args.sum, packs_of_share(args, team.block()))) return;
+  team.sync_block();  // Counting the call now frees its registers.
+  normalize_share<T, (World <= 2 ? 2 : 1)>(
+      team, args, team.block(),
+      [&](u32 n) {
+        return load_from_each_rank(team, sources, packs_of_share(args, team.block()).first + n);
       },
-      [](const Packs<World>& all) { return reduce_in_rank_order<T, Sum>(all); });
+      [](u32 /*n*/, const Packs<World>& all) { return reduce_in_rank_order<T, Sum>(all); });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
   if (!is_staged(sources)) team.barrier(Phase::exit, Ordering::relaxed);
 }

@@ -8,7 +8,7 @@ namespace jitccl {
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
   const auto routes = early_routes<World>(args.sum);
-  Team<World> team(args.sum.team, args.poison, sizeof args - sizeof args.poison);
+  Team<World> team(args.sum.team, args.poison);
   MailboxOf<T, World> mailbox(team, routes);
   SpreadNorm<T, World> norm(team, args);
 

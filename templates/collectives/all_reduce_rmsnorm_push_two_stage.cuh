@@ -7,7 +7,7 @@ namespace jitccl {
 /// all_reduce_push_two_stage, with the norm applied on every rank by the thread that has the sum.
 template <class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
-  Team<World> team(args.sum.team, args.poison, sizeof args - sizeof args.poison);
+  Team<World> team(args.sum.team, args.poison);
   MailboxOf<T, World> mailbox(team, args.sum.sources);
   SpreadNorm<T, World> norm(team, args);
   const u32 rows = ceil_div(norm.positions(), World * kWaveSize) * kWaveSize;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collectives/pieces.cuh"
+#include "collectives/staged_sums.cuh"
 
 namespace jitccl {
 
@@ -9,21 +9,7 @@ namespace jitccl {
 template <class T, class Op, int World>
 JITCCL_DEVICE void all_reduce_write(const CollectiveArgs& args) {
   Team<World> team(args);
-  const SpanOf<T> input(args.input, args.bytes);
-  const Slices slices(input.packs(), World);
-
-  // All peers at once, or some links of a mesh would idle.
-  copy_slices<(World > 4 ? 8 : 4)>(
-      team, slices, [&](int owner, u32 i) { return input.get(slices.start(owner) + i); },
-      [&](int owner, u32 i, Pack pack) {
-        store(team.at(args.sources, owner, slices.start(team.rank()) + i), pack);
-      });
-  // Every rank's part of this rank's slice must have landed.
-  if (!team.barrier(Phase::entry, Ordering::release)) return;
-  reduce_and_share<T, Op>(team, args, slices, [&](int rank, u32 i) {
-    return load_once(team.at(args.sources, team.rank(), slices.start(rank) + i));
-  });
-  collect_slices<T>(team, args, slices);
+  StagedSums<T, Op, World>::template all_reduce</*Writes=*/true>(team, args);
 }
 
 }  // namespace jitccl

@@ -4,115 +4,136 @@
 
 namespace jitccl {
 
-/// A norm in which each block has whole rows, the same ones on every rank.
-template <class T, int World>
+/// The packs that a thread keeps in registers, where each sum takes one load.
+inline constexpr int kNormBatch = 2;
+
+JITCCL_DEVICE Stretch rows_of_share(const NormArgs& args, u32 share) {
+  return Stretch::of(args.tokens, args.block_rows, share);
+}
+JITCCL_DEVICE Stretch packs_of_share(const NormArgs& args, u32 share) {
+  const Stretch rows = rows_of_share(args, share);
+  return {rows.first * args.row_packs, rows.count * args.row_packs};
+}
+
+/// A norm of whole rows by one block.
+template <class T, int World, bool MayBeWide>
 class BlockNorm {
  public:
-  JITCCL_DEVICE BlockNorm(Team<World>& team, const NormArgs& args)
-      : team_(team), args_(args), norm_(args) {}
+  JITCCL_DEVICE BlockNorm(Team<World>& team, const NormArgs& args, u32 share)
+      : team_(team), args_(args), norm_(args), rows_(rows_of_share(args, share)) {}
 
-  // This block's packs.
-  [[nodiscard]] JITCCL_DEVICE u32 first() const { return first_row(0) * args_.row_packs; }
-  [[nodiscard]] JITCCL_DEVICE u32 count() const { return first_row(1) * args_.row_packs - first(); }
-
-  /// Copies them to the rank's staging memory, if peers cannot reach the input.
-  JITCCL_DEVICE void stage_input() const {
-    const Window& sources = args_.sum.sources;
-    team_.template each_in_block<4>(
-        is_staged(sources) && team_.waiter().healthy() ? count() : 0,
-        [&](u32 n) { return norm_.input(first() + n); },
-        [&](u32 n, Pack pack) { store(team_.at(sources, team_.rank(), first() + n), pack); });
-  }
-
-  /// Writes the block's outputs. A pack of the sum is `finish(get(index))`.
+  /// Writes the rows' outputs. The sum for pack n of them is `finish(n, get(n))`. It takes as many
+  /// rows at a time as give each thread `Batch` packs, which stay in registers. Of a longer row
+  /// only the end does.
   template <int Batch, class Get, class Finish>
   JITCCL_DEVICE void normalize(Get get, Finish finish) const {
     JITCCL_SHARED Shared shared;
-    const u32 fit = args_.row_reciprocal / ((1U << 31) / kUsualGroups);
-    const u32 most = fit != 0 ? fit : 1;
+    const u32 tile = Batch * thread_count();
+    const u32 most = tile < norm_.width() ? 1 : norm_.spot(tile).row;
 #pragma unroll 1
-    for (u32 row = first_row(0); row < first_row(1); row += most) {
-      const u32 rows = first_row(1) - row < most ? first_row(1) - row : most;
-      accumulate<Batch>(shared, row, rows, get, finish);
+    for (u32 done = 0; done < rows_.count; done += most) {
+      const Stretch rows{rows_.first + done, rows_.count - done < most ? rows_.count - done : most};
+      Operands operands[Batch] = {};
+      u32 start = 0;
+#pragma unroll 1
+      for (;; start += tile) {
+        accumulate(shared, rows, start, operands, get, finish);
+        if (start + tile >= rows.count * norm_.width()) break;
+      }
+      each_spot<Batch>(rows, start, [&](u32 k, Spot at) { operands[k].weight = norm_.weight(at); });
       block_sync();
-      find_factors(shared, row, rows);
+      find_factors(shared, rows);
       block_sync();
-      emit(shared, row, rows);
+      const Timed timed(team_.args(), Activity::compute);
+#pragma unroll 1
+      while (true) {
+        each_spot<Batch>(rows, start, [&](u32 k, Spot at) {
+          norm_.emit(at, operands[k], shared.factors[at.row - rows.first]);
+        });
+        if (start == 0) break;
+        start -= tile;
+        each_spot<Batch>(rows, start, [&](u32 k, Spot at) {
+          operands[k] = {norm_.reload(at), norm_.weight(at)};
+        });
+      }
     }
   }
 
  private:
-  static constexpr u32 kMostGroups = 128;  ///< The longest row has this many.
-  static constexpr u32 kUsualGroups = 64;  ///< Shorter rows are taken several at a time.
-  /// As many as leave a block half of the smallest shared memory.
-  static constexpr u32 kKept = 1920;
+  using Arithmetic = Norm<T, MayBeWide>;
+  using Spot = Arithmetic::Spot;
+  using Operands = Arithmetic::Operands;
+  static constexpr u32 kMostGroups = kMaxHidden * sizeof(T) / kPackBytes / kNormGroup;
 
   struct Shared {
-    Pack kept[kKept];
     float statistics[2][kMostGroups];
-    Norm<T>::Factors factors[kUsualGroups];
+    Arithmetic::Factors factors[4 * kMaxThreads / kNormGroup];
   };
 
-  [[nodiscard]] JITCCL_DEVICE u32 first_row(u32 blocks_on) const {
-    const u32 row = (team_.block() + blocks_on) * args_.block_rows;
-    return row < args_.tokens ? row : args_.tokens;
-  }
-  [[nodiscard]] JITCCL_DEVICE Norm<T>::Spot spot(u32 row, u32 n) const {
-    return norm_.spot(row * norm_.width() + n);
+  /// Calls `work(k, spot)` for this thread's positions in the tile at `start`. Waves stay together.
+  template <int Batch, class Work>
+  JITCCL_DEVICE void each_spot(Stretch rows, u32 start, Work work) const {
+#pragma unroll
+    for (u32 k = 0; k < Batch; ++k) {
+      const u32 n = start + k * thread_count() + thread_index();
+      if (n < rows.count * norm_.width()) work(k, norm_.spot(rows.first * norm_.width() + n));
+    }
   }
 
   template <int Batch, class Get, class Finish>
-  JITCCL_DEVICE void accumulate(Shared& shared, u32 row, u32 rows, Get get, Finish finish) const {
-    using Loaded = WithResidual<decltype(get(0))>;
-    team_.template each_in_block<Batch>(
-        rows * norm_.width(),
-        [&](u32 n) {
-          const auto at = spot(row, n);
-          // Padding loads a pack that exists, and drops it.
-          return Loaded{norm_.residual(at), get(at.column < args_.row_packs ? at.index : first())};
-        },
-        [&](u32 n, const Loaded& loaded) {
-          const auto at = spot(row, n);
-          const Pack values = norm_.accumulate(
-              at, at.column < args_.row_packs ? finish(loaded.value) : Pack{}, loaded.residual,
-              [&](Statistic statistic, float value) {
-                shared.statistics[static_cast<int>(statistic)][n / kNormGroup] = value;
-              });
-          if (n < kKept) shared.kept[n] = values;
-        });
+  JITCCL_DEVICE void accumulate(Shared& shared, Stretch rows, u32 start, Operands (&kept)[Batch],
+                                Get get, Finish finish) const {
+    // Padding loads a pack that exists, and drops it.
+    const auto pack_of = [&](Spot at) {
+      return at.column < args_.row_packs ? at.index - rows_.first * args_.row_packs : 0;
+    };
+    WithResidual<decltype(get(0))> loaded[Batch] = {};
+    each_spot<Batch>(rows, start,
+                     [&](u32 k, Spot at) { loaded[k] = {norm_.residual(at), get(pack_of(at))}; });
+#pragma unroll
+    for (Operands& operands : kept) operands = {};  // This frees their registers meanwhile.
+    each_spot<Batch>(rows, start, [&](u32 k, Spot at) {
+      const Pack sum = finish(pack_of(at), loaded[k].value);
+      const u32 group = (at.row - rows.first) * args_.row_groups + at.column / kNormGroup;
+      kept[k].values = norm_.accumulate(at, at.column < args_.row_packs ? sum : Pack{},
+                                        loaded[k].residual, [&](Statistic statistic, float value) {
+                                          shared.statistics[static_cast<int>(statistic)][group] =
+                                              value;
+                                        });
+    });
   }
 
-  JITCCL_DEVICE void find_factors(Shared& shared, u32 row, u32 rows) const {
+  JITCCL_DEVICE void find_factors(Shared& shared, Stretch rows) const {
     const Timed timed(team_.args(), Activity::compute);
     team_.each_in_block(
-        ceil_div(rows * kNormGroup, kWaveSize) * kWaveSize, [](u32 n) { return n / kNormGroup; },
+        ceil_div(rows.count * kNormGroup, kWaveSize) * kWaveSize,
+        [](u32 n) { return n / kNormGroup; },
         [&](u32 n, u32 r) {
-          const bool leads = r < rows && n % kNormGroup == 0;
-          const auto found =
-              norm_.factors(row + r, r < rows, leads, [&](Statistic statistic, u32 group) {
+          const bool leads = r < rows.count && n % kNormGroup == 0;
+          const auto found = norm_.factors(
+              rows.first + r, r < rows.count, leads, [&](Statistic statistic, u32 group) {
                 return shared.statistics[static_cast<int>(statistic)][r * args_.row_groups + group];
               });
           if (leads) shared.factors[r] = found;
         });
   }
 
-  JITCCL_DEVICE void emit(const Shared& shared, u32 row, u32 rows) const {
-    const Timed timed(team_.args(), Activity::compute);
-    using Operands = Norm<T>::Operands;
-    team_.each_in_block(
-        rows * norm_.width(),
-        [&](u32 n) {
-          const auto at = spot(row, n);
-          return Operands{n < kKept ? shared.kept[n] : norm_.reload(at), norm_.weight(at)};
-        },
-        [&](u32 n, const Operands& operands) {
-          norm_.emit(spot(row, n), operands, shared.factors[spot(row, n).row - row]);
-        });
-  }
-
   Team<World>& team_;
   const NormArgs& args_;
-  Norm<T> norm_;
+  Arithmetic norm_;
+  Stretch rows_;
 };
+
+/// `BlockNorm::normalize` for share number `share` of the rows.
+template <class T, int Batch, int World, class Get, class Finish>
+JITCCL_DEVICE void normalize_share(Team<World>& team, const NormArgs& args, u32 share, Get get,
+                                   Finish finish) {
+  if constexpr (!kSame<T, f32>) {
+    if (args.has_wide_weight || args.has_wide_residual) {
+      return BlockNorm<T, World, true>(team, args, share).template normalize<1>(get, finish);
+    }
+  }
+  BlockNorm<T, World, false>(team, args, share).template normalize<Batch>(get, finish);
+}
 
 }  // namespace jitccl

@@ -1,17 +1,49 @@
 #pragma once
 
 #include "collectives/pieces.cuh"
+#include "sync/pipeline.cuh"
 
 namespace jitccl {
+
+/// The root sends each rank a share of every piece, and all read the shares from there.
+template <int World>
+JITCCL_DEVICE void broadcast_through_staging(Team<World>& team, const CollectiveArgs& args) {
+  const Span<u8> input(args.input, args.bytes);
+  const Span<u8> output(args.output, args.bytes);
+  const bool is_root = team.rank() == args.root;
+  const u32 span = World * args.step_rows;
+  Pipeline<World> pipeline(team, ceil_div(output.packs(), span), args.step_rows);
+  const auto share = [&](Piece piece, u32 n) {
+    const Cell owner = Stripes<World>::owner_of(n);
+    return pipeline.at(args.sinks, owner.peer, piece, owner.row);
+  };
+  pipeline.run(
+      [&](Piece piece) {
+        const Stretch all = Stretch::of(output.packs(), span, piece.number);
+        pipeline.template each<kPacksInFlight>(
+            is_root ? all.count : 0, [&](u32 n) { return input.get(all.first + n); },
+            [&](u32 n, Pack pack) {
+              store(share(piece, n), pack);
+              if (args.output != args.input) output.put(all.first + n, pack);
+            });
+      },
+      [&](Piece piece) {
+        const Stretch all = Stretch::of(output.packs(), span, piece.number);
+        pipeline.template each<kPacksInFlight>(
+            is_root ? 0 : all.count, [&](u32 n) { return load(share(piece, n)); },
+            [&](u32 n, Pack pack) { output.put(all.first + n, pack); });
+      });
+}
 
 /// Each rank reads one slice of the root's input, and writes it to every output. That spreads the
 /// work, and the traffic, over all ranks.
 template <int World>
 JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   Team<World> team(args);
+  if (is_staged(args.sinks)) return broadcast_through_staging(team, args);
   const Slices slices(ceil_div(args.bytes, kPackBytes), World);
 
-  const bool stages = team.rank() == args.root && args.input != team.at(args.sources, args.root, 0);
+  const bool stages = team.rank() == args.root && args.input != args.sources.base[args.root];
   if (stages) stage_input<u8>(team, args, slices);
   // The root may still be producing its input, and peers reading their outputs.
   if (!team.barrier(Phase::entry, stages ? Ordering::release : Ordering::relaxed)) return;
@@ -19,8 +51,9 @@ JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   team.template each<4>(
       slices.count(team.rank()),
       [&](u32 i) { return load_once(team.at(args.sources, args.root, start + i)); },
-      [&](u32 i, Pack pack) { store_on_each_rank(team, args.sinks, start + i, pack); });
-  collect_slices<u8>(team, args, slices);
+      [&](u32 i, Pack pack) { store_on_each_rank<World>(args.sinks, start + i, pack); });
+  // No rank may read its output, or reuse its input, until all have finished.
+  team.barrier(Phase::exit, Ordering::release);
 }
 
 }  // namespace jitccl

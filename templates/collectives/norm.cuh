@@ -18,8 +18,9 @@ struct WithResidual {
 };
 
 /// The arithmetic of residual and RMSNorm. Packs are named by position, in rows padded to whole
-/// waves. Positions that are padding or past the end do nothing.
-template <class T>
+/// waves. Positions that are padding or past the end do nothing. Unless it `MayBeWide`, the weight
+/// and the residual have the dtype, which takes fewer registers.
+template <class T, bool MayBeWide = !kSame<T, f32>>
 class Norm {
  public:
   /// A pack's row and column, and its index in the buffers, which is past their end if it has none.
@@ -52,11 +53,14 @@ class Norm {
   [[nodiscard]] JITCCL_DEVICE Pack input(u32 index) const {
     return rows(args_.sum.input).get(index);
   }
+  // These two serve the usual dtype. What is in fp32 is loaded only where it is needed.
   [[nodiscard]] JITCCL_DEVICE Pack residual(Spot at) const {
-    return args_.residual != nullptr ? rows(args_.residual).get(at.index) : Pack{};
+    const bool is_usual = args_.residual != nullptr && !has_wide_residual(args_);
+    return is_usual ? rows(args_.residual).get(at.index) : Pack{};
   }
   [[nodiscard]] JITCCL_DEVICE Pack weight(Spot at) const {
-    return at.column < args_.row_packs ? rows(args_.weight).get(at.column) : Pack{};
+    const bool is_usual = at.column < args_.row_packs && !has_wide_weight(args_);
+    return is_usual ? rows(args_.weight).get(at.column) : Pack{};
   }
 
   // Every lane of a wave calls these two.
@@ -65,21 +69,20 @@ class Norm {
   /// calls `publish(statistic, value)`.
   template <class Publish>
   JITCCL_DEVICE Pack accumulate(Spot at, Pack sum, Pack residual, Publish publish) const {
-    if (args_.residual != nullptr) {
-      auto values = Elements<T>::of(sum);
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) values.at[k] += Elements<T>::of(residual).at[k];
-      sum = values.rounded();
+    float squares = 0;
+    if (has_wide_residual(args_)) {
+      squares = add_wide_residual(args_, at.index, sum);
+    } else {
+      if (args_.residual != nullptr)
+        sum = added(Elements<T>::of(sum), Elements<T>::of(residual)).rounded();
+      squares = plus_squares(0, Elements<T>::of(sum));
+      rows(args_.residual_out).put(at.index, sum);
     }
     const bool speaks = exists(at.row) && at.column % kNormGroup == 0;
-    float squares = 0;
-#pragma unroll
-    for (const float value : Elements<T>::of(sum).at) squares += value * value;
     squares = butterfly<Sum>(squares);
     if (speaks) publish(Statistic::squares, squares);
-    rows(args_.residual_out).put(at.index, sum);
     if (args_.token_scales == nullptr) return sum;
-    const float largest = butterfly<Max>(largest_of(args_, sum, weight(at)));
+    const float largest = butterfly<Max>(largest_of(at, {sum, weight(at)}));
     if (speaks) publish(Statistic::largest, largest);
     return sum;
   }
@@ -102,14 +105,11 @@ class Norm {
 
   /// Only for the thread that accumulated the pack.
   [[nodiscard]] JITCCL_DEVICE Pack reload(Spot at) const {
-    return rows(args_.residual_out).get(at.index);
+    return has_wide_residual(args_) ? Pack{} : rows(args_.residual_out).get(at.index);
   }
 
   JITCCL_DEVICE void emit(Spot at, const Operands& operands, Factors factors) const {
-    auto values = weighted(args_, operands.values, operands.weight);
-#pragma unroll
-    for (float& value : values.at) value *= factors.output;
-    const Pack result = values.rounded();
+    const Pack result = normalized(at, operands, factors.output);
     if (args_.sum.output != nullptr) rows(args_.sum.output).put(at.index, result);
     if (args_.fp8_output == nullptr || at.index >= args_.sum.bytes / kPackBytes) return;
     store_fp8(static_cast<u8*>(args_.fp8_output) + at.index * kCount, result, factors.fp8);
@@ -145,28 +145,127 @@ class Norm {
     return butterfly<Op>(value);
   }
 
-  static JITCCL_DEVICE Elements<T> weighted(const NormArgs& args, Pack pack, Pack weights) {
-    auto values = Elements<T>::of(pack);
+  static JITCCL_DEVICE bool has_wide_weight(const NormArgs& args) {
+    return MayBeWide && args.has_wide_weight;
+  }
+  static JITCCL_DEVICE bool has_wide_residual(const NormArgs& args) {
+    return MayBeWide && args.has_wide_residual;
+  }
+  static JITCCL_DEVICE bool is_wide(const NormArgs& args) {
+    return has_wide_weight(args) || has_wide_residual(args);
+  }
+
+  template <class E>
+  static JITCCL_DEVICE Elements<E> added(Elements<E> values, const Elements<E>& residual) {
+#pragma unroll
+    for (int k = 0; k < Elements<E>::kCount; ++k) values.at[k] += residual.at[k];
+    return values;
+  }
+  template <class E>
+  static JITCCL_DEVICE float plus_squares(float squares, const Elements<E>& values) {
+#pragma unroll
+    for (const float value : values.at) squares += value * value;
+    return squares;
+  }
+  template <class E>
+  static JITCCL_DEVICE Elements<E> weighted(const NormArgs& args, Elements<E> values,
+                                            const Elements<E>& weights) {
     // Adding -0 changes nothing, not even a zero's sign.
     const float offset = args.one_plus_weight ? 1.0F : -0.0F;
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) values.at[k] *= offset + Elements<T>::of(weights).at[k];
+    for (int k = 0; k < Elements<E>::kCount; ++k) values.at[k] *= offset + weights.at[k];
     return values;
   }
-
-  static JITCCL_COLD float largest_of(const NormArgs& args, Pack pack, Pack weights) {
-    // Magnitudes order as their bits do, with a NaN above all.
-    u32 largest = 0;
+  /// Magnitudes order as their bits do, with a NaN above all.
+  template <class E>
+  static JITCCL_DEVICE u32 largest_bits(u32 largest, const Elements<E>& values) {
 #pragma unroll
-    for (const float value : weighted(args, pack, weights).at) {
+    for (const float value : values.at) {
       const u32 bits = bit_cast<u32>(value) & 0x7FFFFFFF;
       largest = bits > largest ? bits : largest;
     }
+    return largest;
+  }
+
+  // A pack of the dtype goes with two in fp32. Taking one half at a time spares registers.
+
+  static JITCCL_DEVICE SpanOf<f32> wide_rows(const NormArgs& args, const void* data) {
+    return {data, 2 * args.sum.bytes, 2 * args.aligned_packs};
+  }
+  static JITCCL_DEVICE Elements<f32> half_of(Pack pack, u32 half) {
+    const Pack first = {
+        {half == 0 ? pack.word[0] : pack.word[2], half == 0 ? pack.word[1] : pack.word[3]}};
+    const auto values = Elements<T>::of(first);
+    return {{values.at[0], values.at[1], values.at[2], values.at[3]}};
+  }
+  static JITCCL_DEVICE Elements<f32> load_half(const NormArgs& args, const void* data, u32 index,
+                                               u32 half) {
+    return Elements<f32>::of(wide_rows(args, data).get(2 * index + half));
+  }
+
+  /// Returns the squares of the new residual.
+  static JITCCL_DEVICE float add_wide_residual(const NormArgs& args, u32 index, Pack sum) {
+    float squares = 0;
+#pragma unroll 1
+    for (u32 half = 0; half < 2; ++half) {
+      auto values = half_of(sum, half);
+      if (args.residual != nullptr)
+        values = added(values, load_half(args, args.residual, index, half));
+      squares = plus_squares(squares, values);
+      wide_rows(args, args.residual_out).put(2 * index + half, values.rounded());
+    }
+    return squares;
+  }
+
+  /// Calls `use(values)` with each half of the weighted pack.
+  template <class Use>
+  static JITCCL_DEVICE void each_weighted_half(const NormArgs& args, Spot at, Operands operands,
+                                               Use use) {
+    const bool loads_weight = has_wide_weight(args) && at.column < args.row_packs;
+#pragma unroll 1
+    for (u32 half = 0; half < 2; ++half) {
+      use(weighted(args,
+                   has_wide_residual(args) ? load_half(args, args.residual_out, at.index, half)
+                                           : half_of(operands.values, half),
+                   loads_weight ? load_half(args, args.weight, at.column, half)
+                                : half_of(operands.weight, half)));
+    }
+  }
+
+  [[nodiscard]] JITCCL_DEVICE Pack normalized(Spot at, const Operands& operands,
+                                              float factor) const {
+    if constexpr (MayBeWide) {
+      Pack result = {};
+      if (is_wide(args_)) {
+        each_weighted_half(args_, at, operands, [&](const Elements<f32>& x) {
+          result = {{result.word[2], result.word[3],
+                     narrow(T{}, {x.at[0] * factor, x.at[1] * factor}),
+                     narrow(T{}, {x.at[2] * factor, x.at[3] * factor})}};
+        });
+        return result;
+      }
+    }
+    auto values =
+        weighted(args_, Elements<T>::of(operands.values), Elements<T>::of(operands.weight));
+#pragma unroll
+    for (float& value : values.at) value *= factor;
+    return values.rounded();
+  }
+
+  [[nodiscard]] JITCCL_DEVICE float largest_of(Spot at, const Operands& operands) const {
+    if (!is_wide(args_)) return largest_of_usual(args_, operands.values, operands.weight);
+    u32 largest = 0;
+    each_weighted_half(args_, at, operands,
+                       [&](const Elements<f32>& x) { largest = largest_bits(largest, x); });
     return bit_cast<float>(largest);
+  }
+  static JITCCL_COLD float largest_of_usual(const NormArgs& args, Pack pack, Pack weights) {
+    return bit_cast<float>(
+        largest_bits(0, weighted(args, Elements<T>::of(pack), Elements<T>::of(weights))));
   }
 
   static JITCCL_COLD void store_fp8(u8* to, Pack pack, float factor) {
-    const auto scaled = [&](int k) {
+    const auto saturated = [&](int k) {
       const float value = Elements<T>::of(pack).at[k] * factor;
       if (value > kFp8Max) return kFp8Max;
       return value < -kFp8Max ? -kFp8Max : value;
@@ -174,7 +273,7 @@ class Norm {
     u64 bytes = 0;
 #pragma unroll
     for (int k = 0; k < kCount; k += 2)
-      bytes |= u64{narrow(f8{}, {scaled(k), scaled(k + 1)})} << 8 * k;
+      bytes |= u64{narrow(f8{}, {saturated(k), saturated(k + 1)})} << 8 * k;
     if (reinterpret_cast<u64>(to) % kCount != 0) {
 #pragma unroll 1
       for (int k = 0; k < kCount; ++k) store(to + k, static_cast<u8>(bytes >> 8 * k));

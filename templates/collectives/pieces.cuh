@@ -7,9 +7,9 @@
 
 namespace jitccl {
 
-/// How many rows of World packs a thread loads before it uses the first: 8 loads in flight.
+/// How many rows of World packs a thread loads before it uses the first: up to 8 loads in flight.
 template <int World>
-inline constexpr int kRowsInFlight = World < 2 ? 4 : 8 / World;
+inline constexpr int kRowsInFlight = World <= 4 ? 2 : 1;
 
 /// Whether a window is workspace, which data has to be copied into or out of.
 JITCCL_DEVICE bool is_staged(const Window& window) { return window.bank_packs != 0; }
@@ -17,14 +17,28 @@ JITCCL_DEVICE Ordering ordering_of(const Window& window) {
   return is_staged(window) ? Ordering::release : Ordering::relaxed;
 }
 
+/// The ranks own a stretch's packs in turn, a group of rows at a time.
+template <int World>
+struct Stripes {
+  static JITCCL_DEVICE Cell owner_of(u32 n) {
+    return {static_cast<int>(n / kRowGroup % World), n / kTurn * kRowGroup + n % kRowGroup};
+  }
+  static JITCCL_DEVICE u32 pack_of(Cell cell) {
+    return cell.row / kRowGroup * kTurn + cell.peer * kRowGroup + cell.row % kRowGroup;
+  }
+  /// The rows of each owner, padding included.
+  static JITCCL_DEVICE u32 rows_of(u32 count) { return ceil_div(count, kTurn) * kRowGroup; }
+
+  static constexpr u32 kTurn = World * kRowGroup;
+};
+
 /// A message cut into one slice a rank. The last slices may be short, or empty.
 struct Slices {
   JITCCL_DEVICE Slices(u32 packs, int world) : total(packs), size(ceil_div(packs, world)) {}
 
   [[nodiscard]] JITCCL_DEVICE u32 start(int rank) const { return rank * size; }
   [[nodiscard]] JITCCL_DEVICE u32 count(int rank) const {
-    const u32 rest = start(rank) < total ? total - start(rank) : 0;
-    return rest < size ? rest : size;
+    return Stretch::of(total, size, rank).count;
   }
 
   u32 total;
@@ -59,43 +73,23 @@ JITCCL_DEVICE void copy_slices(Team<World>& team, Slices slices, Get get, Put pu
   }
 }
 
+/// The window is not staged.
 template <int World>
-JITCCL_DEVICE void store_on_each_rank(Team<World>& team, const Window& window, u32 index,
-                                      Pack pack) {
+JITCCL_DEVICE void store_on_each_rank(const Window& window, u32 index, Pack pack) {
 #pragma unroll
-  for (int rank = 0; rank < World; ++rank) store(team.at(window, rank, index), pack);
+  for (int rank = 0; rank < World; ++rank) store(window.base[rank] + index, pack);
 }
 
-/// Reduces every rank's pack `index`, and gives all ranks the result.
-template <class T, class Op, int World>
-JITCCL_DEVICE void share_result(Team<World>& team, const CollectiveArgs& args, u32 index,
-                                const Packs<World>& packs) {
-  store_on_each_rank(team, args.sinks, index, result_of<T, Op>(args, index, packs));
+/// Every rank's pack `index` of a window that is not staged.
+template <int World>
+JITCCL_DEVICE Packs<World> load_directly(const Window& window, u32 index) {
+  return from_each_rank<World>([&](int rank) { return load(window.base[rank] + index); });
 }
 
-/// Gives all ranks the reduction of this rank's slice, of which `get(rank, i)` is one rank's pack.
-template <class T, class Op, int World, class Get>
-JITCCL_DEVICE void reduce_and_share(Team<World>& team, const CollectiveArgs& args, Slices slices,
-                                    Get get) {
-  const u32 start = slices.start(team.rank());
-  team.template each<kRowsInFlight<World>>(
-      slices.count(team.rank()),
-      [&](u32 i) { return from_each_rank<World>([&](int rank) { return get(rank, i); }); },
-      [&](u32 i, const Packs<World>& packs) { share_result<T, Op>(team, args, start + i, packs); });
-}
-
-/// Ends a two-stage algorithm, with every rank's slice in the output.
-template <class T, int World>
-JITCCL_DEVICE void collect_slices(Team<World>& team, const CollectiveArgs& args, Slices slices) {
-  // No rank may read its results, or reuse its input, until all have finished.
-  if (!team.barrier(Phase::exit, Ordering::release) || !is_staged(args.sinks)) return;
-  const SpanOf<T> output(args.output, args.bytes);
-  copy_slices(
-      team, slices,
-      [&](int owner, u32 i) {
-        return load(team.at(args.sinks, team.rank(), slices.start(owner) + i));
-      },
-      [&](int owner, u32 i, Pack pack) { output.put(slices.start(owner) + i, pack); });
+/// Every rank's pack `index` of a window.
+template <int World>
+JITCCL_DEVICE Packs<World> load_from_each_rank(Team<World>& team, const Window& window, u32 index) {
+  return from_each_rank<World>([&](int rank) { return load(team.at(window, rank, index)); });
 }
 
 /// Copies the input to where peers will read it, slice by slice.

@@ -182,9 +182,11 @@ JITCCL_DEVICE Pack result_of(const CollectiveArgs& args, u32 index, const Packs<
   }
 }
 
-/// A mailbox for elements on their way to a reduction. It keeps every bit, except of the dtypes in
-/// which its reserved words are NaNs, whose payloads need not be kept.
+/// Whether a mailbox or an outbox has to keep every bit of elements that are reduced. It need not
+/// for the dtypes in which its reserved words are NaNs, whose payloads may change.
+template <class T>
+inline constexpr bool kKeepsEveryBit = !(kSame<T, f32> || kSame<T, f16> || kSame<T, bf16>);
 template <class T, int World>
-using MailboxOf = Mailbox<World, !(kSame<T, f32> || kSame<T, f16> || kSame<T, bf16>)>;
+using MailboxOf = Mailbox<World, kKeepsEveryBit<T>>;
 
 }  // namespace jitccl

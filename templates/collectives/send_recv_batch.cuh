@@ -8,15 +8,16 @@ namespace jitccl {
 
 /// Passes a message through the link's two banks in turn. The sender fills one while the receiver
 /// empties the other, so a step needs only one barrier.
-JITCCL_DEVICE bool pass_message(Team<2>& team, const BatchLink& link, const Poison& message) {
+JITCCL_DEVICE bool pass_message(Team<2>& team, Pack* staging, u32 bank_packs,
+                                const Poison& message) {
   const bool sends = team.rank() == 0;
-  const u32 room = link.bank_packs * kPackBytes;
+  const u32 room = bank_packs * kPackBytes;
   u64 done = 0;
 #pragma unroll 1
   for (u32 step = 0;; ++step) {
     const u32 bytes = message.bytes - done < room ? static_cast<u32>(message.bytes - done) : room;
     const Span<u8> piece(static_cast<u8*>(message.data) + done, bytes);
-    Pack* const bank = link.staging + (team.bank() + step) % 2 * link.bank_packs;
+    Pack* const bank = staging + (team.bank() + step) % 2 * bank_packs;
     team.each<4>(
         sends ? piece.packs() : 0, [&](u32 i) { return piece.get(i); },
         [&](u32 i, Pack pack) { store(bank + i, pack); });
@@ -38,12 +39,12 @@ JITCCL_DEVICE void send_recv_batch(const BatchArgs& args) {
   const BatchLink& link = args.links[block_index() / args.links[0].team.blocks];
   const Outputs outputs(args.messages + link.first_message,
                         link.team.rank == 0 ? 0 : link.messages);
-  Team<2> team(link.team, outputs, sizeof link, /*is_link=*/true);
+  Team<2> team(link.team, outputs, /*is_link=*/true);
   team.use_fingerprints(args.fingerprints + link.first_message);
 #pragma unroll 1
   for (u32 k = link.first_message; k < link.first_message + link.messages; ++k) {
     if (k != link.first_message) team.start_next_call();
-    if (!pass_message(team, link, args.messages[k])) return;
+    if (!pass_message(team, link.staging, link.bank_packs, args.messages[k])) return;
   }
 }
 

@@ -6,6 +6,18 @@ namespace jitccl {
 
 JITCCL_DEVICE u32 ceil_div(u32 count, u32 step) { return (count + step - 1) / step; }
 
+/// Consecutive packs of a message.
+struct Stretch {
+  /// Number `index` of those of `size` into which `total` packs are cut. It may be short, or empty.
+  static JITCCL_DEVICE Stretch of(u32 total, u32 size, u32 index) {
+    const u32 rest = index * size < total ? total - index * size : 0;
+    return {index * size, rest < size ? rest : size};
+  }
+
+  u32 first;
+  u32 count;
+};
+
 /// Moves a pack a unit at a time, for buffers that are unaligned or end within it. `place(at)` is
 /// the address of the buffer's byte `at`.
 template <class Unit>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "sync/lamport.cuh"
 #include "sync/team.cuh"
 
 namespace jitccl {
@@ -31,6 +32,28 @@ JITCCL_DEVICE int sender_in(u32 column, int receiver) {
   return static_cast<int>(column) + (static_cast<int>(column) >= receiver ? 1 : 0);
 }
 
+struct Cell {
+  int peer;
+  u32 row;
+};
+
+/// Numbers the slots of such rows and columns, so that a wave's are contiguous and of one peer.
+template <int World>
+struct Cells {
+  static constexpr u32 kColumns = World > 1 ? World - 1 : 1;
+
+  static JITCCL_DEVICE Cell at(u32 slot, int receiver) {
+    const u32 group = slot / kRowGroup;
+    return {sender_in(group % kColumns, receiver), group / kColumns * kRowGroup + slot % kRowGroup};
+  }
+  static JITCCL_DEVICE u32 first_slot(u32 row) {
+    return row / kRowGroup * kRowGroup * kColumns + row % kRowGroup;
+  }
+  static JITCCL_DEVICE u32 slot(u32 row, int sender, int receiver) {
+    return first_slot(row) + column_of(sender, receiver) * kRowGroup;
+  }
+};
+
 /// Where the slots of a Mailbox are.
 template <int World>
 struct Routes {
@@ -57,21 +80,15 @@ JITCCL_DEVICE Routes<World> early_routes(const CollectiveArgs& args) {
   return routes;
 }
 
-/// A Lamport-style buffer. It carries packs between ranks with no barrier and no flag: a slot holds
-/// kEmptyWord until data lands in it, and the receiver empties it again. Only single words are
-/// assumed to land whole. A rank's slots form rows and columns. A call may use each slot once.
-///
-/// A data word that equals kEmptyWord travels as kEscapeWord. To floats both are just NaN. Where
-/// every bit counts (`Exact`), a note behind the two banks says which words were changed.
+/// Carries packs to peers with no barrier and no flag. The receiver empties a slot again. A rank's
+/// slots form rows and columns, and their notes lie behind the two banks. A call may use each once.
 template <int World, bool Exact>
 class Mailbox {
+  using Layout = Cells<World>;
+  using Words = Lamport<Exact>;
+
  public:
   static constexpr u32 kPeers = World - 1;
-  static constexpr u32 kColumns = World > 1 ? kPeers : 1;
-  struct Cell {
-    int peer;
-    u32 row;
-  };
 
   JITCCL_DEVICE Mailbox(Team<World>& team, const Routes<World>& routes)
       : team_(team), routes_(routes) {}
@@ -79,87 +96,46 @@ class Mailbox {
       : Mailbox(team, Routes<World>(window, team.rank())) {}
 
   /// Numbers the slots, so that threads can share out kPeers * `rows` of them (see kRowGroup).
-  [[nodiscard]] JITCCL_DEVICE Cell cell(u32 n) const {
-    const u32 group = n / kRowGroup;
-    return {sender_in(group % kColumns, team_.rank()),
-            group / kColumns * kRowGroup + n % kRowGroup};
-  }
+  [[nodiscard]] JITCCL_DEVICE Cell cell(u32 n) const { return Layout::at(n, team_.rank()); }
 
   JITCCL_DEVICE void send(int peer, u32 row, Pack pack) {
-    pack = scrambled(pack);
-    const u32 slot = first_slot(row) + column_of(team_.rank(), peer) * kRowGroup;
-    if (Exact && highest(pack) >= kEscapeWord) leave_note(note(peer, slot), pack);
-    store_relaxed(team_.at(routes_.window, peer, slot), escaped(pack));
+    const u32 slot = Layout::slot(row, team_.rank(), peer);
+    Words::send(team_.at(routes_.window, peer, slot), note(peer, slot), pack);
   }
 
   JITCCL_DEVICE void send_to_peers(u32 row, Pack pack) {
-    if (Exact && highest(scrambled(pack)) >= kEscapeWord) {
+    if (Exact && Words::highest(Words::scrambled(pack)) >= Words::kEscapeWord) {
 #pragma unroll 1
       for (u32 k = 0; k != kPeers; ++k) send(sender_in(k, team_.rank()), row, pack);
       return;
     }
-    pack = escaped(scrambled(pack));
+    pack = Words::escaped(Words::scrambled(pack));
 #pragma unroll
-    for (u32 k = 0; k != kPeers; ++k) store_relaxed(routes_.to[k] + in_bank(first_slot(row)), pack);
+    for (u32 k = 0; k != kPeers; ++k)
+      store_relaxed(routes_.to[k] + in_bank(Layout::first_slot(row)), pack);
   }
 
   JITCCL_DEVICE Pack receive(int peer, u32 row) {
-    return take<1>(first_slot(row) + column_of(peer, team_.rank()) * kRowGroup, peer).of[0];
+    return take<1>(Layout::slot(row, peer, team_.rank()), peer).of[0];
   }
 
   /// Every peer's pack of a row, in rank order, with `own` in this rank's place.
   JITCCL_DEVICE Packs<World> receive_from_peers(u32 row, Pack own) {
     if constexpr (World > 1) {
-      return with_own<World>(take<kPeers>(first_slot(row), Failure::kSomePeer), own, team_.rank());
+      return with_own<World>(take<kPeers>(Layout::first_slot(row), Failure::kSomePeer), own,
+                             team_.rank());
     } else {
       return {{own}};
     }
   }
 
  private:
-  static constexpr u32 kEscapeWord = kEmptyWord - 1;
-
-  static JITCCL_DEVICE u32 first_slot(u32 row) {
-    return row / kRowGroup * kRowGroup * kColumns + row % kRowGroup;
-  }
   [[nodiscard]] JITCCL_DEVICE u32 in_bank(u32 slot) const {
     return team_.bank() * routes_.window.bank_packs + slot;
   }
   [[nodiscard]] JITCCL_DEVICE u8* note(int peer, u32 slot) const {
     const Window& window = routes_.window;
     return reinterpret_cast<u8*>(window.base[peer] + 2 * window.bank_packs) + in_bank(slot);
-  }
-
-  static JITCCL_DEVICE u32 higher(u32 a, u32 b) { return a > b ? a : b; }
-  static JITCCL_DEVICE u32 highest(Pack pack) {
-    return higher(higher(pack.word[0], pack.word[1]), higher(pack.word[2], pack.word[3]));
-  }
-  /// Keeps common words, such as -1, off the slow path. It is its own inverse.
-  static JITCCL_DEVICE Pack scrambled(Pack pack) {
-    constexpr u32 kMask = Exact ? kMailboxScramble : 0;
-    return {
-        {pack.word[0] ^ kMask, pack.word[1] ^ kMask, pack.word[2] ^ kMask, pack.word[3] ^ kMask}};
-  }
-  static JITCCL_DEVICE Pack escaped(Pack pack) {
-    const auto one = [](u32 word) { return word < kEscapeWord ? word : kEscapeWord; };
-    return {{one(pack.word[0]), one(pack.word[1]), one(pack.word[2]), one(pack.word[3])}};
-  }
-
-  static JITCCL_COLD void leave_note(u8* note, Pack pack) {
-    u32 changed = 0;
-#pragma unroll
-    for (int k = 0; k < 4; ++k) changed |= u32{pack.word[k] == kEmptyWord} << k;
-    store(note, static_cast<u8>(changed));
-    fence_release();  // The note must be there when the pack is.
-  }
-
-  static JITCCL_COLD Pack unescaped(const u8* note, Pack pack) {
-    if (highest(pack) != kEscapeWord) return pack;
-    fence_acquire();  // Read the note that came before this pack, not an older one.
-    const u32 changed = load(note);
-#pragma unroll
-    for (int k = 0; k < 4; ++k) pack.word[k] += changed >> k & 1;
-    return pack;
   }
 
   /// Waits for N neighbouring columns, from `slot` on, and empties them.
@@ -174,20 +150,21 @@ class Mailbox {
 #pragma unroll
       for (int k = 0; k < N; ++k) packs.of[k] = load_relaxed(first + k * kRowGroup);
 #pragma unroll
-      for (int k = 0; k < N; ++k) top = higher(top, highest(packs.of[k]));
+      for (int k = 0; k < N; ++k) top = Words::higher(top, Words::highest(packs.of[k]));
       return top != kEmptyWord;
     });
 #pragma unroll
     for (int k = 0; k < N; ++k) {
-      store_relaxed(first + k * kRowGroup, Pack{{kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}});
+      store_relaxed(first + k * kRowGroup, empty_pack());
     }
-    if (Exact && top == kEscapeWord) {
+    if (Exact && top == Words::kEscapeWord) {
       const u8* const notes = note(team_.rank(), slot);
 #pragma unroll
-      for (int k = 0; k < N; ++k) packs.of[k] = unescaped(notes + k * kRowGroup, packs.of[k]);
+      for (int k = 0; k < N; ++k)
+        packs.of[k] = Words::unescaped(notes + k * kRowGroup, packs.of[k]);
     }
 #pragma unroll
-    for (int k = 0; k < N; ++k) packs.of[k] = scrambled(packs.of[k]);
+    for (int k = 0; k < N; ++k) packs.of[k] = Words::scrambled(packs.of[k]);
     return packs;
   }
 

@@ -54,23 +54,18 @@ JITCCL_DEVICE void take_batch(u32 first, u32 stride, u32 count, Get get, Put put
 /// paths. The outputs are poisoned when the team goes out of scope.
 template <int World>
 class Team {
-  static constexpr u32 kUsualArgumentBytes = sizeof(CollectiveArgs) - sizeof(Poison);
-
  public:
-  /// The kernel has at least `argument_bytes` of arguments, from `args` on.
-  JITCCL_DEVICE Team(const TeamArgs& args, Outputs outputs,
-                     u32 argument_bytes = kUsualArgumentBytes, bool is_link = false)
+  JITCCL_DEVICE Team(const TeamArgs& args, Outputs outputs, bool is_link = false)
       : args_(args),
         outputs_(outputs),
         first_index_(settled((thread_index() / kWaveSize * blocks() + block()) * kWaveSize +
                              thread_index() % kWaveSize)),
         // The last block's last wave does the handshake, as it has the least data.
-        handshake_peer_(
-            settled(is_last_block() ? thread_index() + kWaveSize - thread_count() : World)),
+        handshake_peer_(settled(is_last_block() ? lane_in_last_wave() : World)),
         own_(*settled(args.signals[rank()])),
-        waiter_(enter(argument_bytes, World > 1 && !is_link)) {}
+        waiter_(enter(World > 1 && !is_link)) {}
   JITCCL_DEVICE explicit Team(const CollectiveArgs& args, bool is_link = false)
-      : Team(args.team, args.poison, kUsualArgumentBytes, is_link) {}
+      : Team(args.team, args.poison, is_link) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
@@ -151,41 +146,89 @@ class Team {
     sweep<Batch, false>(thread_index(), thread_count(), count, get, put);
   }
 
+  /// As `each`, for indices that the block's first `threads` have to themselves.
+  template <int Batch = 1, class Get, class Put>
+  JITCCL_DEVICE void each_of_first(u32 threads, u32 count, Get get, Put put) {
+    sweep<Batch, true>(thread_index() < threads ? thread_index() : count, threads, count, get, put);
+  }
+
   /// A barrier with the same block of every peer. Returns false, to all threads, after a failure.
   template <class Threads = WholeBlock>
   JITCCL_DEVICE bool barrier(Phase phase, Ordering ordering, Threads threads = {}) {
+    check_early_flag();
     // The threads that signal speak for the whole block, and must not vouch for skipped work.
     const bool vouches = phase != Phase::entry || ordering == Ordering::release;
     if (vouches && !vote(threads)) return false;
     const Timed timed(args_, Activity::wait);
-    const int peer = static_cast<int>(thread_index());
-    if (peer < World && (vouches || waiter_.may_handshake())) {
-      if (ordering == Ordering::release) fence_release();
-      // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
-      if (phase != Phase::entry) waiter_.read_abort_flag();
-      if (peer != rank()) {
-        send_flag(phase, block(), peer);
-        await_flag(phase, block(), peer, true);
-      } else if (phase == Phase::entry && is_last_block()) {
-        expect_alone(mark_running());
-      }
-    }
+    if (vouches || waiter_.may_handshake()) trade_flags(phase, ordering, thread_index());
     return vote(threads);
+  }
+
+  /// What a barrier does between its votes. One thread calls it for each `peer` below World.
+  JITCCL_DEVICE void trade_flags(Phase phase, Ordering ordering, u32 peer) {
+    if (peer >= World) return;
+    if (ordering == Ordering::release) fence_release();
+    // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
+    if (phase != Phase::entry) waiter_.read_abort_flag();
+    if (peer != args_.rank) {
+      send_flag(phase, block(), peer);
+      await_flag(phase, block(), peer, true);
+    } else if (phase == Phase::entry && is_last_block()) {
+      expect_alone(mark_running());
+    }
+  }
+
+  /// A relaxed entry barrier whose flags have no bank, so that they go out without waiting for the
+  /// call count or the abort flag. That saves a trip to memory. The kernel must go on to a barrier
+  /// in Phase::exit, or `acknowledge`, so that no peer sends the next such flag too soon.
+  JITCCL_DEVICE bool early_barrier() {
+    const Timed timed(args_, Activity::wait);
+    const u32 peer = lane_in_last_wave();
+    if (is_peer(peer)) {
+      store_relaxed(&args_.signals[peer]->flags[block()].early[rank()], args_.fingerprint);
+      await_early_flag(peer);
+    }
+    if (is_last_block() && thread_index() == 0) {
+      const u64 running = mark_running();
+      if (waiter_.healthy()) expect_alone(running);
+    }
+    if (vote()) return true;
+    // A peer that makes another call may be in a kernel that looks only at the banked flags.
+    if (block() == 0 && is_peer(peer) && waiter_.may_handshake()) send_flag(Phase::entry, 0, peer);
+    return false;
+  }
+
+  /// Calls `sync_block()` and `work()`. After an `early_barrier` it also takes the place of the
+  /// exit barrier, with flags that travel meanwhile and say nothing of the work.
+  template <class Work>
+  JITCCL_DEVICE void acknowledge(Work work) {
+    check_early_flag();
+    const u32 peer = lane_in_last_wave();
+    if (has_early_flag_ && waiter_.healthy()) send_flag(Phase::exit, block(), peer);
+    sync_block();
+    const u64 seen = has_early_flag_ ? load_relaxed(flag_of(Phase::exit, block(), peer)) : 0;
+    work();
+    if (has_early_flag_) await_flag(Phase::exit, block(), peer, false, seen);
+  }
+
+  /// It is kWaveSize or more in the other waves.
+  static JITCCL_DEVICE u32 lane_in_last_wave() {
+    return thread_index() + kWaveSize - thread_count();
   }
 
   /// Stands in for the entry barrier in a kernel that has none: it hears from every rank and
   /// compares their calls. The whole block calls it, but only one wave waits for the peers.
   JITCCL_DEVICE void handshake() {
-    const int peer = static_cast<int>(handshake_peer_);
-    const bool shakes_hands = handshake_peer_ < World && waiter_.may_handshake();
+    const u32 peer = handshake_peer_;
+    const bool shakes_hands = peer < World && waiter_.may_handshake();
     u64 running = 0;
-    if (shakes_hands && peer != rank()) send_flag(Phase::entry, 0, peer);
-    if (shakes_hands && peer == rank()) running = mark_running();
+    if (shakes_hands && peer != args_.rank) send_flag(Phase::entry, 0, peer);
+    if (shakes_hands && peer == args_.rank) running = mark_running();
     sync_block();
     if (!shakes_hands) return;
     expect_alone(settled(running));
     const Timed timed(args_, Activity::wait, peer == (rank() == 0 ? 1 : 0));
-    if (peer != rank()) await_flag(Phase::entry, 0, peer, false);
+    if (peer != args_.rank) await_flag(Phase::entry, 0, peer, false);
   }
 
   /// A barrier of the block, of which the first also counts the call. It is best placed between
@@ -193,14 +236,7 @@ class Team {
   /// costs a second trip.
   JITCCL_DEVICE void sync_block() {
     block_sync();  // Every thread has read the call count.
-    if (has_counted_) return;
-    has_counted_ = true;
-    // The last block also counts for those that this launch does not have.
-    const u32 end = is_last_block() ? args_.max_blocks : block() + 1;
-#pragma unroll 1
-    for (u32 copy = block() + thread_index(); copy < end; copy += thread_count()) {
-      store_relaxed(&signals().calls[copy], counts_ + 1);
-    }
+    count_call();
   }
 
   /// A barrier of the block. Returns false, to all threads, if any knows of a failure.
@@ -213,11 +249,10 @@ class Team {
 
  private:
   /// Waits for the previous kernel, and reads `counts_`.
-  [[nodiscard]] JITCCL_DEVICE Waiter enter(u32 argument_bytes, bool is_at_home) {
+  [[nodiscard]] JITCCL_DEVICE Waiter enter(bool is_at_home) {
     const u64* const counts = &own_.calls[block()];
     // The first store waits for this word, and an address that is at hand comes sooner.
     const u64* const failure = is_at_home ? &own_.failure : &args_.home->failure;
-    warm_up(&args_, argument_bytes, counts);
     await_previous_kernel();
     if (args_.uses_pdl) admit_next_kernel();
     // After an ordinary load, NVIDIA's assembler makes the first load of data wait for this one.
@@ -225,7 +260,21 @@ class Team {
     return {args_, static_cast<u32>(counts_), load_relaxed(failure)};
   }
 
+  JITCCL_DEVICE void count_call() {
+    if (has_counted_) return;
+    has_counted_ = true;
+    // The last block also counts for those that this launch does not have.
+    const u32 end = is_last_block() ? args_.max_blocks : block() + 1;
+#pragma unroll 1
+    for (u32 copy = block() + thread_index(); copy < end; copy += thread_count()) {
+      store_relaxed(&signals().calls[copy], counts_ + 1);
+    }
+  }
+
   [[nodiscard]] JITCCL_DEVICE bool is_last_block() const { return block() + 1 == blocks(); }
+  [[nodiscard]] JITCCL_DEVICE bool is_peer(u32 lane) const {
+    return lane < World && lane != args_.rank;
+  }
 
   template <int Batch, bool StopsOnFailure, class Get, class Put>
   JITCCL_DEVICE void sweep(u32 first, u32 stride, u32 count, Get get, Put put) {
@@ -246,23 +295,54 @@ class Team {
     if (running != 0) waiter_.fail(Failure::overlap, rank());
   }
 
-  JITCCL_DEVICE void send_flag(Phase phase, u32 row, int peer) const {
-    store_relaxed(&args_.signals[peer]->flags[row][bank()][static_cast<int>(phase)][rank()],
+  JITCCL_DEVICE void send_flag(Phase phase, u32 row, u32 peer) const {
+    store_relaxed(&args_.signals[peer]->flags[row].banked[bank()][static_cast<int>(phase)][rank()],
                   fingerprints_[earlier_calls_]);
   }
+  [[nodiscard]] JITCCL_DEVICE u64* flag_of(Phase phase, u32 row, u32 peer) const {
+    return &signals().flags[row].banked[bank()][static_cast<int>(phase)][peer];
+  }
 
-  JITCCL_DEVICE void await_flag(Phase phase, u32 row, int peer, bool reads_after) {
-    u64* const flag = &signals().flags[row][bank()][static_cast<int>(phase)][peer];
-    u64 theirs = 0;
-    waiter_.wait(phase == Phase::entry ? Timeout::first : Timeout::later, peer, [&] {
-      // What the peer wrote before its flag must not be read stale.
-      theirs = reads_after ? load_acquire(flag) : load_relaxed(flag);
-      return theirs != 0;
-    });
+  /// `theirs` is what the caller has already seen of the flag.
+  JITCCL_DEVICE void await_flag(Phase phase, u32 row, u32 peer, bool reads_after, u64 theirs = 0) {
+    u64* const flag = flag_of(phase, row, peer);
+    const int culprit = static_cast<int>(peer);
+    if (theirs == 0) {
+      waiter_.wait(phase == Phase::entry ? Timeout::first : Timeout::later, culprit, [&] {
+        // What the peer wrote before its flag must not be read stale.
+        theirs = reads_after ? load_acquire(flag) : load_relaxed(flag);
+        return theirs != 0;
+      });
+    }
     if (theirs == 0) return;
     // A cleared flag cannot match a later call, whatever the grid and however the count wraps.
     store_relaxed(flag, 0);
-    if (theirs != fingerprints_[earlier_calls_]) waiter_.fail(Failure::mismatch, peer);
+    if (theirs != fingerprints_[earlier_calls_]) waiter_.fail(Failure::mismatch, culprit);
+  }
+
+  JITCCL_DEVICE void await_early_flag(u32 peer) {
+    BlockFlags& flags = signals().flags[block()];
+    u64 theirs = 0;
+    waiter_.wait(Timeout::first, static_cast<int>(peer), [&] {
+      // A peer that makes another call may send a banked flag instead.
+      const u64 banked = block() != 0 ? 0
+                                      : load_relaxed(&flags.banked[0][0][peer]) |
+                                            load_relaxed(&flags.banked[1][0][peer]);
+      theirs = load_acquire(&flags.early[peer]);
+      if (theirs == 0 && banked != args_.fingerprint) theirs = banked;
+      return theirs != 0;
+    });
+    if (!waiter_.healthy()) return;
+    if (theirs != args_.fingerprint) waiter_.fail(Failure::mismatch, static_cast<int>(peer));
+    // Unlike a store, an atomic says when it has cleared the flag.
+    early_flag_ = static_cast<u32>(local_fetch_add(&flags.early[peer], -theirs));
+    has_early_flag_ = true;
+  }
+
+  /// Waits until the early flag has been cleared. Only another call can have changed it.
+  JITCCL_DEVICE void check_early_flag() {
+    if (!has_early_flag_ || early_flag_ == static_cast<u32>(args_.fingerprint)) return;
+    if (waiter_.healthy()) waiter_.fail(Failure::overlap, rank());
   }
 
   const TeamArgs& args_;
@@ -276,6 +356,8 @@ class Team {
   u64 counts_ = 0;
   Waiter waiter_;
   bool has_counted_ = false;
+  bool has_early_flag_ = false;
+  u32 early_flag_ = 0;
   const Timed timed_{args_, Activity::kernel, thread_index() == 0, waiter_.call()};
 };
 

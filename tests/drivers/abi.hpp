@@ -27,6 +27,8 @@ constexpr bool alike() {
   using T = std::remove_cv_t<Theirs>;
   if constexpr (std::is_void_v<O> || std::is_void_v<T>) {
     return std::is_void_v<O>;
+  } else if constexpr (std::is_function_v<O> || std::is_function_v<T>) {
+    return std::is_same_v<O, T>;
   } else if constexpr (std::is_pointer_v<O> && std::is_pointer_v<T>) {
     return alike<std::remove_pointer_t<O>, std::remove_pointer_t<T>>();
   } else if constexpr (std::is_class_v<O> || std::is_class_v<T> || std::is_floating_point_v<O> ||

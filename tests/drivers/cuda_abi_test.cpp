@@ -49,6 +49,9 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_VALUE(gpu::kIpcLazyEnablePeerAccess, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
   SAME_VALUE(gpu::kAllocationPinned, CU_MEM_ALLOCATION_TYPE_PINNED);
   SAME_VALUE(gpu::kHandleTypeFd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  SAME_VALUE(gpu::kPointerBufferId, CU_POINTER_ATTRIBUTE_BUFFER_ID);
+  SAME_VALUE(gpu::kPointerRangeSize, CU_POINTER_ATTRIBUTE_RANGE_SIZE);
+  SAME_VALUE(gpu::kUserObjectNoSync, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
   SAME_VALUE(gpu::kLocationDevice, CU_MEM_LOCATION_TYPE_DEVICE);
   SAME_VALUE(gpu::kAccessReadWrite, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
   SAME_VALUE(gpu::kGranularityRecommended, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);

@@ -62,6 +62,9 @@ TEST_CASE("the HIP declarations agree with ROCm's headers" * doctest::test_suite
   SAME_VALUE(gpu::kIpcLazyEnablePeerAccess, hipIpcMemLazyEnablePeerAccess);
   SAME_VALUE(gpu::kAllocationPinned, hipMemAllocationTypePinned);
   SAME_VALUE(gpu::kHandleTypeFd, hipMemHandleTypePosixFileDescriptor);
+  SAME_VALUE(gpu::kPointerBufferId, HIP_POINTER_ATTRIBUTE_BUFFER_ID);
+  SAME_VALUE(gpu::kPointerRangeSize, HIP_POINTER_ATTRIBUTE_RANGE_SIZE);
+  SAME_VALUE(gpu::kUserObjectNoSync, hipUserObjectNoDestructorSync);
   SAME_VALUE(gpu::kLocationDevice, hipMemLocationTypeDevice);
   SAME_VALUE(gpu::kAccessReadWrite, hipMemAccessFlagsProtReadWrite);
   SAME_VALUE(gpu::kGranularityRecommended, hipMemAllocationGranularityRecommended);

@@ -84,7 +84,7 @@ fake::State attempt_tools(const fake::Fault& fault) {
     BackendSummary summary;
     backend->describe(summary);
     const auto device = backend->open({.index = 1});
-    device->ignore_captures();
+    const auto relaxed = device->ignore_captures();
     const auto queue = device->make_queue();
     const auto other = device->make_queue();
     const Queue::Replay replay =

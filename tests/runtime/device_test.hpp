@@ -95,7 +95,16 @@ class DeviceProxy : public Device {
   void synchronize(Stream stream) override { real_->synchronize(stream); }
   void synchronize_all() override { real_->synchronize_all(); }
   std::unique_ptr<Queue> make_queue() override { return real_->make_queue(); }
-  void ignore_captures() override { real_->ignore_captures(); }
+  std::shared_ptr<void> ignore_captures() override { return real_->ignore_captures(); }
+  Memory import_side_by_side(std::span<const ExportedMemory> parts) override {
+    return real_->import_side_by_side(parts);
+  }
+  AllocationRange allocation_of(const void* address) override {
+    return real_->allocation_of(address);
+  }
+  void keep_with_graph(Stream stream, std::shared_ptr<void> token) override {
+    real_->keep_with_graph(stream, std::move(token));
+  }
 
  private:
   std::shared_ptr<Device> real_;

@@ -92,6 +92,22 @@ TEST_CASE("the fused norm takes f16 and f32, with both kinds of fp8 scale") {
   expect_right(setup(2), calls);
 }
 
+TEST_CASE("the weight and the residual may each be in f32") {
+  NEEDS_DEVICE();
+  std::vector<Call> calls;
+  int turn = 0;
+  for (Call call : {norm(3, 1000), norm(5, 72), norm(1, 32768), norm(2, 520)}) {
+    call.weight_is_f32 = turn != 1;
+    call.residual_is_f32 = turn != 0;
+    call.has_residual = turn != 3;
+    call.in_place = turn == 1;
+    call.offset = turn == 3 ? 1 : 0;
+    call.fp8 = static_cast<Fp8>(++turn % 3);
+    append(calls, every_way(call));
+  }
+  expect_right(setup(2), calls);
+}
+
 TEST_CASE("more tokens than the workspace holds go in pieces") {
   NEEDS_DEVICE();
   Setup ranks = setup(2);
@@ -105,7 +121,7 @@ TEST_CASE("the longest row fits the smallest workspace") {
   NEEDS_DEVICE();
   Setup small = setup(8);
   small.settings.workspace_bytes = kMinWorkspaceBytes;
-  expect_right(small, {{.op = Op::all_reduce_rmsnorm, .count = 16384, .dtype = DType::f32}});
+  expect_right(small, {{.op = Op::all_reduce_rmsnorm, .count = 32768, .dtype = DType::f32}});
 }
 
 TEST_CASE("a rank that stays away from the fused norm is named") {
@@ -137,12 +153,14 @@ TEST_CASE("the fused norm refuses what it cannot do") {
     };
     const RmsNorm usual{.weight = data + 512};
     refused("multiple of 8", 12, data, usual);
-    refused("16384", 16392, data, usual);
+    refused("32768", 32776, data, usual);
     refused("weight is a null pointer", 8, data, {});
     refused("output may be null only", 8, nullptr, usual);
     refused("exactly one", 8, data, {.weight = data + 512, .fp8_output = data + 256});
     refused("output and the residual_out overlap", 8, data,
             {.weight = data + 512, .residual_out = data});
+    refused("needs residual_out", 8, data, {.weight = data + 512, .residual_is_f32 = true},
+            DType::bf16);
     refused("f32, f16, bf16", 8, data, usual, DType::i32);
   });
 }

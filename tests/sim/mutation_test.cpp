@@ -55,6 +55,34 @@ void using_outputs_first(Rank& rank, Batch& batch, Stream /*side*/) {
   }
 }
 
+/// Until a call starts on its stream, the input is not there. The output keeps it meanwhile.
+void making_inputs_late(Rank& rank, Batch& batch, Stream /*side*/) {
+  const std::size_t bytes = batch.work(0).outputs[0].bytes;
+  for (std::size_t call = 0; call < batch.size(); ++call) {
+    void* const input = batch.inputs(call)[0];
+    rank.comm.copy(batch.outputs(call)[0], input, bytes, rank.stream);
+    rank.engine.device->fill(input, 0, bytes / 4, rank.stream);
+    rank.comm.barrier(rank.stream);  // Ranks leave it at different times.
+    rank.comm.copy(input, batch.outputs(call)[0], bytes, rank.stream);
+    batch.enqueue(call, rank.stream);
+  }
+}
+
+/// A kernel reads the output as soon as the call has ended, and writes it back once all ranks'
+/// have.
+void checking_at_once(Rank& rank, Batch& batch, Stream /*side*/) {
+  const std::size_t bytes = batch.work(0).outputs[0].bytes;
+  const Buffer kept = rank.comm.allocate(bytes);
+  for (std::size_t call = 0; call < batch.size(); ++call) {
+    void* const output = batch.outputs(call)[0];
+    batch.enqueue(call, rank.stream);
+    rank.comm.copy(kept.data(), output, bytes, rank.stream);
+    rank.comm.barrier(rank.stream);
+    rank.comm.copy(output, kept.data(), bytes, rank.stream);
+  }
+  rank.comm.synchronize(rank.stream);
+}
+
 /// With nothing between them, kernels may overlap.
 void back_to_back(Rank& /*rank*/, Batch& batch, Stream /*side*/) { batch.enqueue(); }
 
@@ -155,7 +183,8 @@ std::vector<Scenario> scenarios() {
   constexpr auto kRegistered = Buffers::registered;
   constexpr auto kWrite = Algorithm::write;
   return {
-      {"collectives/all_reduce_one_stage.cuh", thrice({.algorithm = one_stage})},
+      {"collectives/all_reduce_one_stage.cuh",
+       thrice({.algorithm = one_stage, .buffers = kRegistered}), making_inputs_late},
       {"collectives/all_reduce_one_stage.cuh",
        thrice({.algorithm = one_stage, .buffers = kRegistered})},
       {"collectives/all_reduce_push.cuh", around_an_empty_call({.algorithm = push})},
@@ -163,39 +192,45 @@ std::vector<Scenario> scenarios() {
        around_an_empty_call({.algorithm = push_two_stage})},
       {"collectives/all_reduce_read_push.cuh", thrice({.algorithm = read_push})},
       {"collectives/all_reduce_rmsnorm_one_stage.cuh",
-       thrice({.op = all_reduce_rmsnorm, .algorithm = one_stage, .rows = 3})},
-      {"collectives/all_reduce_rmsnorm_one_stage.cuh",
        thrice(
            {.op = all_reduce_rmsnorm, .algorithm = one_stage, .buffers = kRegistered, .rows = 3})},
       {"collectives/all_reduce_rmsnorm_push.cuh",
        around_an_empty_call({.op = all_reduce_rmsnorm, .algorithm = push})},
       {"collectives/all_reduce_rmsnorm_push_two_stage.cuh",
        around_an_empty_call({.op = all_reduce_rmsnorm, .algorithm = push_two_stage})},
-      {"collectives/all_reduce_rmsnorm_two_stage.cuh",
-       thrice({.op = all_reduce_rmsnorm, .algorithm = two_stage, .rows = 3})},
-      {"collectives/all_reduce_two_stage.cuh", thrice({.algorithm = two_stage})},
-      {"collectives/all_reduce_write.cuh", thrice({.algorithm = kWrite})},
+      {"collectives/all_reduce_two_stage.cuh",
+       thrice({.algorithm = two_stage, .buffers = kRegistered}), using_outputs_first},
+      {"collectives/all_reduce_two_stage.cuh",
+       thrice({.algorithm = two_stage, .buffers = kRegistered}), checking_at_once},
       {"collectives/barrier.cuh",
        {{.count = 500, .algorithm = push}, {.op = barrier}, {.count = 2000, .algorithm = push}}},
       {"collectives/block_norm.cuh",
        thrice({.op = all_reduce_rmsnorm, .algorithm = two_stage, .rows = 3})},
       {"collectives/broadcast_push.cuh", thrice({.op = broadcast, .algorithm = push})},
-      {"collectives/broadcast_two_stage.cuh", thrice({.op = broadcast, .algorithm = two_stage})},
+      {"collectives/broadcast_two_stage.cuh",
+       thrice({.op = broadcast, .algorithm = two_stage, .buffers = Buffers::registered_output})},
+      {"collectives/broadcast_two_stage.cuh",
+       thrice({.op = broadcast, .algorithm = two_stage, .buffers = kRegistered}), checking_at_once},
       {"collectives/exchange_push.cuh",
        around_an_empty_call({.op = all_gather, .algorithm = push})},
-      {"collectives/exchange_write.cuh", thrice({.op = all_gather, .algorithm = kWrite})},
+      {"collectives/exchange_write.cuh",
+       thrice({.op = all_gather, .algorithm = kWrite, .buffers = kRegistered}), checking_at_once},
       {"collectives/exchange_write.cuh",
        thrice({.op = all_gather, .algorithm = kWrite, .buffers = kRegistered}),
        using_outputs_first},
-      {"collectives/pieces.cuh", thrice({.algorithm = two_stage})},
+      {"collectives/pulled_sums.cuh", thrice({.algorithm = pull_two_stage})},
+      {"collectives/pulled_sums.cuh", thrice({.algorithm = pull_two_stage, .buffers = kRegistered}),
+       making_inputs_late},
       {"collectives/reduce_scatter_one_stage.cuh",
-       thrice({.op = reduce_scatter, .algorithm = one_stage})},
+       thrice({.op = reduce_scatter, .algorithm = one_stage, .buffers = kRegistered}),
+       making_inputs_late},
       {"collectives/reduce_scatter_one_stage.cuh",
        thrice({.op = reduce_scatter, .algorithm = one_stage, .buffers = kRegistered})},
       {"collectives/reduce_scatter_push.cuh",
        around_an_empty_call({.op = reduce_scatter, .algorithm = push})},
       {"collectives/send_recv_batch.cuh", {}, sending_a_batch},
-      {"collectives/send_recv_write.cuh", thrice({.op = send_recv, .algorithm = kWrite})},
+      {"collectives/send_recv_write.cuh",
+       thrice({.op = send_recv, .algorithm = kWrite, .buffers = kRegistered}), checking_at_once},
       {"collectives/send_recv_write.cuh",
        thrice({.op = send_recv, .algorithm = kWrite, .buffers = kRegistered}), using_outputs_first},
       {"custom/kernel.cuh", {}, relaying},
@@ -211,10 +246,14 @@ std::vector<Scenario> scenarios() {
       {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
       {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
       {"sync/gate.cuh", thrice({.algorithm = push}), feeding_across_streams},
-      {"sync/mailbox.cuh",
+      {"sync/lamport.cuh",
        thrice(
            {.count = 500, .dtype = DType::i32, .algorithm = push, .data = harness::Data::awkward})},
+      {"sync/pipeline.cuh", thrice({.algorithm = two_stage})},
       {"sync/team.cuh", thrice({.algorithm = two_stage}), back_to_back},
+      {"sync/team.cuh", thrice({.algorithm = read_push}), back_to_back},
+      {"sync/team.cuh", thrice({.algorithm = one_stage, .buffers = kRegistered}),
+       making_inputs_late},
       {"sync/team.cuh", around_an_empty_call({.algorithm = push}), changing_streams},
       {"sync/team.cuh", around_an_empty_call({.algorithm = one_stage}), changing_streams},
       {"sync/tile_scheduler.cuh",

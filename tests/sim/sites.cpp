@@ -11,21 +11,23 @@ namespace {
 
 struct Removable {
   std::string_view name;
-  std::string_view without;  ///< What is left of it; {} stands for its bracketed arguments.
+  /// What is left of it. {0} stands for its bracketed arguments, and {1} for what qualifies it.
+  std::string_view without;
 };
 
 constexpr std::array kRemovables{
     Removable{"barrier", "true"},
+    Removable{"early_barrier", "true"},
     Removable{"handshake", "void()"},
-    Removable{"vote", "waiter_.healthy()"},
+    Removable{"vote", "{1}waiter().healthy()"},
     Removable{"await_copies", "void()"},
     Removable{"block_sync", "void()"},
     Removable{"shared_sync", "void()"},
-    Removable{"block_all", "{}"},
+    Removable{"block_all", "{0}"},
     Removable{"fence_release", "void()"},
     Removable{"fence_acquire", "void()"},
     Removable{"local_fence", "void()"},
-    Removable{"load_acquire", "jitccl::load_relaxed{}"},
+    Removable{"load_acquire", "jitccl::load_relaxed{0}"},
     Removable{"await_previous_kernel", "void()"},
     Removable{"ordering_of", "Ordering::relaxed"},
     Removable{"Ordering::release", "Ordering::relaxed"},
@@ -80,8 +82,11 @@ void instrument_file(const std::string& file, std::string& text, std::vector<Sit
       if (!is_use(code.substr(line_start, start - line_start))) continue;
       const std::size_t end = arguments_end(code, after);
       insertions.emplace(start, fmt::format("(jitccl_keeps_site({}) ? ", sites.size()));
-      insertions.emplace(
-          end, " : " + fmt::format(fmt::runtime(without), code.substr(after, end - after)) + ')');
+      insertions.emplace(end,
+                         " : " +
+                             fmt::format(fmt::runtime(without), code.substr(after, end - after),
+                                         code.substr(start, at - start)) +
+                             ')');
       sites.push_back({file, 1 + static_cast<int>(std::ranges::count(code.substr(0, at), '\n')),
                        std::string(code.substr(start, end - start))});
     }

@@ -4,6 +4,7 @@
 
 #include "runtime/base/names.hpp"
 #include "templates/norm_abi.cuh"
+#include "tools/harness/own_kernel.hpp"
 #include "tools/harness/timing.hpp"
 
 namespace jitccl {
@@ -44,27 +45,10 @@ JITCCL_DEVICE void separate_norm(const NormArgs& args) {
 }
 })";
 
-Function load_separate_norm(harness::Rank& rank, jit::Config config) {
-  config.templates["separate_norm.cuh"] = kSeparateNorm;
-  const jit::KernelSpec spec{.target = rank.engine.device->info().target,
-                             .name = "separate",
-                             .header = "separate_norm.cuh",
-                             .function = "jitccl::separate_norm",
-                             .args_type = "jitccl::NormArgs",
-                             .max_threads = 1024};
-  const auto functions =
-      rank.engine.device->load(jit::Jit(config).get(spec).image, std::array{spec.name});
-  rank.barrier();
-  return functions.front();
-}
-
 void compare(harness::Rank& rank, const Function& separate_norm, u32 tokens, u32 hidden) {
   const u32 bytes = tokens * hidden * 2;
   const harness::Call call{
-      .op = Op::all_reduce_rmsnorm,
-      .count = std::size_t{tokens} * hidden,
-      .buffers = bytes > 64 * kKiB ? harness::Buffers::registered : harness::Buffers::plain,
-      .rows = tokens};
+      .op = Op::all_reduce_rmsnorm, .count = std::size_t{tokens} * hidden, .rows = tokens};
   harness::Batch batch(rank, {call});
   const auto in = batch.inputs(0);
   const auto out = batch.outputs(0);
@@ -104,7 +88,8 @@ void run() {
   fmt::print("ranks tokens hidden all-reduce  unfused    fused    extra\n");
   for (const int world : {2, 4, 8}) {
     harness::run_ranks({world, settings, /*partition=*/true}, [&](harness::Rank& rank) {
-      const Function separate_norm = load_separate_norm(rank, settings.jit);
+      const Function separate_norm =
+          harness::load_own_kernel(rank, kSeparateNorm, "separate_norm", "NormArgs", 1024);
       for (const u32 hidden : {4096, 8192}) {
         for (const u32 tokens : {1, 2, 4, 8, 16, 32, 128, 512, 4096}) {
           compare(rank, separate_norm, tokens, hidden);

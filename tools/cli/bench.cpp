@@ -13,19 +13,24 @@
 namespace jitccl::cli {
 namespace {
 
-constexpr std::size_t kLargestPlain = 64 * kKiB;
+struct Conditions {
+  harness::Method method;
+  double bandwidth = 0;
+};
 
-Json time_call(harness::Rank& rank, const harness::Call& call, double bandwidth) {
+Json time_call(harness::Rank& rank, const harness::Call& call, const Conditions& conditions) {
   const std::size_t bytes = call.count * size_of(call.dtype);
   const bool registered = call.buffers == harness::Buffers::registered;
   harness::Batch batch(rank, {call});
-  const harness::Measurement measured = measure(rank, batch, harness::repeats_for(bytes));
+  const harness::Measurement measured =
+      measure(rank, batch, harness::repeats_for(bytes), conditions.method);
 
   const Operation& op = operation(call.op);
   const Topology& topology = rank.engine.topology;
+  const bool is_shared = registered || !conditions.method.is_eager;
   const Plan chosen =
       plan(op, topology,
-           {bytes, registered ? BufferKind::registered : BufferKind::plain, call.algorithm});
+           {bytes, is_shared ? BufferKind::registered : BufferKind::plain, call.algorithm});
   const int ranks_on_device = topology.placement == Placement::shared ? rank.world() : 1;
   return {{"op", op.name},
           {"dtype", name(call.dtype)},
@@ -34,12 +39,12 @@ Json time_call(harness::Rank& rank, const harness::Call& call, double bandwidth)
           {"buffers", registered ? "registered" : "plain"},
           {"algorithm", name(chosen.method->algorithm)},
           {"us", measured.us},
-          {"floor_us", ranks_on_device * batch.work(0).traffic / bandwidth},
+          {"floor_us", ranks_on_device * batch.work(0).traffic / conditions.bandwidth},
           {"wrong", measured.wrong},
           {"device", describe_place(rank)}};
 }
 
-Json time_gemm(harness::Rank& rank, const harness::Call& call, double /*bandwidth*/) {
+Json time_gemm(harness::Rank& rank, const harness::Call& call, const Conditions& /*conditions*/) {
   const Operation& op = operation(call.op);
   const GemmShape shape = call.gemm.shape;
   const Plan chosen = plan(op, rank.engine.topology,
@@ -66,7 +71,7 @@ Json time_gemm(harness::Rank& rank, const harness::Call& call, double /*bandwidt
 }
 
 struct Timing {
-  Json (*time)(harness::Rank& rank, const harness::Call& call, double bandwidth);
+  Json (*time)(harness::Rank& rank, const harness::Call& call, const Conditions& conditions);
   bool needs_bandwidth;
 };
 
@@ -131,18 +136,21 @@ std::vector<Trial> trials_to_time(const Arguments& arguments, const Settings& se
   const std::vector<std::uint64_t> sizes{8 * kKiB, 64 * kKiB, 256 * kKiB,
                                          kMiB,     8 * kMiB,  64 * kMiB};
   std::vector<Trial> trials = read_trials(arguments, settings, {sizes, {4096, 6144, 12288}});
-  for (Trial& trial : trials) {
-    trial.setup.partition = true;
-    for (harness::Call& call : trial.calls) {
-      if (arguments.has("--buffers") || call.count * size_of(call.dtype) <= kLargestPlain) continue;
-      call.buffers = harness::Buffers::registered;
-    }
-  }
+  for (Trial& trial : trials) trial.setup.partition = true;
   return trials;
 }
 
 Status bench(const Arguments& arguments, const Settings& settings) {
   const std::vector<Trial> trials = trials_to_time(arguments, settings);
+  Conditions conditions{{arguments.choice("--launch", {"graph", "eager"}) == 1U,
+                         arguments.choice("--between", {"nothing", "kernel"}) == 1U}};
+  const auto is_gemm = [](const harness::Call& call) {
+    return operation(call.op).kind() == Kind::gemm;
+  };
+  if ((conditions.method.is_eager || conditions.method.has_kernel_between) &&
+      std::ranges::any_of(trials.front().calls, is_gemm)) {
+    usage_error("--launch eager and --between kernel are not for the GEMMs");
+  }
   const auto path = arguments.value(
       "--trace", [](std::string_view text) { return parse_place(text, "--trace").string(); });
   if (path && trials.size() > 1) usage_error("--trace takes one --world at a time");
@@ -150,17 +158,17 @@ Status bench(const Arguments& arguments, const Settings& settings) {
   if (path) print_note(fmt::format("wrote {}\n{}", *path, trace(trials.front(), *path).text));
 
   Json results = Json::array();
-  double bandwidth = 0;
   bool right = true;
   for (const Trial& trial : trials) {
-    if (bandwidth == 0 && std::ranges::any_of(trial.calls, &Timing::needs_bandwidth, timing_of)) {
+    if (conditions.bandwidth == 0 &&
+        std::ranges::any_of(trial.calls, &Timing::needs_bandwidth, timing_of)) {
       harness::run_ranks({1, trial.setup.settings}, [&](harness::Rank& rank) {
-        bandwidth = harness::copy_bandwidth(*rank.engine.device);
+        conditions.bandwidth = harness::copy_bandwidth(*rank.engine.device);
       });
     }
     harness::run_ranks(trial.setup, [&](harness::Rank& rank) {
       for (const harness::Call& call : trial.calls) {
-        const Json result = timing_of(call).time(rank, call, bandwidth);
+        const Json result = timing_of(call).time(rank, call, conditions);
         if (rank.index() != 0) continue;
         right = right && result["wrong"] == 0;
         results.push_back(result);
@@ -175,6 +183,9 @@ Status bench(const Arguments& arguments, const Settings& settings) {
 
 Command bench_command() {
   std::vector<Option> options = trial_options();
+  options.push_back({"--launch", "Of the timed calls: graph (default) or eager"});
+  options.push_back(
+      {"--between", "What follows each call, and is timed too: nothing (default) or kernel"});
   options.push_back({"--trace", "Also write a timeline of a few calls to this file, for Perfetto"});
   return {"bench", "Time an operation, and check the timed results", options, bench};
 }

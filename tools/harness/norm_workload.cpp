@@ -48,15 +48,20 @@ struct Model {
 
   [[nodiscard]] std::size_t hidden() const { return call.rows == 0 ? 8 : call.count / call.rows; }
   [[nodiscard]] std::size_t rows() const { return std::min(call.rows, kDistinctRows); }
-  [[nodiscard]] float value(Bits bits) const {
-    return static_cast<float>(to_double(bits, call.dtype));
+  [[nodiscard]] DType dtype_of(int which) const {
+    const bool is_f32 =
+        which == kWeight ? call.weight_is_f32 : which == kResidual && call.residual_is_f32;
+    return is_f32 ? DType::f32 : call.dtype;
+  }
+  [[nodiscard]] float value(Bits bits, int which = 0) const {
+    return static_cast<float>(to_double(bits, dtype_of(which)));
   }
 
   [[nodiscard]] std::vector<Bits> tensor(int which, std::uint64_t seed) const {
     std::vector<Bits> elements(hidden() * (which == kWeight ? 1 : rows()));
     for (std::size_t i = 0; i < elements.size(); ++i) {
       if (call.data == Data::awkward && i / hidden() == kZeroRow) continue;
-      elements[i] = element(seed * 2, which, i, call.dtype, Data::ordinary);
+      elements[i] = element(seed * 2, which, i, dtype_of(which), Data::ordinary);
     }
     return elements;
   }
@@ -69,7 +74,9 @@ struct Model {
     for (std::size_t i = 0; i < result.size(); ++i) {
       for (int rank = 0; rank < world; ++rank) column[rank] = inputs[rank][i];
       const Bits sum = reduce(column, call.dtype, ReduceOp::sum);
-      result[i] = call.has_residual ? from_double(value(sum) + value(result[i]), call.dtype) : sum;
+      result[i] =
+          from_double(call.has_residual ? value(sum) + value(result[i], kResidual) : value(sum),
+                      dtype_of(kResidual));
     }
     return result;
   }
@@ -82,13 +89,14 @@ struct Model {
     const float most = fnuz ? 240 : 448;
     for (std::size_t start = 0; start < residual.size(); start += hidden()) {
       std::vector<float> row(hidden());
-      for (std::size_t i = 0; i < row.size(); ++i) row[i] = value(residual[start + i]);
+      for (std::size_t i = 0; i < row.size(); ++i) row[i] = value(residual[start + i], kResidual);
       const float mean = sum_of_squares(row, kPackBytes / size_of(call.dtype)) *
                          (1 / static_cast<float>(row.size()));
       const float factor = 1 / std::sqrt(mean + kNormEpsilon);
       float largest = 0;
       for (std::size_t i = 0; i < row.size(); ++i) {
-        const float weight = call.one_plus_weight ? 1 + value(weights[i]) : value(weights[i]);
+        const float weight =
+            call.one_plus_weight ? 1 + value(weights[i], kWeight) : value(weights[i], kWeight);
         output.push_back(from_double(row[i] * weight * factor, call.dtype));
         largest = std::max(largest, std::abs(value(output.back())));
       }
@@ -108,9 +116,10 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
   const Model model{call, topology.world, has_fnuz(topology.family)};
   const std::size_t size = size_of(call.dtype);
   const std::size_t bytes = call.count * size;
-  const auto input = [=](int which, std::size_t length) {
-    return Operand{length, call.dtype,
-                   [=](auto seed) { return repeating(model.tensor(which, seed), size); }};
+  const auto input = [=](int which, std::size_t count) {
+    const DType dtype = model.dtype_of(which);
+    return Operand{count * size_of(dtype), dtype,
+                   [=](auto seed) { return repeating(model.tensor(which, seed), size_of(dtype)); }};
   };
   // The four results are worked out together, once a seed.
   const auto known =
@@ -127,12 +136,12 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
   };
 
   Workload work;
-  work.inputs = {input(rank, bytes),
-                 input(kResidual, bytes),
-                 input(kWeight, model.hidden() * size),
+  work.inputs = {input(rank, call.count),
+                 input(kResidual, call.count),
+                 input(kWeight, model.hidden()),
                  {sizeof(float), DType::f32, scale}};
   work.outputs = {
-      output(0, bytes, call.dtype), output(1, bytes, call.dtype),
+      output(0, bytes, call.dtype), output(1, work.inputs[1].bytes, work.inputs[1].dtype),
       output(2, call.fp8 != Fp8::none ? call.count : 0, DType::f8_e4m3),
       output(3, call.fp8 == Fp8::token_scales ? call.rows * sizeof(float) : 0, DType::f32)};
   if (call.in_place) {
@@ -149,7 +158,9 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
         .fp8_output = call.fp8 != Fp8::none ? out[2] : nullptr,
         .static_scale = call.fp8 == Fp8::static_scale ? static_cast<float*>(in[3]) : nullptr,
         .token_scales = call.fp8 == Fp8::token_scales ? static_cast<float*>(out[3]) : nullptr,
-        .algorithm = call.algorithm};
+        .algorithm = call.algorithm,
+        .weight_is_f32 = call.weight_is_f32,
+        .residual_is_f32 = call.residual_is_f32};
     comm.all_reduce_rmsnorm(in[0], out[0], call.rows, model.hidden(), call.dtype, stream, norm);
   };
   work.traffic = static_cast<double>(4 * bytes + work.outputs[2].bytes);

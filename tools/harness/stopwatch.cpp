@@ -20,9 +20,14 @@ DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype,
       call_{.op = op.id,
             .dtype = dtype,
             .buffers = buffer_kind == BufferKind::plain ? Buffers::plain : Buffers::registered,
-            .in_place = buffer_kind == BufferKind::registered_in_place} {}
+            .in_place = buffer_kind == BufferKind::registered_in_place} {
+  rank.engine.topology.shares_captured_buffers = false;
+}
 
-DeviceStopwatch::~DeviceStopwatch() { rank_.engine.topology.tuned_rules.erase(&op_); }
+DeviceStopwatch::~DeviceStopwatch() {
+  rank_.engine.topology.tuned_rules.erase(&op_);
+  rank_.engine.topology.shares_captured_buffers = true;
+}
 
 void DeviceStopwatch::load(std::size_t bytes) {
   // Peers reach a rank's part directly only if it is whole packs, and a norm's row is 8 elements.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "tools/harness/own_kernel.hpp"
+
 namespace jitccl::harness {
 namespace {
 
@@ -37,21 +39,35 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-}  // namespace
-
-double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enqueue) {
-  const Queue::Replay replay = rank.queue->capture([&] {
-    for (int i = 0; i < repeats; ++i) enqueue();
-  });
+/// The median of the slowest rank's times for `round`.
+double time_on_all(Rank& rank, const Queue::Replay& round) {
   rank.barrier();
-  replay();  // The first launch uploads the graph.
+  round();  // The first launch uploads a graph, or loads a kernel.
   rank.comm.synchronize(rank.stream);
   rank.barrier();
   std::vector<double> times =
-      time_rounds(*rank.engine.device, *rank.queue, [&] { replay_in_step(rank, replay); });
+      time_rounds(*rank.engine.device, *rank.queue, [&] { replay_in_step(rank, round); });
   rank.comm.check();
   for (double& time : times) time = std::ranges::max(rank.gather(time));
-  return median(times) / repeats;
+  return median(times);
+}
+
+std::function<void()> repeated(int repeats, const std::function<void()>& enqueue) {
+  return [=] {
+    for (int i = 0; i < repeats; ++i) enqueue();
+  };
+}
+
+}  // namespace
+
+double time_in_graph(Rank& rank, int repeats, const std::function<void()>& enqueue) {
+  return time_on_all(rank, rank.queue->capture(repeated(repeats, enqueue))) / repeats;
+}
+
+double time_eagerly(Rank& rank, int repeats, const std::function<void()>& enqueue) {
+  // More than this would fill the driver's queue; see `replay_in_step`.
+  repeats = std::min(repeats, 50);
+  return time_on_all(rank, repeated(repeats, enqueue)) / repeats;
 }
 
 std::vector<double> time_in_turns(Rank& rank, int repeats,
@@ -59,9 +75,7 @@ std::vector<double> time_in_turns(Rank& rank, int repeats,
                                   std::size_t turns) {
   std::vector<Queue::Replay> replays;
   for (const auto& enqueue : rivals) {
-    replays.push_back(rank.queue->capture([&] {
-      for (int i = 0; i < repeats; ++i) enqueue();
-    }));
+    replays.push_back(rank.queue->capture(repeated(repeats, enqueue)));
   }
   rank.comm.prepare(Op::barrier, DType::u8);
   rank.barrier();
@@ -99,9 +113,14 @@ std::size_t count_wrong(Rank& rank, Batch& batch) {
   return static_cast<std::size_t>(std::accumulate(all.begin(), all.end(), 0.0));
 }
 
-Measurement measure(Rank& rank, Batch& batch, int repeats) {
+Measurement measure(Rank& rank, Batch& batch, int repeats, Method method) {
+  std::optional<KernelBetween> between;
+  if (method.has_kernel_between) between.emplace(rank);
   batch.load(1);
-  const double us = time_in_graph(rank, repeats, [&] { batch.enqueue(0, rank.stream); });
+  const double us = (method.is_eager ? time_eagerly : time_in_graph)(rank, repeats, [&] {
+    batch.enqueue(0, rank.stream);
+    if (between) between->enqueue(batch, 0);
+  });
   return {us, count_wrong(rank, batch)};
 }
 

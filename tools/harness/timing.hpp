@@ -27,8 +27,16 @@ struct Measurement {
 /// Collective: the wrong elements in all ranks' outputs.
 std::size_t count_wrong(Rank& rank, Batch& batch);
 
+/// As `time_in_graph`, with no graph. It shows the device's time only if the hosts keep ahead.
+double time_eagerly(Rank& rank, int repeats, const std::function<void()>& enqueue);
+
+struct Method {
+  bool is_eager = false;
+  bool has_kernel_between = false;  ///< The time then includes a KernelBetween.
+};
+
 /// Collective: times the first call of a batch.
-Measurement measure(Rank& rank, Batch& batch, int repeats);
+Measurement measure(Rank& rank, Batch& batch, int repeats, Method method = {});
 
 /// The bytes that a large copy reads plus writes in a microsecond.
 double copy_bandwidth(Device& device);

@@ -53,6 +53,8 @@ struct Call {
   int peer = 1;  ///< The root of a broadcast, or how far ahead a rank sends; modulo the world.
   bool has_residual = true;
   bool one_plus_weight = false;
+  bool weight_is_f32 = false;
+  bool residual_is_f32 = false;
   Fp8 fp8 = Fp8::none;
   GemmCall gemm{};  ///< In place of `count` and `rows`.
 };

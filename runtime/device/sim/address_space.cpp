@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <atomic>
 #include <jitccl/error.hpp>
 #include <mutex>
 
@@ -41,6 +42,8 @@ struct Mapping {
   std::optional<int> gpu;  ///< Host memory and another process's have none.
   std::byte* data = nullptr;
   std::weak_ptr<std::byte> owner;
+  static inline std::atomic<u64> last_id = 0;
+  u64 id = ++last_id;
 };
 
 namespace {
@@ -136,6 +139,15 @@ Memory import_memory(const MemoryHandle& handle, int fd) {
                                               handle.transport, "another process's memory", true));
   }
   return {whole, whole.get() + handle.offset};
+}
+
+AllocationRange allocation_of(const void* address) {
+  const Mappings mappings = current_mappings();
+  for (const auto& mapping : *mappings) {
+    if (!mapping->holds(address)) continue;
+    return {mapping->data, mapping->bytes, mapping->id, mapping->transport, /*is_expandable=*/true};
+  }
+  throw Error(ErrorCode::unsupported, "the buffer is not the simulator's device memory");
 }
 
 Mappings current_mappings() { return table().get(); }

@@ -20,6 +20,7 @@ Memory allocate(std::size_t bytes, Transport transport, std::string label,
                 std::optional<int> gpu = {});
 ExportedMemory export_memory(const void* data, std::size_t bytes);
 Memory import_memory(const MemoryHandle& handle, int fd);
+AllocationRange allocation_of(const void* address);
 
 Mappings current_mappings();
 bool is_device_memory(const Mappings& mappings, const void* address);

@@ -58,6 +58,13 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
   Memory import_memory(const MemoryHandle& handle, int fd) override {
     return sim::import_memory(handle, fd);
   }
+  /// No simulated allocation has a neighbour.
+  Memory import_side_by_side(std::span<const ExportedMemory> parts) override {
+    return sim::import_memory(parts.front().handle, parts.front().fd.get());
+  }
+  AllocationRange allocation_of(const void* address) override {
+    return sim::allocation_of(address);
+  }
   void enable_access_to(Device& /*peer*/) override {}
 
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
@@ -101,6 +108,9 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
   }
 
   std::uint64_t capture_id(Stream stream) override { return machine_.capture_id(*host_, stream); }
+  void keep_with_graph(Stream stream, std::shared_ptr<void> token) override {
+    machine_.enqueue(stream, {.host = host_, .action = [kept = std::move(token)] {}});
+  }
   void order(Stream earlier, Stream later) override { machine_.order(*host_, earlier, later); }
   void synchronize(Stream stream) override { machine_.synchronize(*host_, stream); }
   void synchronize_all() override { machine_.synchronize_gpu(*host_); }

@@ -18,18 +18,24 @@ std::size_t staged_and_mailed_slices(const Room& room) {
   return std::min(mailed_slices(room), room.staging / unit * unit);
 }
 
+std::size_t published_stripes(const Room& room) {
+  return std::min(room.outbox_rows * room.world, room.staging);
+}
+
 constexpr std::array kAlgorithmRows{
     AlgorithmRow{one_stage, 1, "all_reduce_one_stage", Work::message, Path::direct_unless_in_place,
-                 Path::none, whole_slices},
+                 Path::none, any_length},
     AlgorithmRow{two_stage, 2, "all_reduce_two_stage", Work::slice, Path::direct, Path::direct,
-                 whole_slices},
+                 any_length},
     AlgorithmRow{Algorithm::write, 2, "all_reduce_write", Work::slice, Path::staging, Path::direct,
-                 whole_slices},
+                 any_length},
     AlgorithmRow{push, 1, "all_reduce_push", Work::message},
     AlgorithmRow{push_two_stage, 2, "all_reduce_push_two_stage", Work::message, Path::mailbox,
                  Path::none, mailed_slices},
     AlgorithmRow{read_push, 2, "all_reduce_read_push", Work::message, Path::direct, Path::mailbox,
                  staged_and_mailed_slices},
+    AlgorithmRow{pull_two_stage, 2, "all_reduce_pull_two_stage", Work::message, Path::direct,
+                 Path::outbox, published_stripes, kMaxOutboxBlocks},
 };
 
 // Rule{up to this many ranks, up to this size, algorithm, threads, most blocks, buffers needed}

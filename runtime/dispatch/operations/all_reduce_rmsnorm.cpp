@@ -13,6 +13,8 @@ constexpr std::array kAlgorithmRows{
     AlgorithmRow{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message, Path::direct,
                  Path::staging},
     AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
+    AlgorithmRow{pull_two_stage, 2, "all_reduce_rmsnorm_pull_two_stage", Work::message,
+                 Path::direct, Path::outbox, any_length, kMaxOutboxBlocks},
 };
 
 constexpr auto published_rules(int threads, int blocks) {

@@ -8,7 +8,7 @@ using enum Algorithm;
 
 constexpr std::array kAlgorithmRows{AlgorithmRow{push, 1, "broadcast_push", Work::message},
                                     AlgorithmRow{two_stage, 2, "broadcast_two_stage", Work::slice,
-                                                 Path::direct, Path::direct, whole_slices}};
+                                                 Path::direct, Path::direct, any_length}};
 constexpr std::array kSharedRules{
     Rule{8, 16 * kKiB, push, 96, 512},      Rule{8, 128 * kKiB, push, 288, 512},
     Rule{4, 1 * kMiB, push, 384, 512},      Rule{8, 256 * kKiB, push, 384, 512},

@@ -10,7 +10,7 @@ constexpr Algorithm kPush = Algorithm::push;
 constexpr Algorithm kWrite = Algorithm::write;
 
 constexpr std::array kGatherRows{AlgorithmRow{kWrite, 1, "exchange_write", Work::message,
-                                              Path::none, Path::direct, a_part_for_each_rank},
+                                              Path::none, Path::direct, any_length_for_each_rank},
                                  AlgorithmRow{kPush, 1, "exchange_push", Work::copy_per_rank}};
 constexpr std::array kSharedGatherRules{
     Rule{2, 128 * kKiB, kPush, 288, 512}, Rule{2, 512 * kKiB, kPush, 512, 512},
@@ -21,7 +21,7 @@ constexpr std::array kSharedGatherRules{
 
 constexpr std::array kAllToAllRows{
     AlgorithmRow{kWrite, 1, "exchange_write", Work::slice, Path::none, Path::direct_unless_in_place,
-                 a_part_for_each_rank},
+                 any_length_for_each_rank},
     AlgorithmRow{kPush, 1, "exchange_push", Work::message}};
 constexpr std::array kSharedAllToAllRules{
     Rule{8, 8 * kKiB, kPush, 160, 512},   Rule{2, 128 * kKiB, kPush, 160, 512},

@@ -8,7 +8,7 @@ using enum Algorithm;
 
 constexpr std::array kAlgorithmRows{
     AlgorithmRow{one_stage, 1, "reduce_scatter_one_stage", Work::slice, Path::direct, Path::none,
-                 a_part_for_each_rank},
+                 any_length_for_each_rank},
     AlgorithmRow{push, 1, "reduce_scatter_push", Work::message}};
 constexpr std::array kSharedRules{
     Rule{8, 64 * kKiB, push, 288, 512},     Rule{2, 1 * kMiB, push, 512, 512},

@@ -8,9 +8,10 @@ constexpr Algorithm kPush = Algorithm::push;
 constexpr Algorithm kWrite = Algorithm::write;
 
 constexpr std::array kAlgorithmRows{
-    AlgorithmRow{kWrite, 1, "send_recv_write", Work::message, Path::none, Path::direct, a_row_each,
-                 /*has_batch=*/true},
-    AlgorithmRow{kPush, 1, "send_recv_push", Work::message}};
+    AlgorithmRow{kWrite, 1, "send_recv_write", Work::message, Path::none, Path::direct, any_length,
+                 kMaxLinkBlocks, /*has_batch=*/true},
+    AlgorithmRow{kPush, 1, "send_recv_push", Work::message, Path::mailbox, Path::none, a_row_each,
+                 kMaxLinkBlocks}};
 constexpr std::array kSharedRules{
     Rule{8, 8 * kKiB, kPush, 96, 512},    Rule{8, 32 * kKiB, kPush, 160, 512},
     Rule{2, 1 * kMiB, kPush, 288, 512},   Rule{8, 64 * kKiB, kPush, 288, 512},

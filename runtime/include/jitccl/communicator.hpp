@@ -78,6 +78,8 @@ struct RmsNorm {
   const float* static_scale = nullptr;  ///< One value.
   float* token_scales = nullptr;        ///< Takes each row's largest magnitude over e4m3's.
   Algorithm algorithm = Algorithm::automatic;
+  bool weight_is_f32 = false;
+  bool residual_is_f32 = false;  ///< So is `residual_out`, which it then needs.
 };
 
 /// For the side of send_recv that a rank does not have.

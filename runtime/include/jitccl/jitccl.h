@@ -125,6 +125,8 @@ typedef struct jitccl_rmsnorm {
   void* fp8_output;
   const float* static_scale;
   float* token_scales;
+  int weight_is_f32;
+  int residual_is_f32;
 } jitccl_rmsnorm;
 
 typedef struct jitccl_gemm_options {

@@ -74,6 +74,8 @@ enum class Algorithm {
   fused,           ///< One kernel multiplies and communicates.
   unfused,         ///< The plain GEMM, and the plain collective if there is one.
   read_push,  ///< Every rank reads one slice of every input, and sends the result with no barrier.
+  pull_two_stage,  ///< Every rank reads one slice of every input, and then polls every rank's
+                   ///< result.
 };
 
 /// How a GEMM's weight is stored: a row for each of the output's columns, or the transpose.

@@ -17,11 +17,13 @@ void run_fused(Engine& engine, const Problem& call, const Tensors& tensors, cons
   RegisteredSlice shared;
   if (written.bytes != 0 && !call.op.scatters_output) {
     shared = engine.buffers.find(written.data, written.bytes);
+    if (!shared) {
+      const auto traded = engine.share_if_captured({written}, false, stream, [] { return true; });
+      if (traded) shared = traded->slices[0];
+    }
   }
-  // Growing moves the table's entries, so the buffer is looked up again.
   const RegisteredSlice scratch = reserve_scratch(
       engine, call.op, fused_scratch_bytes(call, static_cast<bool>(shared)), stream);
-  if (shared) shared = engine.buffers.find(written.data, written.bytes);
   kernel.run_fused(shared, scratch, stream);
 }
 

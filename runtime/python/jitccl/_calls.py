@@ -17,6 +17,7 @@ from .errors import Error
 F = TypeVar("F", bound=Callable[..., Any])
 SCHEMAS: dict[str, str] = {}
 """The parameters of each operation's operator, as torch.library spells them."""
+_SHORTCUTS = {"all_reduce": _core.all_reduce_if_plain}
 _NO_RANK = -1
 _disabled: dict[Callable[..., Any], Any] = {}  # Dynamo would warn of functools.cache.
 
@@ -35,10 +36,12 @@ def guarded(
     count: Callable[[Any, dict[str, Any], BaseException], None],
     name: str,
     roles: tuple[str, ...],
+    shortcut: Callable[..., Any] | None = None,
 ) -> F:
     """If `function` raises before the core has counted it, `count` does so.
 
-    That gets the first argument, the others by their `roles`, and the exception.
+    That gets the first argument, the others by their `roles`, and the exception. A method's
+    `shortcut` is the core's function that makes its plainest calls, and returns None for others.
     """
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,8 +50,11 @@ def guarded(
         is_dynamo = torch is not None and torch.compiler.is_dynamo_compiling()
         before = None if is_dynamo else _core.counted_calls()
         try:
-            if not is_dynamo and not _core.are_ordinary(torch, args, kwargs):
-                args = uncompiled(_admission.admit, torch)(name, roles, args, kwargs)
+            if not is_dynamo:
+                if shortcut and (out := shortcut(self._core, torch, args, kwargs)) is not None:
+                    return out
+                if not _core.are_ordinary(torch, args, kwargs):
+                    args = uncompiled(_admission.admit, torch)(name, roles, args, kwargs)
             return function(self, *args, **kwargs)
         except BaseException as error:
             if torch is not None and is_dynamo:
@@ -68,7 +74,8 @@ def guarded(
 
 def _guarded_method(method: F, count: Callable[[Any, dict[str, Any], BaseException], None]) -> F:
     code = method.__code__
-    return guarded(method, count, method.__name__, code.co_varnames[1 : code.co_argcount])
+    roles = code.co_varnames[1 : code.co_argcount]
+    return guarded(method, count, method.__name__, roles, _SHORTCUTS.get(method.__name__))
 
 
 def _peers(peer: Any, world_size: int) -> list[int]:

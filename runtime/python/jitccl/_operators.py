@@ -96,6 +96,11 @@ def _define(
     return getattr(torch.ops.jitccl, name + suffix).default
 
 
+def _contiguous(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In PyTorch 2.11, Inductor ignores the tag of an operator that has an ordered effect."""
+    return tuple(it.contiguous() if isinstance(it, Tensor) else it for it in arguments)
+
+
 def _define_writing(name: str, parameters: str) -> None:
     def run(comm: int, _token: Tensor, *arguments: Any) -> None:
         _target(comm).enqueue(name, *arguments)
@@ -115,11 +120,12 @@ def _define_returning(
     arity = len(parameters.split(", "))  # A token may follow these inputs.
 
     def fake(_comm: int, world: int, *inputs: Any) -> Any:
-        return outputs(world, *inputs[:arity])
+        return outputs(world, *_contiguous(inputs[:arity]))
 
     def run(comm: int, world: int, *inputs: Any) -> Any:
-        result = outputs(world, *inputs[:arity])
-        _target(comm).enqueue(name, *arguments(result, *inputs[:arity]))
+        inputs = _contiguous(inputs[:arity])
+        result = outputs(world, *inputs)
+        _target(comm).enqueue(name, *arguments(result, *inputs))
         return result
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -155,6 +161,7 @@ def _gathering_outputs(world: int, x: Tensor, weight: Tensor, _: Any, layout: st
 
 
 def _product_sum(comm: int, x: Tensor, weight: Tensor, layout: str) -> Any:
+    x, weight = _contiguous((x, weight))
     out = _arrays.empty_product(x, weight, layout)
     _target(comm).enqueue("gemm_all_reduce", x, out, weight, None, "none", layout, None, None, None)
     return out

@@ -58,17 +58,6 @@ class Rank(_operators.Target):
             raise ArgumentError(f"{name}: unknown activation {activation!r}. {_VALID}")
         return _ACTIVATIONS[activation](self.returning(name, input, weight, bias, layout))
 
-    def all_reduce(self, input: Any, op: str) -> Any:
-        """Into a new tensor. A model's most frequent call, so it skips what `run` would repeat."""
-        if input.requires_grad and torch.is_grad_enabled():
-            return self.reducing("all_reduce", input, op)
-        out = torch.empty_like(input)
-        if _is_traced():
-            self.run("all_reduce", (input, out, op), (out,))
-        else:
-            self.enqueue("all_reduce", input, out, op)
-        return out
-
     def refuse_gradient(self, name: str, arguments: tuple[Any, ...]) -> None:
         if self.needs_gradient(arguments):
             raise ArgumentError(

@@ -27,6 +27,7 @@ def connect(
     aborted: threading.Event,
 ) -> Communicator:
     """The deadline is `timeout`, unless JITCCL_TIMEOUT sets one."""
+    keep_send_kernels_loaded(device)
     timeout = min(timeout, LONGEST_TIMEOUT)
     options = options | _on(device)
     if not os.environ.get("JITCCL_TIMEOUT", "").strip():
@@ -39,8 +40,8 @@ def connect(
 def keep_send_kernels_loaded(device: torch.device) -> Communicator:
     """Communicators share their kernels, so none of this device has to load these again.
 
-    Loading waits for running kernels. On a thread that sets a link up, it could wait for a later
-    collective, which the peer comes to only after this link's message.
+    Loading waits for running kernels. So a link's first message could wait for a collective, which
+    the peer comes to only after that message.
     """
     options = _on(device) | Options(
         workspace_bytes=_SMALLEST_WORKSPACE, transport="auto", max_blocks=1

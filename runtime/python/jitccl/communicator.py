@@ -67,8 +67,8 @@ class Communicator(Member):
     ) -> T:
         """The reduction of all ranks' inputs. `out` may be `input`."""
         if out is None:
-            if _arrays.is_torch(input) and epilogue is None and factor == 1:
-                return self._for_torch().all_reduce(input, op)  # type: ignore[no-any-return]
+            if self._needs_gradient(input) and epilogue is None and factor == 1:
+                return self._for_torch().reducing("all_reduce", input, op)  # type: ignore[no-any-return]
             out = _arrays.empty_like(input)
         self._run_with("all_reduce", (input, out, op), (out,), factor, epilogue)
         return out

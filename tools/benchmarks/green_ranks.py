@@ -1,0 +1,115 @@
+"""Ranks as threads, each on a green context of one GPU, and the timing of their CUDA graphs."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from cuda.bindings import driver
+
+T = TypeVar("T")
+Enqueue = Callable[[int], object]
+"""Enqueues a call of the given rank on its stream."""
+
+
+def checked(returned: Sequence[Any]) -> Any:
+    """What a function of cuda.bindings returns beside its status."""
+    status, *values = returned
+    if status != 0:
+        raise RuntimeError(status.name)
+    return values[0] if len(values) == 1 else values
+
+
+class GreenRanks:
+    def __init__(self, world: int) -> None:
+        torch.cuda.synchronize()  # This starts the driver.
+        device = checked(driver.cuCtxGetDevice())
+        kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        whole = checked(driver.cuDeviceGetDevResource(device, kind))
+        self.world = world
+        self.multiprocessors: int = whole.sm.smCount // world // 8 * 8
+        # With flag 1, the parts need not be able to launch clusters.
+        for flags in (0, 1):
+            split = driver.cuDevSmResourceSplitByCount(world, whole, flags, self.multiprocessors)
+            parts, made, _ = checked(split)
+            if made == world:
+                break
+        self._threads = [ThreadPoolExecutor(1) for _ in range(world)]
+        self.streams = self.each(lambda rank: _enter(device, parts[rank]))
+        self._events = self.each(lambda _: [checked(driver.cuEventCreate(0)) for _ in range(2)])
+
+    def each(self, work: Callable[[int], T]) -> list[T]:
+        """Runs `work(rank)` on all ranks' threads at once."""
+        started = [thread.submit(work, rank) for rank, thread in enumerate(self._threads)]
+        return [it.result() for it in started]
+
+    def capture(self, rank: int, enqueue: Enqueue) -> Any:
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(driver.cuStreamBeginCapture(self.streams[rank], relaxed))
+        enqueue(rank)
+        return checked(driver.cuStreamEndCapture(self.streams[rank]))
+
+    def time(self, enqueue: Enqueue, calls: int, replays: int) -> float:
+        """Microseconds a call: the median over the replays of the slowest rank's time."""
+
+        def stamped(rank: int) -> None:
+            # The calls before the first event hide how far apart the ranks start.
+            for count, event in zip((1 + calls // 10, calls), self._events[rank], strict=True):
+                for _ in range(count):
+                    enqueue(rank)
+                in_graph = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+                checked(driver.cuEventRecordWithFlags(event, self.streams[rank], in_graph))
+
+        graphs = self._instantiate(stamped)
+        times = []
+        for _ in range(replays):
+            self._replay(graphs)
+            times.append(max(checked(driver.cuEventElapsedTime(*it)) for it in self._events))
+        self._destroy(graphs)
+        return float(statistics.median(times)) * 1000 / calls
+
+    def replay_once(self, enqueue: Enqueue) -> None:
+        graphs = self._instantiate(enqueue)
+        self._replay(graphs)
+        self._destroy(graphs)
+
+    def launcher(self, rank: int, kernel: Any, blocks: int, threads: int, pdl: bool) -> Any:
+        """A function that takes the kernel's arguments, and launches it."""
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = int(pdl)
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.hStream, config.attrs, config.numAttrs = self.streams[rank], [early], 1
+        return lambda arguments: checked(driver.cuLaunchKernelEx(config, kernel, arguments, 0))
+
+    def _instantiate(self, enqueue: Enqueue) -> list[Any]:
+        def instantiate(rank: int) -> Any:
+            graph = self.capture(rank, enqueue)
+            ready = checked(driver.cuGraphInstantiate(graph, 0))
+            checked(driver.cuGraphDestroy(graph))
+            checked(driver.cuGraphUpload(ready, self.streams[rank]))
+            return ready
+
+        torch.cuda.synchronize()
+        return self.each(instantiate)
+
+    def _replay(self, graphs: list[Any]) -> None:
+        self.each(lambda rank: checked(driver.cuGraphLaunch(graphs[rank], self.streams[rank])))
+        self.each(lambda rank: checked(driver.cuStreamSynchronize(self.streams[rank])))
+
+    def _destroy(self, graphs: list[Any]) -> None:
+        self.each(lambda rank: checked(driver.cuGraphExecDestroy(graphs[rank])))
+
+
+def _enter(device: Any, part: Any) -> Any:
+    """Makes a green context and a stream current on this thread, and returns the stream."""
+    description = checked(driver.cuDevResourceGenerateDesc([part], 1))
+    flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    green = checked(driver.cuGreenCtxCreate(description, device, flags))
+    checked(driver.cuCtxSetCurrent(checked(driver.cuCtxFromGreenCtx(green))))
+    stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    torch.cuda.set_stream(torch.cuda.ExternalStream(int(stream)))
+    return stream
