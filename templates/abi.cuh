@@ -33,6 +33,9 @@ inline constexpr u32 kOutboxEighths = 17;
 /// A block has this many pieces of a staged message under way at once.
 inline constexpr u32 kPipelineSlots = 4;
 
+/// A block scale of fp8 values covers this many of them in a row.
+inline constexpr u32 kScaleBlock = 128;
+
 /// Why a communicator stopped, in one word so that a plain store reports it. Zero means it did not.
 struct Failure {
   enum Kind : u8 {
@@ -62,7 +65,7 @@ struct Failure {
 /// clears it.
 struct BlockFlags {
   u64 banked[2][3][kMaxRanks];  ///< By bank and phase.
-  u64 early[kMaxRanks];         ///< See Team::early_barrier.
+  u64 stamps[kMaxRanks];        ///< These are never cleared; see sync/stamp.cuh.
 };
 
 /// A team is all ranks, or the two ends of a link. Each member has one of these for it, which

@@ -16,9 +16,10 @@ struct NormArgs {
   const void* residual;  ///< May be null.
   void* residual_out;
   const void* weight;
-  void* fp8_output;           ///< May be null; otherwise one of the next two is not.
+  void* fp8_output;           ///< May be null; otherwise one of the next three is not.
   const float* static_scale;  ///< One for all rows.
   float* token_scales;        ///< Written, one a row.
+  float* block_scales;        ///< Written, one for each kScaleBlock of a row.
   u64* statistics;            ///< Two arrays of `statistic_slots`, of this rank alone.
   u32 statistic_slots;        ///< A power of two.
   u32 tokens;

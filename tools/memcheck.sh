@@ -33,14 +33,15 @@ start() { launch "$1" compute-sanitizer "${memcheck[@]}" "$programs/$2" "${@:3}"
 algorithms=push,push_two_stage,one_stage,two_stage,write
 fused=all_gather_gemm,gemm_reduce_scatter,gemm_all_to_all,gemm_all_reduce
 for device in cuda cuda:sm80; do
-  start $device jitccl check --algo $algorithms,read_push --world 2,3 --shape 1001,40000 \
+  start $device jitccl check --algo $algorithms,read_push,pull_two_stage --world 2,3 --shape 1001,40000 \
     --op all_reduce,broadcast,send_recv,barrier
-  start $device jitccl check --algo $algorithms --world 2,3 --shape 6x1032,300x264 --fp8 token \
+  start $device jitccl check --algo $algorithms,pull_two_stage --world 2,3 --shape 6x1032,300x264 --fp8 token \
     --op all_gather,reduce_scatter,all_to_all,all_reduce_rmsnorm
   start $device jitccl check --world 2 --op "gemm,$fused" --layout nk,kn
   start $device test_runtime --test-case="every tiling multiplies ragged*"
 done
 start cuda jitccl check --world 2 --op "gemm,$fused" --dtype f8_e4m3
+start cuda jitccl check --world 2 --op gemm_all_reduce,gemm_reduce_scatter --algo push
 start cuda test_runtime --test-case="an epilogue sees*,tickets*,a trace has*,calls on two streams*"
 start cuda example_ring tools/examples/ring.cuh
 # The call check runs only between nodes. NCCL's own kernels are left out.

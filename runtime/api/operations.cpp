@@ -390,7 +390,7 @@ jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, vo
         input, output, tokens, hidden, type(dtype), stream,
         {it.weight, it.residual, it.residual_out, it.epsilon, it.one_plus_weight != 0,
          it.fp8_output, it.static_scale, it.token_scales, Algorithm::automatic,
-         it.weight_is_f32 != 0, it.residual_is_f32 != 0});
+         it.weight_is_f32 != 0, it.residual_is_f32 != 0, it.block_scales});
   });
 }
 
@@ -403,9 +403,14 @@ jitccl_status jitccl_gemm(jitccl_comm* comm, jitccl_op op, const void* input, co
     GemmOptions chosen{.layout = it.weight_is_kn != 0 ? WeightLayout::kn : WeightLayout::nk,
                        .bias = it.bias,
                        .activation = static_cast<Activation>(it.activation),
-                       .input_scale = {it.input_scale, it.input_scale_is_vector != 0},
-                       .weight_scale = {it.weight_scale, it.weight_scale_is_vector != 0},
-                       .gathered = it.gathered};
+                       .input_scale = {it.input_scale, it.input_scale_is_vector != 0,
+                                       it.input_scale_is_blockwise != 0},
+                       .weight_scale = {it.weight_scale, it.weight_scale_is_vector != 0,
+                                        it.weight_scale_is_blockwise != 0},
+                       .gathered = it.gathered,
+                       .gated = it.gated != 0,
+                       .gathered_scale = it.gathered_scale,
+                       .shard_rows = it.shard_rows};
     if (it.output_dtype != nullptr) chosen.output_dtype = type(*it.output_dtype);
     gemm::submit(own, id, input, weight, output, {m, n, k}, type(dtype), stream, chosen);
   });

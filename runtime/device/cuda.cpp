@@ -72,11 +72,16 @@ class CudaDevice final : public gpu::GpuDevice {
   void describe(void* map, const Matrix& matrix) override {
     if (!capabilities(info().target.family).has_tma) return;
     const Current current(*this);
-    const std::array<std::uint64_t, 2> extents{matrix.row_bytes, matrix.rows};
-    const std::array<std::uint32_t, 2> box{128, static_cast<std::uint32_t>(matrix.box_rows)};
-    const std::array<std::uint32_t, 2> steps{1, 1};
-    cuda_.describe_tensor(static_cast<TensorMap*>(map), kTensorOfBytes, 2,
-                          const_cast<void*>(matrix.data), extents.data(), &matrix.row_bytes,
+    constexpr std::uint32_t kSlab = 128;
+    const bool is_deep = matrix.slabs > 1;
+    const std::array<std::uint64_t, 3> extents{is_deep ? kSlab : matrix.row_bytes, matrix.rows,
+                                               matrix.row_bytes / kSlab};
+    const std::array<std::uint64_t, 2> strides{matrix.row_bytes, kSlab};
+    const std::array<std::uint32_t, 3> box{kSlab, static_cast<std::uint32_t>(matrix.box_rows),
+                                           static_cast<std::uint32_t>(matrix.slabs)};
+    const std::array<std::uint32_t, 3> steps{1, 1, 1};
+    cuda_.describe_tensor(static_cast<TensorMap*>(map), kTensorOfBytes, is_deep ? 3 : 2,
+                          const_cast<void*>(matrix.data), extents.data(), strides.data(),
                           box.data(), steps.data(), kTensorNotInterleaved, kTensorSwizzle128,
                           kTensorPromote256, kTensorFillZeros);
   }

@@ -97,6 +97,7 @@ struct Matrix {
   std::size_t rows;
   std::size_t row_bytes;
   int box_rows;
+  int slabs = 1;  ///< A box is this many of those, side by side. They must divide a row if several.
 };
 
 /// `rows` runs of `bytes`, whose starts lie a pitch apart.

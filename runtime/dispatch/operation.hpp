@@ -56,6 +56,8 @@ struct AlgorithmRow {
   std::size_t (*capacity)(const Room& room) = a_row_each;
   int max_blocks = kMaxBlocks;
   bool has_batch = false;  ///< Its module also holds the kernel for batches of sends and receives.
+  bool has_long_pieces =
+      false;  ///< Its pipeline is faster with fewer barriers than with less memory.
 
   [[nodiscard]] bool can_be_direct() const {
     return input >= Path::direct || output >= Path::direct;

@@ -40,18 +40,21 @@ inline std::size_t share_of(std::size_t count, std::size_t parts, std::size_t un
   return std::max<std::size_t>((count + parts * unit - 1) / (parts * unit), 1) * unit;
 }
 
-/// A block takes about this many packs through a pipeline at a time.
-inline constexpr std::size_t kStepPacks = 2400;
-
 /// How a launch passes its rows through a bank of staging memory; see templates/sync/pipeline.cuh.
 struct Steps {
   /// A piece has whole `units` of rows, and at least one. It may use fewer than `most_blocks`.
-  Steps(std::size_t all_rows, std::size_t unit, int most_blocks, std::size_t world,
-        std::size_t bank_packs) {
+  Steps(const AlgorithmRow& method, std::size_t all_rows, std::size_t unit, int most_blocks,
+        std::size_t world, std::size_t bank_packs) {
+    // These follow timings on an H100. Longer pieces have fewer barriers, but leave L2 sooner.
+    constexpr std::size_t kPiecePacks = 2400;
+    constexpr std::size_t kLongPieceRows = 600;
+    constexpr std::size_t kFewPieces = 4;
     const std::size_t fit = bank_packs / (kPipelineSlots * std::max<std::size_t>(world - 1, 1));
     blocks = static_cast<int>(std::clamp<std::size_t>(fit / unit, 1, most_blocks));
-    const std::size_t most = std::min(kStepPacks / world, fit / blocks) / unit * unit;
-    rows = std::min(share_of(all_rows, blocks, unit), std::max(most, unit));
+    const std::size_t of_block = share_of(all_rows, blocks, unit);
+    std::size_t wanted = method.has_long_pieces ? kLongPieceRows * world : kPiecePacks / world;
+    if (of_block <= kFewPieces * wanted) wanted *= 2;
+    rows = std::min(of_block, std::max(std::min(wanted, fit / blocks) / unit * unit, unit));
   }
 
   int blocks;

@@ -76,6 +76,7 @@ struct Topology {
   std::string tuning_file;       ///< Where they come from.
   std::size_t shared_bytes = 0;  ///< The most that a block can have; zero for the family's usual.
   bool has_fp8_gemm = true;
+  std::size_t mailbox_rows = kUnlimited;
   bool shares_captured_buffers = true;  ///< The tuner turns it off, to time plain ones in a graph.
   LinkKind link = LinkKind::unknown;    ///< The slowest that joins two of the GPUs.
 
@@ -108,6 +109,16 @@ struct Request {
   Algorithm algorithm = Algorithm::automatic;
   Product product{};
   Tiling tiling{};
+  WeightLayout layout = WeightLayout::nk;
+  bool has_weight_blocks = false;  ///< The weight has block scales.
+  bool is_gated = false;
+  std::size_t shard_rows = 0;  ///< Zero stands for as few as will do.
+
+  [[nodiscard]] std::size_t rows_of_a_shard(int world) const {
+    return shard_rows != 0 ? shard_rows : (bytes + world - 1) / world;
+  }
+
+  bool operator==(const Request&) const = default;
 };
 
 struct Plan {
@@ -119,6 +130,9 @@ struct Plan {
   // A GEMM has these in place of a row and a number of threads.
   Tiling tiling{};
   int band = 0;
+  // How much of a tile each block uses, so that the tiles fill the multiprocessors.
+  int tile_rows = 0;
+  int tile_columns = 0;
 
   [[nodiscard]] Choice choice() const {
     if (rule == nullptr) return {.algorithm = method->algorithm, .tiling = tiling};

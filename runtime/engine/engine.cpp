@@ -55,6 +55,7 @@ Engine::Engine(const bootstrap::Membership& membership, Settings chosen, const O
                 made_together(group, "set-up",
                               [&] { return device->allocate_host(sizeof(Sequencer::HostMemory)); }),
                 topology, timeline ? timeline->memory(group.rank()) : nullptr) {
+  topology.mailbox_rows = workspace.all.mailbox_rows();
   log(LogLevel::info,
       fmt::format("rank {} of {} is on {} ({}), over {}", group.rank(), group.world(),
                   device->info().name, device->info().target.name(), name(workspace.transport)));

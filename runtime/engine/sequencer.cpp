@@ -12,14 +12,6 @@ constexpr int kPoisonThreads = 256;
 
 std::atomic<int> ranks_alive = 0;  ///< In this process, of all communicators.
 
-/// With PDL, a waiting kernel and the next are resident together. They must not keep out a
-/// kernel that a peer is waiting for: another rank's, or another communicator's.
-bool can_use_pdl(const Topology& topology, const Plan& plan) {
-  const bool is_light = plan.blocks * plan.threads <= topology.max_blocks * kMaxThreads / 2;
-  const bool is_alone = ranks_alive.load(std::memory_order_relaxed) == topology.ranks_in_process;
-  return !topology.contended && (is_light || is_alone);
-}
-
 }  // namespace
 
 Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& workspace,
@@ -47,6 +39,13 @@ Sequencer::Sequencer(bootstrap::Group& group, Device& device, const Workspace& w
 }
 
 Sequencer::~Sequencer() { --ranks_alive; }
+
+// With PDL, a waiting kernel and the next are resident together. They must not keep out a kernel
+// that a peer is waiting for: another rank's, or another communicator's.
+bool Sequencer::can_overlap_heavy_kernels() const {
+  return !topology_.contended &&
+         ranks_alive.load(std::memory_order_relaxed) == topology_.ranks_in_process;
+}
 
 void Sequencer::follow(const Kernel& kernel, Stream stream) {
   const std::uint64_t capture = device_.capture_id(stream);
@@ -84,7 +83,8 @@ void Sequencer::fill_team_args(TeamArgs& team, Channel& channel, const Kernel& k
   team.timeout = team_.timeout;
   team.period_shift = team_.period_shift;
   team.blocks = static_cast<u16>(plan.blocks);
-  team.uses_pdl = can_use_pdl(topology_, plan);
+  const bool is_light = plan.blocks * plan.threads <= topology_.max_blocks * kMaxThreads / 2;
+  team.uses_pdl = is_light ? !topology_.contended : can_overlap_heavy_kernels();
 }
 
 void Sequencer::fill_local_args(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered) {

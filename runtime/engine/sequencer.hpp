@@ -44,6 +44,9 @@ class Sequencer {
   /// other streams.
   void fill_local_args(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered);
 
+  /// Whether a kernel that fills the multiprocessors may be resident beside another through PDL.
+  [[nodiscard]] bool can_overlap_heavy_kernels() const;
+
   /// Launches a kernel whose teams' arguments have been filled in.
   template <class Args>
   void launch(const Kernel& kernel, int blocks, int threads, const Args& args, Stream stream,

@@ -24,6 +24,14 @@ DType residual_dtype(const Call& call) {
   return std::get<RmsNorm>(call.more).residual_is_f32 ? DType::f32 : call.dtype;
 }
 
+/// The scales that the call writes, if any.
+Extent scales_of(const Call& call) {
+  const auto [tokens, hidden] = sides_of(call);
+  const auto& norm = std::get<RmsNorm>(call.more);
+  if (norm.block_scales == nullptr) return {norm.token_scales, tokens * sizeof(float)};
+  return {norm.block_scales, tokens * (hidden / kScaleBlock) * sizeof(float)};
+}
+
 Extents check_tensors(const Call& call) {
   const void* const input = call.input;
   void* const output = call.output;
@@ -37,11 +45,17 @@ Extents check_tensors(const Call& call) {
   }
   const std::size_t bytes = part_of(op, {tokens, hidden}, 0, 1, dtype).total();
   if (!(norm.epsilon >= 0)) refuse(op, "epsilon must not be negative");
-  const int scales =
-      (norm.static_scale != nullptr ? 1 : 0) + (norm.token_scales != nullptr ? 1 : 0);
+  const int scales = (norm.static_scale != nullptr ? 1 : 0) +
+                     (norm.token_scales != nullptr ? 1 : 0) +
+                     (norm.block_scales != nullptr ? 1 : 0);
   if (scales != (norm.fp8_output != nullptr ? 1 : 0)) {
-    refuse(op, "fp8_output goes with exactly one of static_scale and token_scales");
+    refuse(op, "fp8_output goes with exactly one of static_scale, token_scales and block_scales");
   }
+  if (norm.block_scales != nullptr && hidden % kScaleBlock != 0) {
+    refuse(op, fmt::format("block_scales need a hidden size that is a multiple of {}, not {}",
+                           kScaleBlock, hidden));
+  }
+  const auto [written_scales, scale_bytes] = scales_of(call);
   if (bytes == 0) return {};
   if (output == nullptr && (norm.residual_out == nullptr || norm.fp8_output == nullptr)) {
     refuse(op, "the output may be null only if residual_out and fp8_output are given");
@@ -62,15 +76,15 @@ Extents check_tensors(const Call& call) {
     DType dtype;
   };
   // The written ones come first. Each of the first two may be one of the inputs of its size.
-  const std::array tensors{
-      Tensor{"output", output, bytes, dtype},
-      Tensor{"residual_out", norm.residual_out, residual_bytes, of_residual},
-      Tensor{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
-      Tensor{"token_scales", norm.token_scales, tokens * sizeof(float), DType::f32},
-      Tensor{"input", input, bytes, dtype},
-      Tensor{"residual", norm.residual, residual_bytes, of_residual},
-      Tensor{"weight", norm.weight, hidden * size_of(of_weight), of_weight},
-      Tensor{"static_scale", norm.static_scale, sizeof(float), DType::f32}};
+  const std::array tensors{Tensor{"output", output, bytes, dtype},
+                           Tensor{"residual_out", norm.residual_out, residual_bytes, of_residual},
+                           Tensor{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
+                           Tensor{norm.block_scales != nullptr ? "block_scales" : "token_scales",
+                                  written_scales, scale_bytes, DType::f32},
+                           Tensor{"input", input, bytes, dtype},
+                           Tensor{"residual", norm.residual, residual_bytes, of_residual},
+                           Tensor{"weight", norm.weight, hidden * size_of(of_weight), of_weight},
+                           Tensor{"static_scale", norm.static_scale, sizeof(float), DType::f32}};
   Extents extents;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const Tensor& one = tensors[i];
@@ -133,8 +147,8 @@ Plan divide(NormArgs& args, Plan grid, const Channel& channel, Row row) {
   if (grid.method->input == Path::mailbox) return grid;
   std::size_t tokens = share_of(args.tokens, grid.blocks, 1);
   if (grid.method->algorithm == two_stage) {
-    const Steps steps(args.tokens * row.stripe_rows, row.stripe_rows, grid.blocks, channel.world,
-                      channel.sinks.bank_packs);
+    const Steps steps(*grid.method, args.tokens * row.stripe_rows, row.stripe_rows, grid.blocks,
+                      channel.world, channel.sinks.bank_packs);
     args.sum.step_rows = static_cast<u32>(steps.rows);
     tokens = steps.rows / row.stripe_rows;
     grid.blocks = steps.blocks;
@@ -168,7 +182,7 @@ Outputs outputs(const Engine& engine, const Call& call) {
           poison_of(family, norm.residual_out, tokens * hidden * size_of(residual_dtype(call)),
                     residual_dtype(call)),
           poison_of(family, norm.fp8_output, tokens * hidden, DType::f8_e4m3),
-          poison_of(family, norm.token_scales, tokens * sizeof(float), DType::f32)};
+          poison_of(family, scales_of(call).data, scales_of(call).bytes, DType::f32)};
 }
 
 void within_node(Engine& engine, const Call& call) {
@@ -238,6 +252,7 @@ void within_node(Engine& engine, const Call& call) {
         .fp8_output = advanced(norm.fp8_output, done * hidden),
         .static_scale = norm.static_scale,
         .token_scales = advanced(norm.token_scales, done * sizeof(float)),
+        .block_scales = advanced(norm.block_scales, done * (hidden / kScaleBlock) * sizeof(float)),
         .statistics = engine.workspace.statistics.data(),
         .statistic_slots = static_cast<u32>(engine.workspace.statistics.size() / 2),
         .tokens = static_cast<u32>(rows),

@@ -91,7 +91,8 @@ Plan Transfer::divide(CollectiveArgs& args) const {
     args.step_rows = static_cast<u32>(share_of(rows, grid.blocks, kRowGroup));
   } else if (method.output != Path::mailbox &&
              (is_staged(method.input, args.sources) || is_staged(method.output, args.sinks))) {
-    const Steps steps(rows, kRowGroup, grid.blocks, channel.world, channel.sources.bank_packs);
+    const Steps steps(method, rows, kRowGroup, grid.blocks, channel.world,
+                      channel.sources.bank_packs);
     args.step_rows = static_cast<u32>(steps.rows);
     grid.blocks = steps.blocks;
   }

@@ -1,4 +1,4 @@
-// The collectives with equal parts, sends, the norm, the GEMMs and the overlaps, on tensors.
+// The collectives with equal parts, sends and the overlaps, on tensors.
 
 #include "runtime/python/operations.hpp"
 
@@ -11,8 +11,7 @@
 
 #include "jit/text.hpp"
 #include "runtime/base/names.hpp"
-#include "runtime/dispatch/gemm/operations.hpp"
-#include "runtime/ops/gemm/enqueue.hpp"
+#include "runtime/ops/call.hpp"
 #include "runtime/python/users_code.hpp"
 
 namespace jitccl::python {
@@ -112,110 +111,6 @@ void send_recv(const Core& core, Handle handle, const Input& input, int to, cons
 void barrier(const Core& core, Handle handle) {
   call(core, "barrier", handle,
        [](Communicator& comm) { return [&](Stream stream) { comm.barrier(stream); }; });
-}
-
-/// Refuses `factors` unless it has one for each row of `times` matrices, joined along dimension 0.
-/// The count is not enough, as a scale for each block or each column may have the same.
-void expect_one_per_row(const Tensor& factors, const Tensor& matrix, std::size_t times = 1) {
-  const std::array<std::size_t, 2> flat{matrix.rows() * times, 1};
-  const std::size_t dims = matrix.extents().size();
-  std::array<std::size_t, Shape::kMaxDims> nested{};
-  std::ranges::copy(matrix.extents(), nested.begin());
-  nested.at(dims - 1) = 1;
-  nested[0] *= times;
-  factors.expect_any(std::array<Tensor::Extents, 4>{
-      std::span(flat).first(1), flat, std::span(nested).first(std::max<std::size_t>(dims - 1, 1)),
-      std::span(nested).first(dims)});
-}
-
-void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, const Output& out,
-                        const Input& weight, const Input& residual, const Output& residual_out,
-                        float eps, bool one_plus_weight, const Output& fp8_out,
-                        const Input& static_scale, const Output& token_scales) {
-  call(core, "all_reduce_rmsnorm", handle, [&](Communicator& comm) {
-    const Tensor sum(comm, "input", input);
-    const auto like_input = [&](Text role, const auto& array, DType dtype) {
-      const Tensor tensor(comm, role, array);
-      return tensor.expect(dtype).expect_native().expect(sum.extents()).optional_data();
-    };
-    const Tensor of_all(comm, "static_scale", static_scale);
-    const Tensor of_rows(comm, "token_scales", token_scales);
-    if (of_all.count() != 1) of_all.expect(std::array<std::size_t, 1>{1});
-    if (of_rows.count() != 1 || sum.rows() != 1) expect_one_per_row(of_rows, sum);
-    const Tensor row(comm, "weight", weight);
-    const auto is_f32 = [](const Tensor& it) { return it && it.dtype() == DType::f32; };
-    const bool residual_is_f32 = is_f32({comm, "residual", residual}) ||
-                                 (!residual.view && is_f32({comm, "residual_out", residual_out}));
-    const DType of_residual = residual_is_f32 ? DType::f32 : sum.dtype();
-    const RmsNorm norm{
-        row.expect(is_f32(row) ? DType::f32 : sum.dtype()).expect(1, sum.columns()).data(),
-        like_input("residual", residual, of_residual),
-        like_input("residual_out", residual_out, of_residual),
-        eps,
-        one_plus_weight,
-        like_input("fp8_out", fp8_out, DType::f8_e4m3),
-        of_all.expect(DType::f32).optional_data<float>(),
-        of_rows.expect(DType::f32).optional_data<float>(),
-        Algorithm::automatic,
-        is_f32(row),
-        residual_is_f32};
-    return [&, sum, norm, result = like_input("out", out, sum.dtype())](Stream stream) {
-      comm.all_reduce_rmsnorm(sum.data(), result, sum.rows(), sum.columns(), sum.dtype(), stream,
-                              norm);
-    };
-  });
-}
-
-/// One factor for all, in any shape, or several whose shape `expect_shape` checks.
-template <class Expect>
-Scale scale_of(const Tensor& factors, Expect expect_shape) {
-  const bool has_several = factors && factors.count() != 1;
-  if (has_several) expect_shape(factors);
-  return {factors.expect(DType::f32).optional_data<float>(), has_several};
-}
-
-template <Op Which>
-void multiply(const Core& core, Handle handle, const Input& input, const Output& out,
-              const Input& weight, const Input& bias, const Word& activation, const Word& layout,
-              const Input& input_scale, const Input& weight_scale, const Output& gathered,
-              const Extras* extras) {
-  call(core, operation(Which), handle, [&](Communicator& comm) {
-    const std::size_t world = comm.world_size();
-    const Tensor x(comm, "input", input);
-    const Tensor w(comm, "weight", weight);
-    const Tensor y(comm, "out", out);
-    GemmOptions options{.layout = parse_layout(layout.text),
-                        .activation = parse_activation(activation.text)};
-    const bool is_nk = options.layout == WeightLayout::nk;
-    const std::size_t inputs = gemm::of(Which).gathers_input ? world : 1;
-    const std::size_t shares = gemm::of(Which).scatters_output ? world : 1;
-    const GemmShape shape{x.rows() * inputs, is_nk ? w.rows() : w.columns(), x.columns()};
-    w.expect(x.expect_native().dtype())
-        .expect_native()
-        .expect(is_nk ? std::array{shape.n, shape.k} : std::array{shape.k, shape.n});
-    options.output_dtype = gemm::is_fp8(x.dtype()) ? y.dtype() : y.expect(x.dtype()).dtype();
-    if (extras != nullptr) options.epilogue = extras->bind<Epilogue>(comm, y.dtype());
-    // The library refuses rows that the ranks cannot share.
-    if (shape.m % shares == 0) y.expect(shape.m / shares, shape.n);
-    options.bias = Tensor(comm, "bias", bias).expect(y.dtype()).expect(1, shape.n).optional_data();
-    options.input_scale = scale_of(Tensor(comm, "input_scale", input_scale),
-                                   [&](const Tensor& it) { expect_one_per_row(it, x, inputs); });
-    options.weight_scale =
-        scale_of(Tensor(comm, "weight_scale", weight_scale), [&](const Tensor& it) {
-          // A column lies along the weight's rows, and a row along the product's columns.
-          const std::array<std::size_t, 2> column{shape.n, 1};
-          const std::array<std::size_t, 2> row{1, shape.n};
-          it.expect_any(std::array<Tensor::Extents, 3>{std::span(column).first(1), column, row});
-        });
-    options.gathered = Tensor(comm, "gathered", gathered)
-                           .expect(x.dtype())
-                           .expect_native()
-                           .expect(shape.m, shape.k)
-                           .optional_data();
-    return [&, x, w, y, shape, options](Stream stream) {
-      gemm::submit(comm, Which, x.data(), w.data(), y.data(), shape, x.dtype(), stream, options);
-    };
-  });
 }
 
 /// Calls `callback(multiprocessors, first_row, rows, first_column, columns, product)`. The last is
@@ -329,12 +224,6 @@ void define_operations(nb::class_<Core>& core) {
   define(core, "broadcast", broadcast);
   define(core, "send_recv", send_recv);
   define(core, "barrier", barrier);
-  define(core, "all_reduce_rmsnorm", all_reduce_rmsnorm);
-  define_with_extras<multiply<Op::gemm>>(core, "gemm");
-  define_with_extras<multiply<Op::all_gather_gemm>>(core, "all_gather_gemm");
-  define_with_extras<multiply<Op::gemm_reduce_scatter>>(core, "gemm_reduce_scatter");
-  define_with_extras<multiply<Op::gemm_all_to_all>>(core, "gemm_all_to_all");
-  define_with_extras<multiply<Op::gemm_all_reduce>>(core, "gemm_all_reduce");
   define(core, "launch_with", launch);
   define(core, "overlap_all_gather", overlap_all_gather);
   define(core, "overlap_reduce_scatter", overlap_reduce_scatter);

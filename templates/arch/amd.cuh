@@ -186,5 +186,6 @@ JITCCL_DEVICE u32 narrow(f8 /*type*/, FloatPair pair) {
 
 /// The instruction is only good to one unit in the last place; the compiler adds the correction.
 JITCCL_DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
+JITCCL_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 }  // namespace jitccl

@@ -28,6 +28,10 @@ JITCCL_DEVICE float shuffle_xor(float value, int lane_mask) {
   asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xFFFFFFFF;" : "+f"(value) : "r"(lane_mask));
   return value;
 }
+JITCCL_DEVICE float multiply_add(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
 JITCCL_DEVICE float square_root(float value) {
   asm("sqrt.rn.f32 %0, %0;" : "+f"(value));
   return value;

@@ -120,6 +120,7 @@ inline u64 local_fetch_add(u64* counter, u64 amount, sim::Site site = sim::here(
 inline void local_fence() { sim::hooks().fence(sim::Fence::local); }
 
 inline float square_root(float value) { return __builtin_sqrtf(value); }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 }  // namespace jitccl
 

@@ -20,7 +20,7 @@ JITCCL_DEVICE void all_reduce_one_stage(const CollectiveArgs& args) {
     team.template each<kRowsInFlight<World>>(
         output.packs(), [&](u32 i) { return load_directly<World>(args.sources, i); }, finish);
     // No rank may reuse its input while a peer still reads it.
-    team.barrier(Phase::exit, Ordering::relaxed);
+    team.exit_barrier(Ordering::relaxed);
     return;
   }
 

@@ -14,7 +14,8 @@ JITCCL_DEVICE void all_reduce_read_push(const CollectiveArgs& args) {
 
   if (is_staged(args.sources)) stage_input<T>(team, args, Slices(World * slices.rows, World));
   // Peers may still be producing their inputs.
-  if (!team.barrier(Phase::entry, ordering_of(args.sources))) return;
+  const Ordering ordering = is_staged(args.sources) ? Ordering::release : Ordering::relaxed;
+  if (!team.barrier(Phase::entry, ordering)) return;
   slices.reduce_and_share([&](u32 i) {
     if (slices.own + i >= packs) return Packs<World>{};
     return load_from_each_rank(team, args.sources, slices.own + i);

@@ -12,7 +12,6 @@ JITCCL_DEVICE void all_reduce_rmsnorm_one_stage(const NormArgs& args) {
   const Window& sources = args.sum.sources;
 
   if (!await_inputs<T>(team, args.sum, packs_of_share(args, team.block()))) return;
-  team.sync_block();  // Counting the call now frees its registers.
   normalize_share<T, (World <= 2 ? 2 : 1)>(
       team, args, team.block(),
       [&](u32 n) {
@@ -20,7 +19,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_one_stage(const NormArgs& args) {
       },
       [](u32 /*n*/, const Packs<World>& all) { return reduce_in_rank_order<T, Sum>(all); });
   // No rank may reuse its input while a peer still reads it. A staged copy outlives the next call.
-  if (!is_staged(sources)) team.barrier(Phase::exit, Ordering::relaxed);
+  if (!is_staged(sources)) team.exit_barrier(Ordering::relaxed);
 }
 
 }  // namespace jitccl

@@ -32,7 +32,7 @@ JITCCL_DEVICE void all_reduce_two_stage(const CollectiveArgs& args) {
         [&](u32 i, const Packs<World>& all) { share(start + i, all); });
   }
   // No rank may read its results, or reuse its input, until all have finished.
-  team.barrier(Phase::exit, Ordering::release);
+  team.exit_barrier(Ordering::release);
 }
 
 }  // namespace jitccl

@@ -24,11 +24,11 @@ JITCCL_DEVICE void write_to_outputs(Team<World>& team, const CollectiveArgs& arg
           for (int peer = 0; peer < World; ++peer) deliver(peer, i, pack);
         });
   } else {
-    copy_slices<(World > 2 ? 8 : 4)>(
+    copy_slices<(World > 2 && World < 8 ? 8 : 4)>(
         team, parts, [&](int peer, u32 i) { return input.get(peer, i); }, deliver);
   }
   // Every peer's share must have landed.
-  team.barrier(Phase::exit, Ordering::release);
+  team.exit_barrier(Ordering::release);
 }
 
 template <class Pattern, int World>

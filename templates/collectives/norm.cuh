@@ -93,12 +93,12 @@ class Norm {
                                 Published published) const {
     const float squares = total<Sum>(Statistic::squares, is_real, published);
     const float factor = 1 / square_root(squares * args_.inverse_hidden + args_.epsilon);
-    if (args_.fp8_output == nullptr) return {factor, 0};
+    if (args_.fp8_output == nullptr || args_.block_scales != nullptr) return {factor, 0};
     if (args_.token_scales == nullptr) return {factor, 1 / load(args_.static_scale)};
     // Scaling and rounding keep the order, so this is the row's largest result.
     const float largest = total<Max>(Statistic::largest, is_real, published) * factor;
     const float rounded = Elements<T>::of(Elements<T>{{largest}}.rounded()).at[0];
-    const float scale = Max::combine(rounded / kFp8Max, kLeastScale);
+    const float scale = scale_for(rounded);
     if (is_real && keeps_scale) store(args_.token_scales + row, scale);
     return {factor, 1 / scale};
   }
@@ -108,11 +108,11 @@ class Norm {
     return has_wide_residual(args_) ? Pack{} : rows(args_.residual_out).get(at.index);
   }
 
+  /// Every lane of a wave calls it.
   JITCCL_DEVICE void emit(Spot at, const Operands& operands, Factors factors) const {
     const Pack result = normalized(at, operands, factors.output);
     if (args_.sum.output != nullptr) rows(args_.sum.output).put(at.index, result);
-    if (args_.fp8_output == nullptr || at.index >= args_.sum.bytes / kPackBytes) return;
-    store_fp8(static_cast<u8*>(args_.fp8_output) + at.index * kCount, result, factors.fp8);
+    if (args_.fp8_output != nullptr) store_fp8(args_, at.index, result, factors.fp8);
   }
 
  private:
@@ -125,10 +125,10 @@ class Norm {
     return {data, args_.sum.bytes, args_.aligned_packs};
   }
 
-  template <class Op>
+  template <class Op, int Lanes = kNormGroup>
   static JITCCL_DEVICE float butterfly(float value) {
 #pragma unroll
-    for (int distance = kNormGroup / 2; distance > 0; distance /= 2) {
+    for (int distance = Lanes / 2; distance > 0; distance /= 2) {
       value = Op::combine(value, shuffle_xor(value, distance));
     }
     return value;
@@ -264,7 +264,22 @@ class Norm {
         largest_bits(0, weighted(args, Elements<T>::of(pack), Elements<T>::of(weights))));
   }
 
-  static JITCCL_COLD void store_fp8(u8* to, Pack pack, float factor) {
+  static JITCCL_DEVICE float scale_for(float largest) {
+    return Max::combine(largest / kFp8Max, kLeastScale);
+  }
+
+  static JITCCL_COLD void store_fp8(const NormArgs& args, u32 index, Pack pack, float factor) {
+    const bool exists = index < args.sum.bytes / kPackBytes;
+    if (args.block_scales != nullptr) {
+      // Rows are whole blocks, so neighbouring lanes have one.
+      constexpr u32 kLanes = kScaleBlock / kCount;
+      const float scale = scale_for(
+          butterfly<Max, kLanes>(bit_cast<float>(largest_bits(0, Elements<T>::of(pack)))));
+      if (exists && index % kLanes == 0) store(args.block_scales + index / kLanes, scale);
+      factor = 1 / scale;
+    }
+    if (!exists) return;
+    u8* const to = static_cast<u8*>(args.fp8_output) + index * kCount;
     const auto saturated = [&](int k) {
       const float value = Elements<T>::of(pack).at[k] * factor;
       if (value > kFp8Max) return kFp8Max;

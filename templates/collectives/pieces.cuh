@@ -13,9 +13,6 @@ inline constexpr int kRowsInFlight = World <= 4 ? 2 : 1;
 
 /// Whether a window is workspace, which data has to be copied into or out of.
 JITCCL_DEVICE bool is_staged(const Window& window) { return window.bank_packs != 0; }
-JITCCL_DEVICE Ordering ordering_of(const Window& window) {
-  return is_staged(window) ? Ordering::release : Ordering::relaxed;
-}
 
 /// The ranks own a stretch's packs in turn, a group of rows at a time.
 template <int World>

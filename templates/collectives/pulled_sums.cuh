@@ -16,7 +16,9 @@ JITCCL_DEVICE bool await_inputs(Team<World>& team, const CollectiveArgs& args, S
       [&](u32 n, Pack pack) {
         store(team.at(args.sources, team.rank(), stretch.first + n), pack);
       });
-  return team.barrier(Phase::entry, Ordering::release);
+  const bool is_healthy = team.barrier(Phase::entry, Ordering::release);
+  team.sync_block();  // Counting the call now frees its registers.
+  return is_healthy;
 }
 
 /// The all-reduce of a block's stretch, which the ranks own in Stripes. Each reads its packs of
@@ -32,6 +34,7 @@ class PulledSums {
   template <class Use>
   JITCCL_DEVICE void run(Use use) {
     if (!await_inputs<T>(team_, args_, stretch_)) return;
+    team_.announce_exit();
     const u32 rows = Owners::rows_of(stretch_.count);
     const auto pack_of = [&](u32 row) { return Owners::pack_of({team_.rank(), row}); };
     team_.template each_of_first<kRowsInFlight<World>>(
@@ -46,7 +49,9 @@ class PulledSums {
           outbox_.publish(row, result_of<T, Op>(args_, stretch_.first + pack_of(row), terms));
         });
     outbox_.turn(rows);
-    team_.acknowledge(use);
+    team_.await_exits();
+    team_.sync_block();
+    use();
   }
 
   // The result for pack n of the stretch is `await(n, peek(n))`.

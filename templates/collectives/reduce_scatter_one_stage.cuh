@@ -30,7 +30,7 @@ JITCCL_DEVICE void reduce_scatter_one_stage(const CollectiveArgs& args) {
           output.put(at, result_of<T, Op>(args, i, terms));
         });
     // No rank may reuse its input while a peer still reads it.
-    team.barrier(Phase::exit, Ordering::relaxed);
+    team.exit_barrier(Ordering::relaxed);
     return;
   }
 

@@ -19,6 +19,7 @@ class AmdMath : public Quarters<Shape> {
 
  public:
   static constexpr u32 kSteps = kRowBytes / Matrix::kStepBytes;
+  static constexpr bool kAddsFp8Coarsely = false;
   template <u32 Count>
   using Copies = Matrix::template Copies<Count>;
 
@@ -59,8 +60,6 @@ class AmdMath : public Quarters<Shape> {
       }
     }
   }
-
-  JITCCL_DEVICE void end_stage() const {}
 
   /// Calls `put(row, column, sums)` for this thread's pairs of columns.
   template <class Put>

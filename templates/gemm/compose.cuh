@@ -2,6 +2,7 @@
 
 #include "gemm/epilogues.cuh"
 #include "gemm/prologues.cuh"
+#include "gemm/push.cuh"
 
 namespace jitccl::gemm {
 
@@ -24,7 +25,7 @@ class Work {
   template <class Product, class Done>
   JITCCL_DEVICE void serve(SharedAddress staged, Product product, Done done) {
     if constexpr (Prologue::kCommunicates || Epilogue::kCommunicates) {
-      // Peers may still be reading their inboxes or their outputs.
+      // It compares the calls. Peers may also still be reading their inboxes or their outputs.
       job_.team.barrier(Phase::entry, Ordering::relaxed, typename Job::EpilogueWarps{});
     }
 #pragma unroll 1
@@ -46,7 +47,7 @@ class Work {
 
  private:
   [[nodiscard]] JITCCL_DEVICE Tile tile_or_none(u32 step) const {
-    return step < tiles() ? tile(step) : Tile{kNoShard, 0, 0, 0};
+    return step < tiles() ? tile(step) : Tile{kNoShard, 0, 0, 0, 0, 0};
   }
 
   Job& job_;
@@ -59,11 +60,26 @@ template <class Loop, template <class> class Prologue, template <class> class Ep
           class UserEpilogue = NoUserEpilogue>
 JITCCL_DEVICE void fused(const GemmArgs& args) {
   using Own = Job<Loop, Team<World>, World, UserEpilogue>;
-  Team<World> team(args.team, args.poison);
   // The own shard comes first where it is all that the rank has, and last where peers add to it.
   constexpr bool kScatters = Epilogue<Own>::kCommunicates;
-  Own job(args, team, (team.rank() + (kScatters ? 1 : 0)) % World, kScatters && args.spreads);
+  const typename Own::Order order(args, (args.team.rank + (kScatters ? 1 : 0)) % World,
+                                  kScatters && args.spreads);
+  Loop::prepare(args, order);
+  Team<World> team(args.team, args.poison);
+  Own job(args, team, order);
   Work<Own, Prologue<Own>, Epilogue<Own>> work(job);
+  Loop::run(args, work);
+}
+
+/// A GEMM of few rows whose products are summed; see Push.
+template <class Loop, bool Gathers, int World, class UserEpilogue = NoUserEpilogue>
+JITCCL_DEVICE void push(const GemmArgs& args) {
+  using Own = Job<Loop, Team<World>, World, UserEpilogue, 1>;
+  const typename Own::Order order(args, 0, false);
+  Loop::prepare(args, order);
+  Team<World> team(args.team, args.poison);
+  Own job(args, team, order);
+  Work<Own, Local<Own>, Push<Own, Gathers>> work(job);
   Loop::run(args, work);
 }
 
@@ -73,10 +89,15 @@ JITCCL_DEVICE void plain(const GemmArgs& args) {
   struct Alone {
     [[nodiscard]] JITCCL_DEVICE const Waiter& waiter() const { return own; }
     Waiter own;
-  } alone{{args.team, 0}};
+  };
   using Own = Job<Loop, Alone, 1, UserEpilogue>;
+  const typename Own::Order order(args, 0, false);
+  Loop::prepare(args, order);
+  await_previous_kernel();
+  if (args.team.uses_pdl) admit_next_kernel();
+  Alone alone{{args.team, 0}};
   const Timed timed(args.team, Activity::kernel);
-  Own job(args, alone, 0, false);
+  Own job(args, alone, order);
   Work<Own, Local<Own>, Store<Own>> work(job);
   Loop::run(args, work);
   count_ended_block(args.team);

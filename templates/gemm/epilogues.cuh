@@ -8,12 +8,15 @@
 
 namespace jitccl::gemm {
 
-template <class Job>
-JITCCL_DEVICE void finish_to(const Job& job, const Tile& tile, SharedAddress staged, Pack* shard) {
-  job.template each_pack<Job::template kBatch<0>>(
+template <bool Whole = true, class Job>
+JITCCL_DEVICE void finish_to(const Job& job, const Tile& tile, SharedAddress staged, Pack* matrix,
+                             u64 first_element = 0) {
+  job.template each_pack<(Whole ? Job::template kBatch<0> : 1)>(
       tile, [&](Spot at) { return Packs<1>{{load_shared(staged + at.staged)}}; },
       [&](Spot at, const Packs<1>& product) {
-        store(shard + at.index, job.finish(product, at, job.start_of(tile.shard) + at.index));
+        Run<Whole>(matrix, first_element + at.element, at.count)
+            .put(job.template finish<Whole>(product, at,
+                                            job.first_element_of(tile.shard) + at.element));
       });
 }
 
@@ -26,17 +29,41 @@ class Store {
 
   JITCCL_DEVICE void before(u32 /*shard*/) const {}
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
-    finish_to(job_, tile, staged, job_.args.output + job_.start_of(tile.shard));
+    job_.args.n % kPackElements == 0 ? write<true>(tile, staged) : write<false>(tile, staged);
   }
   JITCCL_DEVICE void poison(const Tile& tile) const {
-    Pack* const shard = job_.args.output + job_.start_of(tile.shard);
     job_.template each_pack<1>(
         tile, [](Spot /*at*/) { return ~0U; },
-        [&](Spot at, u32 nans) { store(shard + at.index, Pack{{nans, nans, nans, nans}}); });
+        [&](Spot at, u32 nans) { place<false>(tile, at).put({{nans, nans, nans, nans}}); });
   }
   JITCCL_DEVICE void end() const {}
 
  private:
+  template <bool Whole>
+  [[nodiscard]] JITCCL_DEVICE Run<Whole> place(const Tile& tile, Spot at) const {
+    return {job_.args.output, job_.first_element_of(tile.shard) + at.element, at.count};
+  }
+
+  /// The gate of a gated product waits in the output, where the same thread finds it again.
+  template <bool Whole>
+  JITCCL_DEVICE void write(const Tile& tile, SharedAddress staged) const {
+    if (tile.weight_column == tile.column) {
+      finish_to<Whole>(job_, tile, staged, job_.args.output, job_.first_element_of(tile.shard));
+      return;
+    }
+    using Values = Elements<typename Job::T>;
+    job_.template each_pack<(Whole ? 2 : 1)>(
+        tile, [&](Spot at) { return place<Whole>(tile, at).get(); },
+        [&](Spot at, Pack gate) {
+          Values values = Values::of(
+              job_.template biased<Whole>(Packs<1>{{load_shared(staged + at.staged)}}, at)
+                  .rounded());
+#pragma unroll
+          for (u32 k = 0; k < kPackElements; ++k) values.at[k] *= Values::of(gate).at[k];
+          place<Whole>(tile, at).put(values.rounded());
+        });
+  }
+
   Job& job_;
 };
 
@@ -86,14 +113,14 @@ class Scatter {
         [&](Spot at, const Others& others) {
           const auto all = with_own<Job::kWorld>(others, load_shared(staged + at.staged),
                                                  static_cast<int>(job_.rank()));
-          put(at, job_.finish(all, at, first + at.index));
+          put(at, job_.finish(all, at, first * kPackElements + at.element));
         });
   }
 
   /// Copies a tile of one of the output's parts from the workspace, where a peer has put it.
-  JITCCL_DEVICE void collect(const Tile& tile, u32 part) const {
+  JITCCL_DEVICE void collect(const Tile& tile, u32 part, u32 part_rows) const {
     const Pack* const from = job_.args.staged_output + job_.start_of(part);
-    Pack* const to = job_.args.output + job_.start_of(part);
+    Pack* const to = job_.args.output + job_.packs_in(part * part_rows);
     job_.template each_pack<8>(
         tile, [&](Spot at) { return load_once(from + at.index); },
         [&](Spot at, Pack pack) { store(to + at.index, pack); });
@@ -123,11 +150,15 @@ class AllToAll : public Scatter<Job> {
 
   JITCCL_DEVICE void deliver(const Tile& tile, SharedAddress staged) const {
     const Job& own = this->job_;
-    finish_to(own, tile, staged, own.args.outputs.base[tile.shard] + own.start_of(own.rank()));
-    if (tile.shard != own.rank() || own.args.staged_output == nullptr) return;
+    // Only the output itself has parts as short as the rank's shard.
+    const bool is_own = tile.shard == own.rank();
+    const u32 part_rows = is_own ? rows_of_shard(own.args, own.rank()) : own.args.shard_rows;
+    finish_to(own, tile, staged,
+              own.args.outputs.base[tile.shard] + own.packs_in(own.rank() * part_rows));
+    if (!is_own || own.args.staged_output == nullptr) return;
 #pragma unroll 1
     for (u32 peer = 0; peer < Job::kWorld; ++peer) {
-      if (peer != own.rank()) this->collect(tile, peer);
+      if (peer != own.rank()) this->collect(tile, peer, part_rows);
     }
   }
 };
@@ -157,7 +188,8 @@ class AllReduce : public Scatter<Job> {
       const Tile tile = own.order.at(step);
       if (tile.shard == own.rank()) continue;
       const Timed timed(own.args.team, Activity::move);
-      own.each_strip(tile, [&](const Tile& strip) { this->collect(strip, tile.shard); });
+      own.each_strip(
+          tile, [&](const Tile& strip) { this->collect(strip, tile.shard, own.args.shard_rows); });
     }
   }
 };

@@ -70,11 +70,15 @@ class Pipeline {
   using Output = Out;
   using Shape = Tiles;
   static constexpr u32 kStrip = Shape::kN;
+  static constexpr u32 kStagedRowBytes = kStrip * sizeof(Out);
 
   struct EpilogueWarps : WholeBlock {
     static constexpr u32 kThreads = Math::kThreads;
     static constexpr u32 kMostLoads = kWaveSize == 64 ? 4 : 16;
   };
+
+  template <class Order>
+  static JITCCL_DEVICE void prepare(const GemmArgs& /*args*/, const Order& /*order*/) {}
 
   template <class Work>
   static JITCCL_DEVICE void run(const GemmArgs& args, Work& work) {
@@ -95,16 +99,43 @@ class Pipeline {
   static constexpr u32 kInputBytes = Shape::kM * kRowBytes;
   static constexpr u32 kStageBytes = kInputBytes + Shape::kN * kRowBytes;
 
+  using Totals = FloatPair[kSame<In, f8> ? Shape::kM * Shape::kN / Math::kThreads / 2 : 1];
+
+  /// Whether the sums of each kScaleBlock of the depth are added to totals of their own.
+  static JITCCL_DEVICE bool promotes(const GemmArgs& args) {
+    static_assert(!kSame<In, f8> || kScaleBlock % Shape::kK == 0);
+    return kSame<In, f8> && (Math::kAddsFp8Coarsely || has_block_scales(args));
+  }
+
+  static JITCCL_DEVICE void promote(const GemmArgs& args, const Tile& tile, u32 block, Math& math,
+                                    Totals& totals) {
+    if constexpr (kSame<In, f8>) {
+      // The host keeps a wave's columns within one block of the weight.
+      const float of_columns = column_blocks(args, tile, Math::left())[block];
+      // An address for each row would take more registers than the loop has.
+      const BlockScales top = row_blocks(args, tile, 0);
+      const u32 rows = top.exists ? tile.rows : 0;
+      u32 index = 0;
+      math.each_pair([&](u32 row, u32 /*column*/, FloatPair pair) {
+        const float of_row = row < rows ? load(top.first + (row * depth_blocks(args) + block)) : 1;
+        const float factor = of_row * of_columns;
+        FloatPair& total = totals[index++];
+        total = {multiply_add(pair.low, factor, total.low),
+                 multiply_add(pair.high, factor, total.high)};
+      });
+      math = {};
+    }
+  }
+
   static JITCCL_DEVICE auto weight_windows(const GemmArgs& args, const Tile& tile) {
-    const u32 columns = args.n - tile.column;
     if constexpr (Weights == Layout::nk) {
       const u32 pitch = args.k * sizeof(In);
       return Windows<Shape::kN, kRowBytes, EpilogueWarps::kThreads, false>(
-          args.weight + u64{tile.column} * pitch, pitch, columns, pitch);
+          args.weight + u64{tile.weight_column} * pitch, pitch, tile.columns, pitch);
     } else {
       return Windows<Shape::kK, Shape::kN * sizeof(In), EpilogueWarps::kThreads, true>(
-          args.weight + tile.column * sizeof(In), args.n * sizeof(In), args.k,
-          columns * sizeof(In));
+          args.weight + tile.weight_column * sizeof(In), args.weight_columns * sizeof(In), args.k,
+          tile.columns * sizeof(In));
     }
   }
 
@@ -134,9 +165,10 @@ class Pipeline {
     u32 reading = 0;
     u32 spare = (kStages - 1) * kStageBytes;
     Math math;
+    Totals totals = {};
     auto operands = math.read(base, base + kInputBytes, 0);
 #pragma unroll 1
-    for (u32 slab = ceil_div(args.k, Shape::kK); slab != 0; --slab) {
+    for (u32 done = 0; done < args.k; done += Shape::kK) {
       if constexpr (Math::kSteps == 1) fill(spare);
 #pragma unroll
       for (u32 step = 0; step < Math::kSteps; ++step) {
@@ -152,23 +184,29 @@ class Pipeline {
         math.add_product(operands);
         operands = next;
       }
-      math.end_stage();
+      const u32 next = done + Shape::kK;
+      if (promotes(args) && (next % kScaleBlock == 0 || next >= args.k)) {
+        promote(args, tile, done / kScaleBlock, math, totals);
+      }
     }
     // Zeros from beyond the matrices are still on their way to where the result will lie.
     copies.await_copies(Pending<0>{});
     shared_sync();
-    stage_result(args, tile, math, base);
+    stage_result(args, tile, math, totals, base);
   }
 
   static JITCCL_DEVICE void stage_result(const GemmArgs& args, const Tile& tile, const Math& math,
-                                         SharedAddress base) {
+                                         const Totals& totals, SharedAddress base) {
+    u32 index = 0;
     math.each_pair([&](u32 row, u32 column, FloatPair pair) {
       if constexpr (kSame<In, f8>) {
+        if (promotes(args)) pair = totals[index];
+        ++index;
         const float scale = row_scale(args, tile, row);
         pair = {pair.low * scale * column_scale(args, tile, column),
                 pair.high * scale * column_scale(args, tile, column + 1)};
       }
-      store_shared(base + swizzled<Shape::kN * sizeof(Out)>(row, column / 8) + column % 8 * 2,
+      store_shared(base + swizzled<kStagedRowBytes>(row, column / 8) + column % 8 * 2,
                    narrow(Out{}, pair));
     });
     shared_sync();

@@ -78,9 +78,10 @@ class AllGather {
   [[nodiscard]] JITCCL_DEVICE u32 peer_in(u32 round) const {
     return (job_.rank() + kWorld - 1 - round) % kWorld;
   }
-  [[nodiscard]] JITCCL_DEVICE u32 shard_packs() const {
-    return args_.shard_rows * (args_.k * Job::kInputBytes / kPackBytes);
+  [[nodiscard]] JITCCL_DEVICE u32 row_packs() const {
+    return args_.k * Job::kInputBytes / kPackBytes;
   }
+  [[nodiscard]] JITCCL_DEVICE u32 shard_packs() const { return args_.shard_rows * row_packs(); }
   [[nodiscard]] JITCCL_DEVICE u32 stretches() const {
     return ceil_div(shard_packs(), block_count() * kStretch);
   }
@@ -128,10 +129,11 @@ class AllGather {
     const u32 own = job_.rank() * shard_packs();
     if (!args_.spreads) {
       Pack* const to = inbox(peer_in(round)) + own;
-      copy(own_shard(), slice, stretch_, [&](u32 at, Pack pack) { store(to + at, pack); });
+      copy(own_shard(), job_.rank(), slice, stretch_,
+           [&](u32 at, Pack pack) { store(to + at, pack); });
       return;
     }
-    copy(own_shard(), slice, stretch_, [&](u32 at, Pack pack) {
+    copy(own_shard(), job_.rank(), slice, stretch_, [&](u32 at, Pack pack) {
 #pragma unroll 1
       for (u32 k = 0; k + 1 < kWorld; ++k) store(inbox(peer_in(k)) + own + at, pack);
     });
@@ -171,21 +173,22 @@ class AllGather {
       if (kept_ != 0) await(shard, block_index());
 #pragma unroll 1
       for (u32 stretch = 0; stretch < stretches(); ++stretch) {
-        copy(from, block_index(), stretch, [&](u32 at, Pack pack) { store(to + at, pack); });
+        copy(from, shard, block_index(), stretch, [&](u32 at, Pack pack) { store(to + at, pack); });
       }
     }
   }
 
   /// Slices take turns at the stretches of a shard. This calls `put(index, pack)` for one of them.
   template <class Put>
-  JITCCL_DEVICE void copy(const Pack* from, u32 slice, u32 stretch, Put put) const {
+  JITCCL_DEVICE void copy(const Pack* from, u32 shard, u32 slice, u32 stretch, Put put) const {
     // The stretches must be the same on all ranks, whichever compiler each of them has.
     constexpr u32 kAtOnce = kBatch < EpilogueWarps::kMostLoads ? kBatch : EpilogueWarps::kMostLoads;
     const u32 first = (stretch * block_count() + slice) * kStretch + thread_index();
+    const u32 packs_of_shard = rows_of_shard(args_, shard) * row_packs();
 #pragma unroll 1
     for (u32 done = 0; done < kBatch; done += kAtOnce) {
       const u32 at = first + done * EpilogueWarps::kThreads;
-      const u32 rest = waiter_.healthy() && at < shard_packs() ? shard_packs() - at : 0;
+      const u32 rest = waiter_.healthy() && at < packs_of_shard ? packs_of_shard - at : 0;
       Pack packs[kAtOnce] = {};
 #pragma unroll
       for (u32 k = 0; k < kAtOnce; ++k) {

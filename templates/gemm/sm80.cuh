@@ -7,14 +7,16 @@ namespace jitccl::gemm {
 /// A wave's part of a tile, in pieces of 16 x 8.
 template <class In, Layout Weights, class Shape>
 class Sm80Math : public Quarters<Shape> {
-  using Quarters<Shape>::top;
-  using Quarters<Shape>::left;
   static constexpr u32 kDown = 4;
   static constexpr u32 kAcross = Shape::kN / 4 / 8;
   static constexpr u32 kRowBytes = Shape::kK * sizeof(In);
 
  public:
+  using Quarters<Shape>::top;
+  using Quarters<Shape>::left;
   static constexpr u32 kSteps = kRowBytes / 32;
+  /// The tensor cores keep fewer bits than fp32 has when they add fp8 products.
+  static constexpr bool kAddsFp8Coarsely = true;
 
   template <u32 Count>
   struct Copies {
@@ -65,22 +67,8 @@ class Sm80Math : public Quarters<Shape> {
 #pragma unroll
       for (u32 turn = 0; turn < kDown; ++turn) {
         const u32 i = j % 2 == 0 ? turn : kDown - 1 - turn;  // Neighbours share an operand.
-        wave_product(In{}, (kSame<In, f8> ? part_ : sums_)[i][j], operands.inputs[i],
-                     both.word[j % 2 * 2], both.word[j % 2 * 2 + 1]);
-      }
-    }
-  }
-
-  /// The tensor cores keep fewer bits when they add fp8 products, so each stage's sum is added to
-  /// the total in fp32.
-  JITCCL_DEVICE void end_stage() {
-    if constexpr (kSame<In, f8>) {
-      static_assert(Shape::kK == 128, "the order of addition must not depend on the tiling");
-#pragma unroll
-      for (u32 n = 0; n < kDown * kAcross * 4; ++n) {
-        float& part = part_[n / 4 / kAcross][n / 4 % kAcross][n % 4];
-        sums_[n / 4 / kAcross][n / 4 % kAcross][n % 4] += part;
-        part = 0;
+        wave_product(In{}, sums_[i][j], operands.inputs[i], both.word[j % 2 * 2],
+                     both.word[j % 2 * 2 + 1]);
       }
     }
   }
@@ -100,7 +88,6 @@ class Sm80Math : public Quarters<Shape> {
 
  private:
   float sums_[kDown][kAcross][4] = {};
-  float part_[kDown][kAcross][4] = {};
 };
 
 /// The main loop of sm80. In the simulator it also stands in for that of sm90.

@@ -7,8 +7,8 @@ namespace jitccl::gemm {
 
 enum class Layout { nk, kn };  ///< How the weight is stored.
 
-/// A block computes M x N tiles, K elements deep at a time, with `Stages` such steps in shared
-/// memory. The blocks of a cluster have tiles below one another.
+/// A block computes tiles of at most M x N, K elements deep at a time, with `Stages` such steps in
+/// shared memory. The blocks of a cluster have tiles below one another.
 template <u32 M, u32 N, u32 K, u32 Stages, u32 Cluster>
 struct Tiling {
   static constexpr u32 kM = M;
@@ -25,8 +25,22 @@ struct Tile {
   u32 shard;
   u32 row;  ///< In the shard.
   u32 column;
-  u32 rows;  ///< How many of its rows exist, which may be none.
+  // How many of its rows and columns exist, which may be none.
+  u32 rows;
+  u32 columns;
+  /// In a gated product a block computes each tile twice, the second time with the weight's second
+  /// half. Then this differs from `column`.
+  u32 weight_column;
 };
+
+JITCCL_DEVICE u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
+/// How much of `size` from `start` on lies below `end`.
+JITCCL_DEVICE u32 clipped(u32 start, u32 size, u32 end) {
+  return start < end ? lesser(end - start, size) : 0;
+}
+JITCCL_DEVICE u32 rows_of_shard(const GemmArgs& args, u32 shard) {
+  return clipped(shard * args.shard_rows, args.shard_rows, args.m);
+}
 
 /// Where a tile's rows of the input are.
 struct Source {
@@ -51,9 +65,11 @@ class TileOrder {
               (steps_below((last + 1) * down() * across()) - steps_below(last * down() * across()));
   }
 
-  [[nodiscard]] JITCCL_DEVICE u32 count() const { return count_; }
+  [[nodiscard]] JITCCL_DEVICE u32 count() const { return count_ * passes(); }
 
   [[nodiscard]] JITCCL_DEVICE Tile at(u32 step) const {
+    const u32 half = step & (passes() - 1);
+    step >>= passes() - 1;
     if (step < spread_) step = (step + spread_ * slot() / slots()) % spread_;
     step += skipped_;
     u32 number = slot() + (step < count_ ? step : step - count_) * slots();
@@ -64,22 +80,26 @@ class TileOrder {
     const u32 top = band * args_.band;
     const u32 height = down() - top < args_.band ? down() - top : args_.band;
     // Bands run to and fro, so that each starts with weights that are still in the cache.
-    const u32 column = band % 2 == 0 ? number / height : across() - 1 - number / height;
-    const u32 row =
-        ((top + number % height) * Shape::kCluster + block_index() % Shape::kCluster) * Shape::kM;
-    const u32 start = shard * args_.shard_rows;
-    const u32 end = start + args_.shard_rows < args_.m ? start + args_.shard_rows : args_.m;
-    const u32 rest = start + row < end ? end - start - row : 0;
-    return {shard, row, column * Shape::kN, rest < Shape::kM ? rest : Shape::kM};
+    const u32 column =
+        (band % 2 == 0 ? number / height : across() - 1 - number / height) * args_.tile_columns;
+    const u32 row = ((top + number % height) * Shape::kCluster + block_index() % Shape::kCluster) *
+                    args_.tile_rows;
+    return {shard,
+            row,
+            column,
+            clipped(row, args_.tile_rows, Shards == 1 ? args_.m : rows_of_shard(args_, shard)),
+            lesser(args_.n - column, args_.tile_columns),
+            column + half * args_.n};
   }
 
  private:
   static JITCCL_DEVICE u32 slot() { return block_index() / Shape::kCluster; }
   static JITCCL_DEVICE u32 slots() { return block_count() / Shape::kCluster; }
+  [[nodiscard]] JITCCL_DEVICE u32 passes() const { return args_.weight_columns != args_.n ? 2 : 1; }
   [[nodiscard]] JITCCL_DEVICE u32 down() const {
-    return ceil_div(args_.shard_rows, Shape::kM * Shape::kCluster);
+    return ceil_div(Shards == 1 ? args_.m : args_.shard_rows, args_.tile_rows * Shape::kCluster);
   }
-  [[nodiscard]] JITCCL_DEVICE u32 across() const { return ceil_div(args_.n, Shape::kN); }
+  [[nodiscard]] JITCCL_DEVICE u32 across() const { return ceil_div(args_.n, args_.tile_columns); }
 
   const GemmArgs& args_;
   u32 count_;
@@ -93,17 +113,6 @@ template <u32 RowBytes>
 JITCCL_DEVICE u32 swizzled(u32 row, u32 pack) {
   static_assert(RowBytes == 64 || RowBytes % 128 == 0);
   return row * RowBytes + (pack ^ (RowBytes == 64 ? row / 2 % 4 : row % 8)) * kPackBytes;
-}
-
-/// The factors of an fp8 product's elements. Those outside it get some other element's.
-JITCCL_DEVICE float scale_at(const ScaleArgs& scale, u32 index, u32 count) {
-  return scale.data != nullptr ? load(scale.data + (index < count ? index : 0) * scale.step) : 1;
-}
-JITCCL_DEVICE float row_scale(const GemmArgs& args, const Tile& tile, u32 row) {
-  return scale_at(args.input_scale, tile.shard * args.shard_rows + tile.row + row, args.m);
-}
-JITCCL_DEVICE float column_scale(const GemmArgs& args, const Tile& tile, u32 column) {
-  return scale_at(args.weight_scale, tile.column + column, args.n);
 }
 
 }  // namespace jitccl::gemm

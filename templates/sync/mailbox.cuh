@@ -129,6 +129,29 @@ class Mailbox {
     }
   }
 
+  // A thread can have many loads in flight if it first looks at several rows, which waits for
+  // nothing, and then receives each with what it has seen.
+  using Seen = Packs<Layout::kColumns>;
+
+  [[nodiscard]] JITCCL_DEVICE Seen look_at_peers(u32 row) const {
+    if constexpr (World > 1)
+      return look_at<kPeers>(Layout::first_slot(row));
+    else
+      return {};
+  }
+  JITCCL_DEVICE Packs<World> receive_from_peers(u32 row, Pack own, const Seen& seen) {
+    if constexpr (World > 1) {
+      return with_own<World>(take(Layout::first_slot(row), Failure::kSomePeer, seen), own,
+                             team_.rank());
+    } else {
+      return {{own}};
+    }
+  }
+  /// Waits until the row could be received.
+  JITCCL_DEVICE void await_peers(u32 row) {
+    if constexpr (World > 1) await<kPeers>(Layout::first_slot(row), Failure::kSomePeer);
+  }
+
  private:
   [[nodiscard]] JITCCL_DEVICE u32 in_bank(u32 slot) const {
     return team_.bank() * routes_.window.bank_packs + slot;
@@ -138,26 +161,50 @@ class Mailbox {
     return reinterpret_cast<u8*>(window.base[peer] + 2 * window.bank_packs) + in_bank(slot);
   }
 
-  /// Waits for N neighbouring columns, from `slot` on, and empties them.
+  // These take N neighbouring columns, from `slot` on.
   template <int N>
-  JITCCL_DEVICE Packs<N> take(u32 slot, int sender) {
-    Pack* const first = routes_.own + in_bank(slot);
+  [[nodiscard]] JITCCL_DEVICE Packs<N> look_at(u32 slot) const {
     Packs<N> packs;
+#pragma unroll
+    for (int k = 0; k < N; ++k)
+      packs.of[k] = load_relaxed(routes_.own + in_bank(slot) + k * kRowGroup);
+    return packs;
+  }
+  template <int N>
+  static JITCCL_DEVICE u32 highest(const Packs<N>& packs) {
     u32 top = 0;
+#pragma unroll
+    for (int k = 0; k < N; ++k) top = Words::higher(top, Words::highest(packs.of[k]));
+    return top;
+  }
+  template <int N>
+  JITCCL_DEVICE Packs<N> await(u32 slot, int sender) {
+    Packs<N> packs;
     const Timed timed(team_.args(), Activity::wait);
     team_.waiter().wait(Timeout::later, sender, [&] {
-      top = 0;
-#pragma unroll
-      for (int k = 0; k < N; ++k) packs.of[k] = load_relaxed(first + k * kRowGroup);
-#pragma unroll
-      for (int k = 0; k < N; ++k) top = Words::higher(top, Words::highest(packs.of[k]));
-      return top != kEmptyWord;
+      packs = look_at<N>(slot);
+      return highest(packs) != kEmptyWord;
     });
+    return packs;
+  }
+  template <int N>
+  JITCCL_DEVICE Packs<N> take(u32 slot, int sender) {
+    return emptied(slot, await<N>(slot, sender));
+  }
+  template <int N>
+  JITCCL_DEVICE Packs<N> take(u32 slot, int sender, const Packs<N>& seen) {
+    return emptied(slot, highest(seen) != kEmptyWord ? seen : await<N>(slot, sender));
+  }
+
+  /// Empties the slots in which `packs` have landed, and returns what was sent.
+  template <int N>
+  JITCCL_DEVICE Packs<N> emptied(u32 slot, Packs<N> packs) {
+    Pack* const first = routes_.own + in_bank(slot);
 #pragma unroll
     for (int k = 0; k < N; ++k) {
       store_relaxed(first + k * kRowGroup, empty_pack());
     }
-    if (Exact && top == Words::kEscapeWord) {
+    if (Exact && highest(packs) == Words::kEscapeWord) {
       const u8* const notes = note(team_.rank(), slot);
 #pragma unroll
       for (int k = 0; k < N; ++k)

@@ -33,13 +33,14 @@ class Pipeline {
   template <class... Stages>
   JITCCL_DEVICE void run(Stages... stages) {
     const u32 steps = count_ + kLag * (sizeof...(Stages) - 1);
-    Phase phase = Phase::entry;
 #pragma unroll 1
     for (u32 step = 0;; ++step) {
       // A single piece leaves every other step idle, and nothing follows the last barrier but one.
       if (step != 0 && step + 1 < steps && (count_ > 1 || step % kLag == 1)) {
-        team_.trade_flags(phase, Ordering::release, team_.lane_in_last_wave());
-        phase = phase == Phase::exit ? Phase::last : Phase::exit;
+        const u32 earlier = (step - 1) / (count_ > 1 ? 1 : kLag);
+        const Phase later = earlier % 2 == 1 ? Phase::exit : Phase::last;
+        team_.trade_flags(earlier == 0 ? Phase::entry : later, Ordering::release,
+                          team_.lane_in_last_wave());
       }
       u32 turn = step + kLag;
       (run_stage(stages, turn -= kLag), ...);

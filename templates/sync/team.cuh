@@ -2,6 +2,7 @@
 
 #include "sync/failure.cuh"
 #include "sync/gate.cuh"
+#include "sync/stamp.cuh"
 
 namespace jitccl {
 
@@ -155,7 +156,6 @@ class Team {
   /// A barrier with the same block of every peer. Returns false, to all threads, after a failure.
   template <class Threads = WholeBlock>
   JITCCL_DEVICE bool barrier(Phase phase, Ordering ordering, Threads threads = {}) {
-    check_early_flag();
     // The threads that signal speak for the whole block, and must not vouch for skipped work.
     const bool vouches = phase != Phase::entry || ordering == Ordering::release;
     if (vouches && !vote(threads)) return false;
@@ -179,36 +179,49 @@ class Team {
   }
 
   /// A relaxed entry barrier whose flags have no bank, so that they go out without waiting for the
-  /// call count or the abort flag. That saves a trip to memory. The kernel must go on to a barrier
-  /// in Phase::exit, or `acknowledge`, so that no peer sends the next such flag too soon.
+  /// call count or the abort flag. That saves a trip to memory. The kernel must go on to
+  /// `exit_barrier` or what stands in for it, and to no other barrier.
   JITCCL_DEVICE bool early_barrier() {
     const Timed timed(args_, Activity::wait);
     const u32 peer = lane_in_last_wave();
-    if (is_peer(peer)) {
-      store_relaxed(&args_.signals[peer]->flags[block()].early[rank()], args_.fingerprint);
-      await_early_flag(peer);
-    }
+    if (is_peer(peer)) send_stamp(peer, Stamp::kEarly);
+    read_last_exit();
+    if (is_peer(peer)) await_entry(peer);
     if (is_last_block() && thread_index() == 0) {
       const u64 running = mark_running();
       if (waiter_.healthy()) expect_alone(running);
     }
-    if (vote()) return true;
+    is_early_ = vote();
+    count_call();
     // A peer that makes another call may be in a kernel that looks only at the banked flags.
-    if (block() == 0 && is_peer(peer) && waiter_.may_handshake()) send_flag(Phase::entry, 0, peer);
-    return false;
+    if (!is_early_ && block() == 0 && is_peer(peer) && waiter_.may_handshake()) {
+      send_flag(Phase::entry, 0, peer);
+    }
+    return is_early_;
   }
 
-  /// Calls `sync_block()` and `work()`. After an `early_barrier` it also takes the place of the
-  /// exit barrier, with flags that travel meanwhile and say nothing of the work.
-  template <class Work>
-  JITCCL_DEVICE void acknowledge(Work work) {
-    check_early_flag();
+  /// The kernel's last step after an `early_barrier`. Only one wave waits for the peers.
+  JITCCL_DEVICE void exit_barrier(Ordering ordering) {
     const u32 peer = lane_in_last_wave();
-    if (has_early_flag_ && waiter_.healthy()) send_flag(Phase::exit, block(), peer);
-    sync_block();
-    const u64 seen = has_early_flag_ ? load_relaxed(flag_of(Phase::exit, block(), peer)) : 0;
-    work();
-    if (has_early_flag_) await_flag(Phase::exit, block(), peer, false, seen);
+    // The fence hides this load, which frees a register during the work.
+    if (ordering != Ordering::relaxed) read_last_exit();
+    if (!vote() || peer >= World) return;
+    const Timed timed(args_, Activity::wait, peer == (rank() == 0 ? 1 : 0));
+    if (ordering == Ordering::release) fence_release();
+    send_stamp(peer, Stamp::exit_after(last_exit_));
+    // A peer that gave up on this rank leaves its flag behind, and may have reused its input.
+    waiter_.read_abort_flag();
+    if (is_peer(peer)) await_exit(peer);
+  }
+
+  // These two take the place of `exit_barrier` in a kernel whose data shows when the peers have
+  // finished. They say nothing of the work, so they are best placed where the block has to wait.
+  JITCCL_DEVICE void announce_exit() {
+    const u32 peer = lane_in_last_wave();
+    if (is_early_ && peer < World) send_stamp(peer, Stamp::exit_after(last_exit_));
+  }
+  JITCCL_DEVICE void await_exits() {
+    if (is_early_ && is_peer(lane_in_last_wave())) await_exit(lane_in_last_wave());
   }
 
   /// It is kWaveSize or more in the other waves.
@@ -253,7 +266,12 @@ class Team {
     const u64* const counts = &own_.calls[block()];
     // The first store waits for this word, and an address that is at hand comes sooner.
     const u64* const failure = is_at_home ? &own_.failure : &args_.home->failure;
-    await_previous_kernel();
+    // This is never zero. It keeps the assembler from putting off these values until after the
+    // wait.
+    const u64 at_hand = reinterpret_cast<u64>(counts) |
+                        reinterpret_cast<u64>(args_.signals[lane_in_last_wave() % World]) |
+                        first_index_;
+    if (at_hand != 0) await_previous_kernel();
     if (args_.uses_pdl) admit_next_kernel();
     // After an ordinary load, NVIDIA's assembler makes the first load of data wait for this one.
     counts_ = load_relaxed(counts);
@@ -320,29 +338,45 @@ class Team {
     if (theirs != fingerprints_[earlier_calls_]) waiter_.fail(Failure::mismatch, culprit);
   }
 
-  JITCCL_DEVICE void await_early_flag(u32 peer) {
-    BlockFlags& flags = signals().flags[block()];
-    u64 theirs = 0;
-    waiter_.wait(Timeout::first, static_cast<int>(peer), [&] {
-      // A peer that makes another call may send a banked flag instead.
-      const u64 banked = block() != 0 ? 0
-                                      : load_relaxed(&flags.banked[0][0][peer]) |
-                                            load_relaxed(&flags.banked[1][0][peer]);
-      theirs = load_acquire(&flags.early[peer]);
-      if (theirs == 0 && banked != args_.fingerprint) theirs = banked;
-      return theirs != 0;
-    });
-    if (!waiter_.healthy()) return;
-    if (theirs != args_.fingerprint) waiter_.fail(Failure::mismatch, static_cast<int>(peer));
-    // Unlike a store, an atomic says when it has cleared the flag.
-    early_flag_ = static_cast<u32>(local_fetch_add(&flags.early[peer], -theirs));
-    has_early_flag_ = true;
+  /// What a rank sends to itself keeps its step for the next call.
+  JITCCL_DEVICE void send_stamp(u32 peer, u32 step) const {
+    store_relaxed(&args_.signals[peer]->flags[block()].stamps[rank()],
+                  Stamp::of(args_.fingerprint, step));
+  }
+  [[nodiscard]] JITCCL_DEVICE u64* stamp_from(u32 peer) const {
+    return &signals().flags[block()].stamps[peer];
+  }
+  [[nodiscard]] JITCCL_DEVICE u64 poll_stamp(u32 peer) const {
+    return load_acquire(stamp_from(peer));
   }
 
-  /// Waits until the early flag has been cleared. Only another call can have changed it.
-  JITCCL_DEVICE void check_early_flag() {
-    if (!has_early_flag_ || early_flag_ == static_cast<u32>(args_.fingerprint)) return;
-    if (waiter_.healthy()) waiter_.fail(Failure::overlap, rank());
+  JITCCL_DEVICE void read_last_exit() {
+    last_exit_ = lane_in_last_wave() < World ? Stamp::step_of(load_relaxed(stamp_from(rank()))) : 0;
+  }
+
+  JITCCL_DEVICE void await_entry(u32 peer) {
+    constexpr u32 kUsualPolls = 3;
+    const auto& banked = signals().flags[0].banked;
+    u64 theirs = 0;
+    u32 polls = 0;
+    waiter_.wait(Timeout::first, static_cast<int>(peer), [&] {
+      // A peer that makes another call may send a banked flag instead.
+      const u64 other =
+          block() != 0 ? 0 : load_relaxed(&banked[0][0][peer]) | load_relaxed(&banked[1][0][peer]);
+      theirs = poll_stamp(peer);
+      if (Stamp::has_entered(theirs, last_exit_)) return true;
+      if (++polls == kUsualPolls) send_stamp(peer, Stamp::entry_after(last_exit_));
+      theirs = other;
+      return other != 0 && other != args_.fingerprint;
+    });
+    if (waiter_.healthy() && !Stamp::matches(theirs, args_.fingerprint)) {
+      waiter_.fail(Failure::mismatch, static_cast<int>(peer));
+    }
+  }
+
+  JITCCL_DEVICE void await_exit(u32 peer) {
+    waiter_.wait(Timeout::later, static_cast<int>(peer),
+                 [&] { return Stamp::has_exited(poll_stamp(peer), last_exit_); });
   }
 
   const TeamArgs& args_;
@@ -356,8 +390,8 @@ class Team {
   u64 counts_ = 0;
   Waiter waiter_;
   bool has_counted_ = false;
-  bool has_early_flag_ = false;
-  u32 early_flag_ = 0;
+  bool is_early_ = false;
+  u32 last_exit_ = 0;  ///< A step of Stamp.
   const Timed timed_{args_, Activity::kernel, thread_index() == 0, waiter_.call()};
 };
 

@@ -42,7 +42,7 @@ class TileScheduler {
   }
 
  private:
-  static constexpr u32 kLeastTilesPerBlock = 8;
+  static constexpr u32 kLeastTilesPerBlock = 16;
 
   [[nodiscard]] JITCCL_DEVICE u32 start(u32 tile) const {
     return (tile * World + team_.rank()) * Batch * thread_count();

@@ -26,6 +26,14 @@ TEST_CASE("the cuBLASLt declarations agree with the toolkit" *
   CHECK(ours::kTransposed == CUBLAS_OP_T);
   CHECK(ours::kMultiprocessorTarget == CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET);
   CHECK(ours::kMostWorkspace == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+  CHECK(ours::kScaleOfA == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER);
+  CHECK(ours::kScaleOfB == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER);
+#if CUBLAS_VERSION >= 120900
+  CHECK(ours::kScaleModeOfA == CUBLASLT_MATMUL_DESC_A_SCALE_MODE);
+  CHECK(ours::kScaleModeOfB == CUBLASLT_MATMUL_DESC_B_SCALE_MODE);
+  CHECK(ours::kScales1x128 == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+  CHECK(ours::kScales128x128 == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+#endif
   CHECK(sizeof(ours::Heuristic) == sizeof(cublasLtMatmulHeuristicResult_t));
   CHECK(offsetof(ours::Heuristic, algorithm) == offsetof(cublasLtMatmulHeuristicResult_t, algo));
 #endif

@@ -138,6 +138,14 @@ int hipMemGetAddressRange(void** base, std::size_t* bytes, void* data) {
   });
 }
 
+int hipPointerGetAttribute(void* value, int attribute, void* data) {
+  return serve(__func__, [&] {
+    const auto found = range_holding(data);
+    require(found != ranges.end() && attribute == gpu::kPointerBufferId);
+    *static_cast<std::uint32_t*>(value) = found->second.file.get();
+  });
+}
+
 int hipIpcGetMemHandle(gpu::IpcHandle* handle, void* data) {
   return serve(__func__, [&] {
     const auto found = range_holding(data);

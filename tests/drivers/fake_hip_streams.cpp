@@ -14,6 +14,7 @@ namespace jitccl::test::fake {
 namespace {
 
 using Graph = std::vector<std::function<void()>>;
+using UserObject = std::shared_ptr<void>;
 
 struct FakeStream {
   int device;
@@ -209,6 +210,32 @@ int hipStreamGetCaptureInfo(void* stream, int* status, std::uint64_t* id) {
     const Graph* capture = stream_of(stream).capture;
     *status = capture == nullptr ? gpu::kCaptureStatusNone : 1;
     if (capture != nullptr) *id = reinterpret_cast<std::uintptr_t>(capture);
+  });
+}
+
+int hipStreamGetCaptureInfo_v2(void* stream, int* status, std::uint64_t* /*id*/, void** graph,
+                               const void*** /*dependencies*/, std::size_t* /*count*/) {
+  return serve(__func__, [&] {
+    *graph = stream_of(stream).capture;
+    *status = *graph == nullptr ? gpu::kCaptureStatusNone : 1;
+  });
+}
+
+int hipUserObjectCreate(void** object, void* data, void (*destructor)(void*), unsigned references,
+                        unsigned flags) {
+  return serve(__func__, [&] {
+    require(references == 1 && flags == gpu::kUserObjectNoSync);
+    *object = track(new UserObject(data, destructor), "user object");
+  });
+}
+
+int hipUserObjectRelease(void* object, unsigned /*count*/) {
+  return serve_release(__func__, [&] { destroy<UserObject>(object, "user object"); });
+}
+
+int hipGraphRetainUserObject(void* graph, void* object, unsigned /*count*/, unsigned /*flags*/) {
+  return serve(__func__, [&] {
+    find<Graph>(graph, "graph").emplace_back([held = find<UserObject>(object, "user object")] {});
   });
 }
 

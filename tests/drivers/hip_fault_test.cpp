@@ -87,20 +87,26 @@ fake::State attempt_tools(const fake::Fault& fault) {
     const auto relaxed = device->ignore_captures();
     const auto queue = device->make_queue();
     const auto other = device->make_queue();
-    const Queue::Replay replay =
-        queue->capture([&] { device->order(queue->stream(), other->stream()); });
+    const Queue::Replay replay = queue->capture([&] {
+      device->order(queue->stream(), other->stream());
+      device->keep_with_graph(queue->stream(), std::make_shared<int>());
+    });
     const std::size_t start = queue->stamp();
     replay();
     CHECK(queue->elapsed_us(start, queue->stamp()) == 1000);
     const auto memory = device->allocate(64, Transport::ipc, MemoryUse::data);
     device->copy_rows({memory.get(), 16, memory.get() + 32, 8, 8, 2}, queue->stream());
     device->synchronize(queue->stream());
+    CHECK(device->allocation_of(memory.get() + 8).base == memory.get());
     // To another device, that memory is a caller's.
     backend->open({.index = 1})->export_memory(memory.get(), 64);
   } catch (const Error& error) {
     failure = error;
   }
-  const bool must_fail = hip.state.fault.fired && !is_release(fault.function);
+  // The second call of this function is a destructor's, which puts the mode back.
+  const bool restores =
+      fault.function == "hipThreadExchangeStreamCaptureMode" && fault.only_call == 1;
+  const bool must_fail = hip.state.fault.fired && !is_release(fault.function) && !restores;
   CHECK_MESSAGE(mentions(failure, fault.function + " failed") == must_fail, text_of(failure));
   CHECK(hip.api.take_last_error() == 0);
   return hip.state;

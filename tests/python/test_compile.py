@@ -39,7 +39,10 @@ def leaves(comm, *counts):
 
 
 def train(step, inputs):
-    """Returns the name and count of each call, the result, and the gradients."""
+    """Returns the name and count of each call, the result, and the gradients.
+
+    The core makes a plain all-reduce by itself, unseen, unless its input is given by keyword.
+    """
     from jitccl._operators import Target
 
     with mock.patch.object(Target, "enqueue", autospec=True, side_effect=Target.enqueue) as spy:
@@ -62,7 +65,7 @@ def tangled(comm, other, a, b, c, d):
     unused = comm.all_reduce(a), comm.all_reduce(a)
     comm.barrier()
     parts = [comm.all_gather(b.round() if comm.rank == 0 else b), other.all_reduce(c)]
-    largest = comm.all_reduce(a.detach(), op="max")
+    largest = comm.all_reduce(input=a.detach(), op="max")
     parts += [comm.reduce_scatter(d), largest, unused[comm.rank].detach()]
     return torch.cat(parts[:: 1 if comm.rank == 0 else -1])
 
@@ -89,7 +92,7 @@ def test_no_call_is_repeated_to_save_memory(comm):
     from torch.utils.checkpoint import checkpoint
 
     def step(x, y):
-        total, largest = comm.all_gather(x), comm.all_reduce(y.detach(), op="max")
+        total, largest = comm.all_gather(x), comm.all_reduce(input=y.detach(), op="max")
         mixed = (total.outer(y) @ y.outer(y)).sum(0)
         return (total * total * largest if comm.rank == 0 else total + largest) * mixed
 

@@ -88,7 +88,7 @@ TEST_CASE("GEMMs on two streams take turns at the workspace") {
     std::vector<Call> calls;
     for (const Algorithm algorithm : {Algorithm::unfused, Algorithm::unfused, Algorithm::fused}) {
       for (const Op op : {Op::all_gather_gemm, Op::all_gather_gemm, Op::gemm_reduce_scatter}) {
-        calls.push_back(gemm_call(op, {20, 24, 24}, algorithm));
+        calls.push_back(gemm_call(op, {calls.size() < 3 ? 19U : 20U, 24, 24}, algorithm));
       }
     }
     Batch batch(rank, calls);
@@ -131,10 +131,19 @@ TEST_CASE("a wrong GEMM is refused with its cause, and the communicator goes on"
     const float* const scale = reinterpret_cast<float*>(input);
     const Epilogue epilogue("[](float x, i64) { return x; }");
     const std::vector<Case> cases{
-        {"n must be a positive multiple of 8", {4, 12, 16}},
+        {"n must be positive", {4, 0, 16}},
+        {"n must be a positive multiple of 8 for a kn", {4, 12, 16}, {.layout = WeightLayout::kn}},
+        {"multiple of 8 for the algorithm fused", {4, 12, 16}, {.algorithm = Algorithm::fused}},
         {"k must be a positive multiple of 8", {4, 16, 0}},
         {"k must be a positive multiple of 16", {4, 16, 8}, {}, DType::f8_e4m3},
-        {"2 ranks cannot share evenly", {3, 16, 16}},
+        {"2 ranks cannot share 3 rows in shards of 1", {3, 16, 16}, {.shard_rows = 1}},
+        {"only if the ranks share the rows evenly",
+         {3, 16, 16},
+         {.epilogue = epilogue, .algorithm = Algorithm::unfused}},
+        {.message = "take a gate", .options = {.gated = true}},
+        {.message = "a vector or blockwise",
+         .options = {.input_scale = {scale, true, true}},
+         .dtype = DType::f8_e4m3},
         {"above the limit", {std::size_t{1} << 63, 16, 16}},
         {.message = "Valid values: f16, bf16, f8_e4m3", .dtype = DType::f32},
         {.message = "[N, K]", .options = {.layout = WeightLayout::kn}, .dtype = DType::f8_e4m3},
@@ -144,7 +153,7 @@ TEST_CASE("a wrong GEMM is refused with its cause, and the communicator goes on"
         {.message = "add the bias in the epilogue",
          .options = {.bias = input, .epilogue = epilogue, .algorithm = Algorithm::unfused}},
         {.message = "only all_gather_gemm", .options = {.gathered = input}},
-        {.message = "Valid values: fused, unfused", .options = {.algorithm = Algorithm::push}},
+        {.message = "Valid values: fused, unfused", .options = {.algorithm = Algorithm::write}},
         {.message = "64x64x", .options = {.tiling = {96, 96}}},
         {.message = "with 2 to", .options = {.tiling = {.stages = 1}}},
         {.message = "not aligned to 16 bytes", .output_at = 2056},

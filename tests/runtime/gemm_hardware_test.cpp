@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "runtime/device/backend.hpp"
+#include "runtime/dispatch/gemm/operations.hpp"
 #include "tests/runtime/gemm_test.hpp"
 #include "tests/support/skip.hpp"
 #include "tools/harness/cublas.hpp"
@@ -32,8 +33,65 @@ TEST_CASE("every tiling works in both layouts, over several rounds of tiles") {
     for (Tiling tiling : tilings_of(rank, false)) {
       for (; tiling.cluster >= 1; --tiling.cluster) {
         for (const WeightLayout layout : {WeightLayout::nk, WeightLayout::kn}) {
+          if (!gemm::suits(tiling, layout)) continue;
           calls.push_back(gemm_call(Op::gemm, {901, 1096, 1000}, Algorithm::automatic, tiling));
           calls.back().gemm.layout = layout;
+        }
+      }
+    }
+    expect_right(rank, calls);
+  });
+}
+
+TEST_CASE("a token's bits depend neither on its batch nor on the tiling") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(1), [](Rank& rank) {
+    constexpr GemmShape kShape{1024, 1280, 2048};
+    for (const DType dtype : {DType::bf16, DType::f8_e4m3}) {
+      if (gemm::is_fp8(dtype) && !rank.engine.topology.has_fp8_gemm) continue;
+      // With the highest bit of each byte's exponent cleared, these are finite as fp8 too.
+      const auto finite = [](Matrix16 values) {
+        for (std::uint16_t& value : values) value &= 0xBFBF;
+        return values;
+      };
+      const DeviceArray input(rank, finite(random_matrix(kShape.m * kShape.k, 1)));
+      const DeviceArray weight(rank, finite(random_matrix(kShape.n * kShape.k, 2)));
+      const DeviceArray output(rank, Matrix16(kShape.m * kShape.n));
+      const auto product = [&](std::size_t m, const Tiling& tiling) {
+        output.write(Matrix16(kShape.m * kShape.n));
+        rank.comm.gemm(input.data(), weight.data(), output.data(), {m, kShape.n, kShape.k}, dtype,
+                       rank.stream, {.tiling = tiling});
+        Matrix16 rows = output.read();
+        rows.resize(m * kShape.n);
+        return rows;
+      };
+      const Matrix16 whole = product(kShape.m, {});
+      std::vector<Tiling> tilings = tilings_of(rank, gemm::is_fp8(dtype));
+      tilings.emplace_back();
+      for (const Tiling& tiling : tilings) {
+        for (const std::size_t m : {1, 20, 128, 300}) {
+          const Matrix16 part = product(m, tiling);
+          CHECK_MESSAGE(std::equal(part.begin(), part.end(), whole.begin()),
+                        gemm::tile_name(tiling));
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("every tiling takes block scales, a gate and any number of columns") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(1), [](Rank& rank) {
+    std::vector<Call> calls;
+    for (const bool fp8 : {false, true}) {
+      for (const Tiling& tiling : tilings_of(rank, fp8)) {
+        for (const bool is_gated : {false, true}) {
+          const GemmShape shape = is_gated ? GemmShape{150, 1536, 1152} : GemmShape{9, 50257, 656};
+          Call& call = calls.emplace_back(gemm_call(Op::gemm, shape, Algorithm::automatic, tiling));
+          call.dtype = fp8 ? DType::f8_e4m3 : DType::bf16;
+          call.gemm.scales = harness::Scales::block;
+          call.gemm.has_bias = true;
+          call.gemm.is_gated = is_gated;
         }
       }
     }
@@ -73,8 +131,8 @@ TEST_CASE("the fused GEMMs work at real sizes with the dispatcher's own choices"
   for (const std::size_t world : {2, 5, 8}) {
     std::vector<Call> calls;
     for (const Op op : kFusedOps) {
-      for (const std::size_t rows : {8, 500}) {
-        Call call = gemm_call(op, {rows * world, 4104, 1032}, Algorithm::automatic, {});
+      for (const std::size_t rows : {std::size_t{1}, 8 * world, 16 * world - 1, 500 * world - 1}) {
+        Call call = gemm_call(op, {rows, 4104, 1032}, Algorithm::automatic, {});
         call.gemm.keeps_input = call.gemm.has_bias = true;
         if (world == 5) call.buffers = Buffers::registered;
         calls.push_back(call);

@@ -28,8 +28,11 @@ TEST_CASE("every GEMM gets a plan that fits the rank's share, from a reachable k
     CHECK(chosen.blocks <= topology.max_blocks);
     CHECK(chosen.blocks % chosen.tiling.cluster == 0);
     CHECK(chosen.band >= 1);
+    CHECK((chosen.tile_rows % 8 == 0 && chosen.tile_rows <= chosen.tiling.m));
+    CHECK((chosen.tile_columns % (8 * chosen.tiling.cluster) == 0 &&
+           chosen.tile_columns <= chosen.tiling.n));
     CHECK((chosen.tiling.cluster == 1 || !topology.contended));
-    CHECK((chosen.tiling.cluster == 1 || chosen.method->algorithm != Algorithm::fused));
+    CHECK((chosen.tiling.cluster == 1 || chosen.method->algorithm == Algorithm::unfused));
     CHECK((topology.shared_bytes == 0 ||
            gemm::shared_bytes(topology.family, chosen.tiling, request.product.fp8) <=
                topology.shared_bytes));
@@ -54,14 +57,28 @@ TEST_CASE("fp8 is refused on a processor that cannot multiply it") {
                  "sm86 has no fp8 GEMM"));
 }
 
-TEST_CASE("few rows get the unfused pair, and the reason says so") {
-  const Topology topology{jit::Family::sm90, 8, Placement::separate, 132};
+TEST_CASE("few rows are pushed, more get the unfused pair, and the reason says so") {
+  Topology topology{jit::Family::sm90, 8, Placement::separate, 132};
   const Operation& op = operation(Op::gemm_reduce_scatter);
-  const Request few{.bytes = 64, .product = {12288, 6144}};
-  CHECK(plan(op, topology, few).method->algorithm == Algorithm::unfused);
-  CHECK(explain(op, topology, few).starts_with("the unfused pair, gemm and reduce_scatter"));
-  CHECK(plan(op, topology, {.bytes = 4096, .product = few.product}).method->algorithm ==
-        Algorithm::fused);
+  const auto algorithm_for = [&](std::size_t rows) {
+    return plan(op, topology, {.bytes = rows, .product = {12288, 6144}}).method->algorithm;
+  };
+  CHECK(algorithm_for(16) == Algorithm::push);
+  CHECK(algorithm_for(256) == Algorithm::unfused);
+  CHECK(explain(op, topology, {.bytes = 256, .product = {12288, 6144}})
+            .starts_with("the unfused pair, gemm and reduce_scatter"));
+  CHECK(algorithm_for(4096) == Algorithm::fused);
+  topology.mailbox_rows = 1024;
+  CHECK(algorithm_for(16) == Algorithm::unfused);
+}
+
+TEST_CASE("a narrow weight is spread over many multiprocessors, whatever the rows") {
+  const Topology topology{jit::Family::sm90, 1, Placement::separate, 132};
+  for (const Product product : {Product{1280, 8192}, {768, 4096}, {2880, 2048, true}}) {
+    for (const std::size_t rows : {1, 16, 128, 1024}) {
+      CHECK(plan(operation(Op::gemm), topology, {.bytes = rows, .product = product}).blocks >= 44);
+    }
+  }
 }
 
 TEST_CASE("a tuned tiling takes its own N, K and rows, and survives the tuning of another") {

@@ -53,9 +53,10 @@ TEST_CASE("every tiling multiplies ragged shapes, in both dtypes and layouts") {
         Call call = gemm_call(Op::gemm, shape, Algorithm::automatic, tiling);
         const std::size_t turn = calls.size();
         call.dtype = fp8 ? DType::f8_e4m3 : turn / 2 % 2 == 0 ? DType::bf16 : DType::f16;
-        if (!fp8 && turn % 2 == 1) call.gemm.layout = WeightLayout::kn;
+        if (!fp8 && turn % 2 == 1 && gemm::suits(tiling, WeightLayout::kn))
+          call.gemm.layout = WeightLayout::kn;
         call.gemm.fp8_output = turn % 2 == 0 ? DType::bf16 : DType::f16;
-        call.gemm.has_scale_vectors = turn % 3 != 0;
+        call.gemm.scales = static_cast<harness::Scales>(turn % 3);
         calls.push_back(call);
       }
     }
@@ -151,6 +152,96 @@ TEST_CASE("a snippet sees each element's sum once, with its index, and may read 
   });
 }
 
+TEST_CASE("a push gives the bits of the plain GEMM and the plain collective") {
+  NEEDS_DEVICE();
+  const GemmOptions pushed{.algorithm = Algorithm::push, .tiling = kSmallTile};
+  for (const int world : {2, 3}) {
+    harness::run_ranks(setup(world), [&](Rank& rank) {
+      for (const Op op : {Op::gemm_reduce_scatter, Op::gemm_all_reduce}) {
+        CHECK(matches_its_parts(rank, op, {18, 136, 72}, pushed, {64, 128}));
+      }
+      std::vector<Call> calls;
+      for (const std::size_t m : {70, 0, 4, 1}) {
+        for (const Op op : {Op::gemm_reduce_scatter, Op::gemm_all_reduce}) {
+          calls.push_back(gemm_call(op, {m, 72, 8}, Algorithm::push));
+          calls.back().gemm.has_bias = true;
+          calls.push_back({.count = 100, .algorithm = Algorithm::push});  // It shares the mailbox.
+        }
+      }
+      expect_right(rank, calls);
+    });
+  }
+}
+
+TEST_CASE("the last ranks may have fewer rows, or none") {
+  NEEDS_DEVICE();
+  std::vector<Call> calls;
+  for (const Op op : {Op::all_gather_gemm, Op::gemm_reduce_scatter, Op::gemm_all_to_all}) {
+    for (const Algorithm algorithm : {Algorithm::fused, Algorithm::unfused}) {
+      for (const auto& [m, shard_rows] : {std::pair(1U, 0U), {200U, 0U}, {10U, 6U}}) {
+        Call& call = calls.emplace_back(gemm_call(op, {m, 24, 16}, algorithm));
+        call.gemm.shard_rows = shard_rows;
+        call.gemm.has_bias = call.gemm.keeps_input = m != 1;
+        call.in_place = m == 10;
+        if (m == 200) call.buffers = Buffers::registered;
+      }
+    }
+  }
+  expect_right(setup(3), calls);
+}
+
+TEST_CASE("a product may have any number of columns") {
+  NEEDS_DEVICE();
+  std::vector<Call> calls;
+  for (const Op op : {Op::gemm, Op::all_gather_gemm, Op::gemm_reduce_scatter, Op::gemm_all_to_all,
+                      Op::gemm_all_reduce}) {
+    const Algorithm algorithm = op == Op::all_gather_gemm ? Algorithm::fused : Algorithm::automatic;
+    for (const std::size_t n : {1, 77}) {
+      calls.push_back(gemm_call(op, {n == 1 ? 6U : 19U, n, 24}, algorithm));
+      calls.back().gemm.has_bias = n != 1;
+    }
+  }
+  expect_right(setup(2), calls);
+}
+
+TEST_CASE("a gate multiplies the activation of the first half by the second") {
+  NEEDS_DEVICE();
+  std::vector<Call> calls;
+  for (const Call& plain : {gemm_call(Op::gemm, {70, 144, 24}), gemm_call(Op::gemm, {3, 134, 24}),
+                            gemm_call(Op::all_gather_gemm, {9, 400, 24}),
+                            gemm_call(Op::all_gather_gemm, {8, 16, 24}, Algorithm::unfused)}) {
+    Call& call = calls.emplace_back(plain);
+    call.gemm.is_gated = true;
+    call.gemm.has_bias = calls.size() != 4;
+    call.gemm.activation = Activation::gelu;
+  }
+  calls.push_back(calls.front());
+  calls.back().gemm.layout = WeightLayout::kn;
+  calls.back().gemm.activation = Activation::none;
+  expect_right(setup(2), calls);
+}
+
+TEST_CASE("block scales apply in all five operations, and are gathered with their rows") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(2), [](Rank& rank) {
+    if (!rank.engine.topology.has_fp8_gemm) return;  // The next case has the refusal.
+    std::vector<Call> calls{gemm_call(Op::gemm, {3, 512, 272}),
+                            gemm_call(Op::all_gather_gemm, {5, 136, 144}),
+                            gemm_call(Op::all_gather_gemm, {6, 136, 144}, Algorithm::unfused),
+                            gemm_call(Op::gemm_reduce_scatter, {6, 136, 144}),
+                            gemm_call(Op::gemm_all_to_all, {6, 130, 144}, Algorithm::unfused),
+                            gemm_call(Op::gemm_all_reduce, {3, 136, 144}, Algorithm::push)};
+    calls.front().gemm.is_gated = true;
+    calls.push_back(calls[1]);
+    for (Call& call : calls) {
+      call.dtype = DType::f8_e4m3;
+      call.gemm.scales = harness::Scales::block;
+      call.gemm.keeps_input = &call != &calls.back();
+    }
+    expect_right(rank, calls);
+  });
+}
+
 TEST_CASE("fp8 is scaled before it is exchanged") {
   NEEDS_DEVICE();
   harness::run_ranks(setup(2), [](Rank& rank) {
@@ -159,7 +250,8 @@ TEST_CASE("fp8 is scaled before it is exchanged") {
       for (const Algorithm algorithm : algorithms(op)) {
         Call& call = calls.emplace_back(gemm_call(op, {22, 80, 144}, algorithm));
         call.dtype = DType::f8_e4m3;
-        call.gemm.has_scale_vectors = call.gemm.keeps_input = true;
+        call.gemm.scales = harness::Scales::vector;
+        call.gemm.keeps_input = true;
       }
     }
     if (rank.engine.topology.has_fp8_gemm) {

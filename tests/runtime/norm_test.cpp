@@ -92,6 +92,18 @@ TEST_CASE("the fused norm takes f16 and f32, with both kinds of fp8 scale") {
   expect_right(setup(2), calls);
 }
 
+TEST_CASE("the fused norm writes fp8 with a scale for each 128 columns") {
+  NEEDS_DEVICE();
+  Call call = norm(5, 640);
+  call.fp8 = Fp8::block_scales;
+  call.data = Data::awkward;
+  std::vector<Call> calls = every_way(call);
+  call.dtype = DType::f32;
+  call.algorithm = Algorithm::two_stage;
+  calls.push_back(call);
+  expect_right(setup(2), calls);
+}
+
 TEST_CASE("the weight and the residual may each be in f32") {
   NEEDS_DEVICE();
   std::vector<Call> calls;

@@ -68,19 +68,32 @@ void making_inputs_late(Rank& rank, Batch& batch, Stream /*side*/) {
   }
 }
 
-/// A kernel reads the output as soon as the call has ended, and writes it back once all ranks'
-/// have.
+/// Sends a buffer to the peers and back, with kernels that read it before they hear from any.
+/// Unlike a kernel, a copy always sees the newest values. All-to-all is its own inverse.
+void pass_around(Rank& rank, void* data, std::size_t bytes, void* spare, Stream stream) {
+  rank.comm.all_to_all(data, spare, bytes, DType::u8, stream, {.algorithm = push});
+  rank.engine.device->fill(data, 0, bytes / 4, stream);
+  rank.comm.all_to_all(spare, data, bytes, DType::u8, stream, {.algorithm = push});
+}
+
+/// A kernel reads the output as soon as the call has ended.
 void checking_at_once(Rank& rank, Batch& batch, Stream /*side*/) {
   const std::size_t bytes = batch.work(0).outputs[0].bytes;
-  const Buffer kept = rank.comm.allocate(bytes);
+  const Buffer spare = rank.comm.allocate(bytes);
   for (std::size_t call = 0; call < batch.size(); ++call) {
-    void* const output = batch.outputs(call)[0];
     batch.enqueue(call, rank.stream);
-    rank.comm.copy(kept.data(), output, bytes, rank.stream);
-    rank.comm.barrier(rank.stream);
-    rank.comm.copy(output, kept.data(), bytes, rank.stream);
+    pass_around(rank, batch.outputs(call)[0], bytes, spare.data(), rank.stream);
   }
   rank.comm.synchronize(rank.stream);
+}
+
+/// The kernel just before a call writes its input.
+void feeding_at_once(Rank& rank, Batch& batch, Stream /*side*/) {
+  for (std::size_t call = 0; call < batch.size(); ++call) {
+    pass_around(rank, batch.inputs(call)[0], batch.work(call).inputs[0].bytes,
+                batch.outputs(call)[0], rank.stream);
+    batch.enqueue(call, rank.stream);
+  }
 }
 
 /// With nothing between them, kernels may overlap.
@@ -100,13 +113,9 @@ void gate_after_replay(Rank& rank, Batch& batch, Stream side) {
   batch.enqueue(2, rank.stream);
 }
 
-/// A call reads what one on another stream wrote. All-to-all is its own inverse.
+/// A call reads what one on another stream wrote.
 void feeding_across_streams(Rank& rank, Batch& batch, Stream side) {
-  void* const there = batch.inputs(0)[0];
-  void* const spare = batch.outputs(0)[0];
-  rank.comm.all_to_all(there, spare, kUsualCount, DType::bf16, side);
-  batch.scribble(0, side);
-  rank.comm.all_to_all(spare, there, kUsualCount, DType::bf16, side);
+  pass_around(rank, batch.inputs(0)[0], batch.work(0).inputs[0].bytes, batch.outputs(0)[0], side);
   batch.enqueue();
 }
 
@@ -235,6 +244,10 @@ std::vector<Scenario> scenarios() {
        thrice({.op = send_recv, .algorithm = kWrite, .buffers = kRegistered}), using_outputs_first},
       {"custom/kernel.cuh", {}, relaying},
       {"gemm/compose.cuh", gemms(gemm_all_to_all, kRegistered), using_outputs_first},
+      {"gemm/compose.cuh",
+       {{.op = gemm,
+         .gemm = {.shape = {48, 8, 8}, .tiling = {.m = 64, .n = 64, .k = 64, .stages = 3}}}},
+       feeding_at_once},
       {"gemm/epilogues.cuh", gemms(gemm_all_reduce)},
       {"gemm/pipeline.cuh", gemms(gemm)},
       {"gemm/prologues.cuh", gemms(all_gather_gemm)},
@@ -252,8 +265,8 @@ std::vector<Scenario> scenarios() {
       {"sync/pipeline.cuh", thrice({.algorithm = two_stage})},
       {"sync/team.cuh", thrice({.algorithm = two_stage}), back_to_back},
       {"sync/team.cuh", thrice({.algorithm = read_push}), back_to_back},
-      {"sync/team.cuh", thrice({.algorithm = one_stage, .buffers = kRegistered}),
-       making_inputs_late},
+      {"sync/team.cuh", thrice({.algorithm = one_stage, .buffers = kRegistered}), feeding_at_once},
+      {"sync/team.cuh", thrice({.algorithm = two_stage, .buffers = kRegistered}), checking_at_once},
       {"sync/team.cuh", around_an_empty_call({.algorithm = push}), changing_streams},
       {"sync/team.cuh", around_an_empty_call({.algorithm = one_stage}), changing_streams},
       {"sync/tile_scheduler.cuh",

@@ -18,6 +18,7 @@ struct Removable {
 constexpr std::array kRemovables{
     Removable{"barrier", "true"},
     Removable{"early_barrier", "true"},
+    Removable{"exit_barrier", "void()"},
     Removable{"handshake", "void()"},
     Removable{"vote", "{1}waiter().healthy()"},
     Removable{"await_copies", "void()"},
@@ -29,7 +30,6 @@ constexpr std::array kRemovables{
     Removable{"local_fence", "void()"},
     Removable{"load_acquire", "jitccl::load_relaxed{0}"},
     Removable{"await_previous_kernel", "void()"},
-    Removable{"ordering_of", "Ordering::relaxed"},
     Removable{"Ordering::release", "Ordering::relaxed"},
 };
 

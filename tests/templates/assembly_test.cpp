@@ -92,6 +92,10 @@ JITCCL_DEVICE Pack load_in_pieces(const Pack* from) {
   }
   return pack;
 }
+template <class T>
+JITCCL_DEVICE T load_in_pieces(const T* from) {
+  return load(from);
+}
 JITCCL_DEVICE void hoard() {
   volatile u32* const data = reinterpret_cast<u32*>(clock_ticks()) + thread_index();
   u32 held[140];
@@ -99,7 +103,7 @@ JITCCL_DEVICE void hoard() {
   _Pragma("unroll") for (int i = 0; i < 140; ++i) data[i] = held[139 - i];
 }
 #define store_relaxed(to, ...) store(to, decltype(load(to)){__VA_ARGS__})
-#define load_once load_in_pieces
+#define load load_in_pieces
 #define admit_next_kernel hoard)");
     check_breaks(faulty.kernel(Algorithm::two_stage), {"scope", "width", "stack"});
   });

@@ -27,11 +27,11 @@ std::vector<Specialization> kernels_of(const jit::Target& target, const std::vec
   std::vector<Specialization> all;
   const auto add = [&](const Operation& op, int world, DType dtype, WeightLayout layout,
                        DType output) {
-    const Request request{.algorithm = op.algorithms.front().algorithm,
-                          .product = {.fp8 = gemm::is_fp8(dtype)}};
+    const Request request{.product = {.fp8 = gemm::is_fp8(dtype)}, .layout = layout};
     Topology topology{target.family, world};
     topology.fit(target);
     for (const Choice& choice : gemm::reachable_choices(op, topology, request)) {
+      if (choice.algorithm == Algorithm::unfused && op.id != Op::gemm) continue;
       all.push_back(
           {op.id, choice.algorithm, dtype, ReduceOp::sum, world, {layout, output, choice.tiling}});
     }
@@ -68,7 +68,7 @@ TEST_CASE("each GEMM keeps the rules, with its family's matrix instruction" *
     const auto all = kernels_of(bench.target, {kMaxRanks});
     std::vector<Specialization> sample;
     for (std::size_t i = 0; i < all.size(); ++i) {
-      if (i == 0 || all[i].op != all[i - 1].op || (i + bench.index) % 37 == 0)
+      if (i == 0 || all[i].op != all[i - 1].op || (i + bench.index) % 59 == 0)
         sample.push_back(all[i]);
     }
     check_gemms(bench, sample);

@@ -15,6 +15,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+# Ranks must not share a hardware queue. The imports start the driver, which reads this once.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 import torch
 from cuda.bindings import driver, nvrtc
 from sglang.kernels.ops.communication import all_reduce as sglang
@@ -74,11 +77,11 @@ class Cell:
             torch._foreach_zero_(self.scratch)
 
     def time(self, candidate: Candidate, has_between: bool, *, is_final: bool) -> float:
-        calls = 500 if self.size <= MIB else 20
+        calls = 200 if self.size <= MIB else 20
         enqueue = self._with_between(candidate) if has_between else candidate.enqueue
         self.reset()
         if not is_final:
-            return self.ranks.time(enqueue, calls // 10, 1)
+            return self.ranks.time(enqueue, max(calls // 5, 4), 1)
         time = self.ranks.time(enqueue, calls, 5)
         self.reset()
         self.ranks.replay_once(candidate.enqueue)
@@ -207,7 +210,6 @@ def compare(world: int, image: bytes) -> Iterator[dict[str, object]]:
 def main() -> None:
     if not all(it in ("2", "4", "8") for it in sys.argv[1:]):
         sys.exit(__doc__)
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     image = compile_between()
     worlds = [int(it) for it in sys.argv[1:]] or [2, 4, 8]
     rows = itertools.chain.from_iterable(compare(world, image) for world in worlds)

@@ -1,8 +1,12 @@
-"""Times jitccl's all-reduce beside that of PyTorch's symmetric memory. Start it with torchrun."""
+"""Times jitccl's all-reduce from Python, beside PyTorch's symmetric memory and its NCCL back end.
 
+Start it with torchrun.
+"""
+
+import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -11,8 +15,18 @@ import torch.distributed._symmetric_memory as symmetric
 import jitccl
 from torch_timing import start_ranks, time_in_turns
 
-SIZES = {"8 KiB": 8 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "8 MiB": 8 << 20}
+MIB = 1 << 20
+SIZES = {
+    "8 KiB": 8 << 10,
+    "64 KiB": 64 << 10,
+    "256 KiB": 256 << 10,
+    "1 MiB": MIB,
+    "8 MiB": 8 * MIB,
+    "64 MiB": 64 * MIB,
+}
 HOST_CALLS = 200  # Few enough that the driver's queue never fills.
+
+Figures = Iterator[tuple[str, float]]
 
 
 def host_time(enqueue: Callable[[], object]) -> float:
@@ -29,46 +43,76 @@ def host_time(enqueue: Callable[[], object]) -> float:
     return float(statistics.median(rounds.tolist()))
 
 
-def report(label: str, ours: float, theirs: float) -> None:
-    if dist.get_rank() == 0:
-        figures = f"jitccl {ours:6.2f} us, PyTorch {theirs:6.2f} us, {theirs / ours:.2f}x"
-        print(f"{dist.get_world_size()} ranks, {label:>22}: {figures}")
+def calls_for(size: int) -> int:
+    return 500 if size <= MIB else 20
 
 
-def compare(comm: jitccl.Communicator, group: str, label: str, size: int) -> None:
-    count = size // 2
-    values = torch.randn(count, device=comm.device).bfloat16()
-    ours, our_sum = (comm.empty(count, dtype=torch.bfloat16).copy_(values) for _ in range(2))
+def zeros(size: int) -> torch.Tensor:
+    return torch.zeros(size // 2, dtype=torch.bfloat16, device="cuda")
+
+
+def directly(comm: jitccl.Communicator, group: str, size: int) -> Figures:
+    values = zeros(size).normal_()
+    plain_sum, their_sum, plain_in_place = (zeros(size) for _ in range(3))
+    ours, our_sum = (comm.empty(len(values), dtype=values.dtype).copy_(values) for _ in range(2))
     theirs, in_place = (
-        symmetric.empty(count, dtype=values.dtype, device=comm.device) for _ in range(2)
+        symmetric.empty(len(values), dtype=values.dtype, device=comm.device) for _ in range(2)
     )
     for tensor in (theirs.copy_(values), in_place.zero_()):
         symmetric.rendezvous(tensor, group)
-    their_sum = torch.empty_like(values)
     operations = torch.ops.symm_mem
-    rivals: list[Callable[[], object]] = [
-        lambda: comm.all_reduce(ours, our_sum),
-        lambda: operations.one_shot_all_reduce_out(theirs, "sum", group, their_sum),
-        lambda: operations.two_shot_all_reduce_(in_place, "sum", group),
-    ]
-    times = time_in_turns(rivals, 500 if size <= 1 << 20 else 20)
+    rivals: dict[str, Callable[[], object]] = {
+        "torch.empty": lambda: comm.all_reduce(values, plain_sum),
+        "comm.empty": lambda: comm.all_reduce(ours, our_sum),
+        "in place": lambda: comm.all_reduce(plain_in_place, plain_in_place),
+        "PyTorch one-shot": lambda: operations.one_shot_all_reduce_out(
+            theirs, "sum", group, their_sum
+        ),
+        "PyTorch two-shot": lambda: operations.two_shot_all_reduce_(in_place, "sum", group),
+    }
+    yield from zip(rivals, time_in_turns(list(rivals.values()), calls_for(size)), strict=True)
     comm.synchronize()
+    assert torch.equal(plain_sum, our_sum)
     torch.testing.assert_close(our_sum, their_sum, rtol=0.02, atol=0.05)
-    report(label, times[0], min(times[1:]))
     if size == min(SIZES.values()):
-        report("host, into a tensor", host_time(rivals[0]), host_time(rivals[1]))
-        report(
-            "host, with a new tensor",
-            host_time(lambda: comm.all_reduce(ours)),
-            host_time(lambda: operations.one_shot_all_reduce(theirs, "sum", group)),
-        )
+        for name in ("torch.empty", "PyTorch one-shot"):
+            yield f"host, {name}", host_time(rivals[name])
+        yield "host, new tensor", host_time(lambda: comm.all_reduce(values))
+
+
+def through_back_end(group: dist.ProcessGroup, size: int) -> Figures:
+    tensor = zeros(size)
+
+    def call() -> None:
+        dist.all_reduce(tensor, group=group)
+
+    name = dist.get_backend(group)
+    if name == "jitccl":
+        yield "dist.all_reduce", time_in_turns([call], calls_for(size))[0]
+    if size == min(SIZES.values()):
+        yield f"host, {name} back end", host_time(call)
+
+
+def report(label: str, figures: Figures) -> None:
+    line = ", ".join(f"{name} {us:.2f}" for name, us in figures)
+    if dist.get_rank() == 0 and line:
+        print(f"{dist.get_world_size()} ranks, {label}, in us: {line}", flush=True)
 
 
 def main() -> None:
     group = start_ranks()
     with jitccl.Communicator.from_process_group() as comm:
         for label, size in SIZES.items():
-            compare(comm, group, label, size)
+            report(label, directly(comm, group, size))
+    if dist.get_world_size() > torch.cuda.device_count():
+        # NCCL refuses ranks that share a GPU, unless it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
+    # One at a time, since a process's second communicator leaves room for the first.
+    for back_end in ("jitccl", "nccl"):
+        ranks = dist.new_group(backend=back_end)
+        for label, size in SIZES.items():
+            report(label, through_back_end(ranks, size))
+        dist.destroy_process_group(ranks)
     dist.destroy_process_group()
 
 

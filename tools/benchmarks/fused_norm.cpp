@@ -14,6 +14,7 @@ namespace {
 // the all-reduce, and adds in the fused kernel's order, so that the same reference checks both.
 constexpr std::string_view kSeparateNorm = R"(
 #include "collectives/elements.cuh"
+#include "norm_abi.cuh"
 namespace jitccl {
 JITCCL_DEVICE float sum_of_32_lanes(float value) {
 #pragma unroll

@@ -91,6 +91,7 @@ class GreenRanks:
             ready = checked(driver.cuGraphInstantiate(graph, 0))
             checked(driver.cuGraphDestroy(graph))
             checked(driver.cuGraphUpload(ready, self.streams[rank]))
+            checked(driver.cuStreamSynchronize(self.streams[rank]))
             return ready
 
         torch.cuda.synchronize()

@@ -5,6 +5,7 @@
 #include "jit/text.hpp"
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/gemm/operations.hpp"
+#include "runtime/dispatch/gemm/problem.hpp"
 #include "runtime/dispatch/gemm/tilings.hpp"
 #include "tools/cli/output.hpp"
 #include "tools/cli/trial.hpp"
@@ -47,11 +48,11 @@ Json time_call(harness::Rank& rank, const harness::Call& call, const Conditions&
 Json time_gemm(harness::Rank& rank, const harness::Call& call, const Conditions& /*conditions*/) {
   const Operation& op = operation(call.op);
   const GemmShape shape = call.gemm.shape;
-  const Plan chosen = plan(op, rank.engine.topology,
-                           {.bytes = shape.m,
-                            .algorithm = call.algorithm,
-                            .product = {shape.n, shape.k, gemm::is_fp8(call.dtype)},
-                            .tiling = call.gemm.tiling});
+  const GemmOptions options{
+      .layout = call.gemm.layout, .algorithm = call.algorithm, .tiling = call.gemm.tiling};
+  Request request = gemm::Problem(op, shape, call.dtype, options, rank.world()).request();
+  request.has_weight_blocks = request.product.fp8 && call.gemm.scales == harness::Scales::block;
+  const Plan chosen = plan(op, rank.engine.topology, request);
   const harness::GemmMeasurement measured = measure_gemm(rank, call);
   const auto or_null = [](std::optional<double> us) { return us ? Json(*us) : Json(); };
   return {{"op", op.name},

@@ -89,7 +89,7 @@ void plan_gemm(Call& call, const Arguments& arguments, const Selection& selectio
   call.specialization = product.specialization(call.plan.choice());
   // In an unfused pair that sums, the activation is the collective's.
   const bool sums = product.op.reduces() && topology.world > 1;
-  if (!sums || call.specialization.algorithm == Algorithm::fused) {
+  if (!sums || call.specialization.algorithm != Algorithm::unfused) {
     call.specialization.code = code_for(selection, *call.op);
   }
 }

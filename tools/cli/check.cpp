@@ -17,13 +17,17 @@ std::vector<harness::Call> forms_of(const harness::Call& call, bool buffers_name
   forms[1].in_place = true;
   forms[1].data = harness::Data::awkward;
   harness::GemmCall& gemm = forms[1].gemm;
-  gemm.has_bias = gemm.keeps_input = gemm.has_scale_vectors = true;
+  gemm.has_bias = gemm.keeps_input = true;
+  if (gemm.scales == harness::Scales::tensor) gemm.scales = harness::Scales::vector;
   if (!buffers_named) {
     vary(forms, &harness::Call::buffers, {harness::Buffers::plain, harness::Buffers::registered});
   }
   // A shape that is quick to check would seldom get the fused kernel unasked.
-  if (operation(call.op).has(Algorithm::fused) && call.algorithm == Algorithm::automatic) {
-    vary(forms, &harness::Call::algorithm, {Algorithm::fused, Algorithm::unfused});
+  if (operation(call.op).has(Algorithm::fused) && call.algorithm == Algorithm::automatic &&
+      gemm.shape.n % 8 == 0) {
+    std::vector<Algorithm> all;
+    for (const AlgorithmRow& row : operation(call.op).algorithms) all.push_back(row.algorithm);
+    vary(forms, &harness::Call::algorithm, all);
   }
   return forms;
 }

@@ -97,6 +97,7 @@ std::vector<T> offered(const std::vector<T>& chosen, std::span<const T> valid) {
 std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection& selection,
                                     const Operation& op, int world, const UsualSizes& usual) {
   if (selection.activation) usage_error("--activation is only for GEMMs here");
+  if (arguments.has("--scales")) usage_error("--scales is only for GEMMs");
   const int most = Shape::kMaxDims;
   const int dim = arguments.integer("--dim", -most, most - 1).value_or(0);
   std::vector<harness::Call> calls;
@@ -117,7 +118,7 @@ std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection&
   if (std::ranges::any_of(calls, is_valid)) std::erase_if(calls, std::not_fn(is_valid));
   vary(calls, &harness::Call::buffers, arguments.list("--buffers", parse_buffers));
   if (op.id == Op::all_reduce_rmsnorm) {
-    const auto fp8 = arguments.choice("--fp8", {"none", "static", "token"});
+    const auto fp8 = arguments.choice("--fp8", {"none", "static", "token", "block"});
     vary(calls, &harness::Call::fp8, {static_cast<harness::Fp8>(fp8.value_or(0))});
   }
   const std::vector<Algorithm> algorithms = algorithms_of(selection, op);
@@ -132,7 +133,9 @@ std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selec
   if (arguments.has("--bytes")) usage_error("a GEMM takes --shape MxNxK, not --bytes");
   GemmShape usual = sizes.shape;
   usual.m -= usual.m % world;
-  std::vector<GemmCall> forms{{.activation = selection.activation.value_or(Activation::none)}};
+  const auto scales = arguments.choice("--scales", {"tensor", "vector", "block"});
+  std::vector<GemmCall> forms{{.activation = selection.activation.value_or(Activation::none),
+                               .scales = static_cast<harness::Scales>(scales.value_or(0))}};
   vary(forms, &GemmCall::shape, or_else(arguments.list("--shape", parse_gemm_shape), {usual}));
   vary(forms, &GemmCall::layout, selection.layouts);
   vary(forms, &GemmCall::fp8_output, selection.output_dtypes);
@@ -149,7 +152,7 @@ std::vector<harness::Call> gemm_calls_of(const Arguments& arguments, const Selec
   // A wrong shape is refused before any memory is allocated for it.
   const bool has_fp8 = std::ranges::any_of(calls, gemm::is_fp8, &harness::Call::dtype);
   for (const harness::Call& call : calls) {
-    GemmOptions options{.layout = call.gemm.layout};
+    GemmOptions options{.layout = call.gemm.layout, .algorithm = call.algorithm};
     if (!has_fp8 && !selection.output_dtypes.empty()) options.output_dtype = call.gemm.fp8_output;
     static_cast<void>(gemm::Problem(op, call.gemm.shape, call.dtype, options, world));
   }
@@ -170,7 +173,8 @@ std::vector<Option> trial_options() {
         Option::Kind::list},
        {"--bytes", "Size of one rank's input, such as 8K,64M", Option::Kind::list},
        {"--dim", "The dimension of --shape to join or split; -1 is the last (default 0)"},
-       {"--fp8", "For all_reduce_rmsnorm: none (default), static or token"},
+       {"--fp8", "For all_reduce_rmsnorm: none (default), static, token or block"},
+       {"--scales", "Of an fp8 GEMM: tensor (default), vector or block"},
        {"--buffers", "plain, registered", Option::Kind::list},
        {"--transport", "auto (default), ipc or vmm"}});
   return options;

@@ -71,7 +71,8 @@ void Batch::lay_out(Job& job, std::array<std::size_t, 3>& used) {
     const std::size_t skew = job.call.offset * (shared ? 1 : rank_.index() + 1);
     const std::size_t start =
         used[arena] + kGuardBytes + skew * std::max(size_of(operand.dtype), operand.alignment);
-    used[arena] = (start + bytes + 2 * kGuardBytes) / kGuardBytes * kGuardBytes;
+    used[arena] =
+        (start + std::max(bytes, operand.room) + 2 * kGuardBytes) / kGuardBytes * kGuardBytes;
     return address(job.plots.emplace_back(arena, start, bytes));
   };
 

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "runtime/device/gpu_device.hpp"
 #include "tools/harness/timing.hpp"
@@ -62,7 +63,7 @@ bool CublasGemm::is_available(const Rank& rank) {
 }
 
 CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout,
-                       std::optional<int> multiprocessors)
+                       std::optional<int> multiprocessors, bool has_blocks)
     : rank_(rank),
       workspace_(rank.engine.device->allocate(kWorkspaceBytes, Transport::ipc, MemoryUse::data)) {
   const gpu::GpuDevice::Current current(gpu_of(rank));
@@ -73,6 +74,20 @@ CublasGemm::CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout la
   };
   set(cublas::kMultiprocessorTarget,
       multiprocessors.value_or(rank.engine.device->info().usable_multiprocessors));
+
+  if (has_blocks) {
+    // This is enough for either operand, with the padding that cuBLASLt wants.
+    const std::size_t count = (std::max(shape.m, shape.n) + 4) * (shape.k / kScaleBlock + 4);
+    Device& device = *rank.engine.device;
+    scales_ = device.allocate(count * sizeof(float), Transport::ipc, MemoryUse::data);
+    device.fill(scales_.get(), std::bit_cast<u32>(1.0F), count, rank.stream);
+    const void* const scales = scales_.get();
+    for (const int attribute : {cublas::kScaleOfA, cublas::kScaleOfB}) {
+      call("cublasLtMatmulDescSetAttribute", product_.get(), attribute, &scales, sizeof scales);
+    }
+    set(cublas::kScaleModeOfA, cublas::kScales128x128);
+    set(cublas::kScaleModeOfB, cublas::kScales1x128);
+  }
 
   // Its matrices are column-major, so it computes the transpose: weight times input.
   const int output_type = dtype == DType::f16 ? cublas::kF16 : cublas::kBf16;

@@ -15,9 +15,10 @@ class CublasGemm {
   /// Whether the rank is on an NVIDIA GPU, and the library can be found.
   static bool is_available(const Rank& rank);
 
-  /// fp8 goes to bf16, with no scales. Without `multiprocessors` it takes all of the rank's.
+  /// fp8 goes to bf16, with block scales of 1 if it `has_blocks`. Without `multiprocessors` it
+  /// takes all of the rank's.
   CublasGemm(Rank& rank, GemmShape shape, DType dtype, WeightLayout layout,
-             std::optional<int> multiprocessors = {});
+             std::optional<int> multiprocessors = {}, bool has_blocks = false);
 
   /// Collective: times its suggestions on all ranks at once, and keeps the fastest. The first one
   /// can take half as long again on a partition.
@@ -38,6 +39,7 @@ class CublasGemm {
   std::vector<cublas::Heuristic> suggestions_;
   std::size_t chosen_ = 0;
   Memory workspace_;
+  Memory scales_;
 };
 
 }  // namespace jitccl::harness

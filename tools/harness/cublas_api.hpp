@@ -18,6 +18,12 @@ inline constexpr int kComputeF32 = 68;
 inline constexpr int kTransposeOfA = 3;
 inline constexpr int kTransposed = 1;
 inline constexpr int kMultiprocessorTarget = 15;
+inline constexpr int kScaleOfA = 17;
+inline constexpr int kScaleOfB = 18;
+inline constexpr int kScaleModeOfA = 31;
+inline constexpr int kScaleModeOfB = 32;
+inline constexpr int kScales1x128 = 4;
+inline constexpr int kScales128x128 = 5;
 inline constexpr int kMostWorkspace = 1;
 
 struct Heuristic {

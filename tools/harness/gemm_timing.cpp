@@ -2,32 +2,58 @@
 
 #include <algorithm>
 
+#include "runtime/dispatch/gemm/operations.hpp"
 #include "tools/harness/cublas.hpp"
 
 namespace jitccl::harness {
 namespace {
 
+/// Copies of the batch's weight, which are used in turn. A model's weights never stay in the cache
+/// from one use to the next.
+class Weights {
+ public:
+  Weights(Rank& rank, const Batch& batch, int repeats) : bytes_(batch.work(0).inputs[1].bytes) {
+    // It is four times the largest GPU's cache. The simulator has none.
+    const std::size_t enough =
+        rank.engine.device->info().target.is_simulated ? 0 : 1024 * kMiB / rank.world();
+    count_ = std::clamp<std::size_t>(enough / bytes_, 1, repeats);
+    Device& device = *rank.engine.device;
+    memory_ = device.allocate(count_ * bytes_, Transport::ipc, MemoryUse::data);
+    for (std::size_t k = 0; k < count_; ++k)
+      device.copy(next(), batch.inputs(0)[1], bytes_, rank.stream);
+  }
+
+  void* next() { return memory_.get() + used_++ % count_ * bytes_; }
+
+ private:
+  std::size_t bytes_;
+  std::size_t count_;
+  std::size_t used_ = 0;
+  Memory memory_;
+};
+
 /// cuBLASLt on the batch's inputs, with outputs of its own.
 class Baseline {
  public:
-  Baseline(Rank& rank, const Call& call, const Batch& batch)
+  Baseline(Rank& rank, const Call& call, const Batch& batch, Weights& weights)
       : rank_(rank),
         call_(call),
         input_(batch.inputs(0)[0]),
-        weight_(batch.inputs(0)[1]),
+        weights_(weights),
         gathered_(rank.comm.allocate(gathers() ? count(&GemmShape::k) * size_of(call.dtype) : 0)),
         product_(rank.comm.allocate(count(&GemmShape::n) * 2)),
         result_(rank.comm.allocate(gathers() || call.op == Op::gemm ? 0 : product_.size())),
-        gemm_(rank, call.gemm.shape, call.dtype, call.gemm.layout) {
+        gemm_(rank, call.gemm.shape, call.dtype, call.gemm.layout, {},
+              gemm::is_fp8(call.dtype) && call.gemm.scales == Scales::block) {
     if (gathers()) gather();
     rank.comm.synchronize(rank.stream);
-    gemm_.choose_fastest(whole_input(), weight_, product_.data());
+    gemm_.choose_fastest(whole_input(), weights_.next(), product_.data());
     run_pair();  // It loads the collective's kernel.
     rank.comm.synchronize(rank.stream);
     rank.barrier();
   }
 
-  void multiply() const { gemm_.enqueue(whole_input(), weight_, product_.data()); }
+  void multiply() const { gemm_.enqueue(whole_input(), weights_.next(), product_.data()); }
 
   void run_pair() const {
     Communicator& comm = rank_.comm;
@@ -58,7 +84,7 @@ class Baseline {
   Rank& rank_;
   const Call& call_;
   const void* input_;
-  const void* weight_;
+  Weights& weights_;
   Buffer gathered_;
   Buffer product_;
   Buffer result_;
@@ -79,15 +105,24 @@ GemmMeasurement measure_gemm(Rank& rank, const Call& call) {
   Batch batch(rank, {call});
   batch.rehearse();
   batch.load(1);
-  std::vector<std::function<void()>> rivals{[&] { batch.enqueue(); }};
+  const int repeats = repeats_for(call.gemm.shape, rank.world());
+  Weights weights(rank, batch, repeats);
+  std::vector<void*> inputs(batch.inputs(0).begin(), batch.inputs(0).end());
+  std::vector<std::function<void()>> rivals{[&] {
+    inputs[1] = weights.next();
+    batch.work(0).enqueue(rank.comm, inputs, batch.outputs(0), rank.stream);
+  }};
   std::optional<Baseline> baseline;
-  if (call.gemm.shape.m != 0 && CublasGemm::is_available(rank)) {
-    baseline.emplace(rank, call, batch);
+  const bool is_even = call.gemm.shape.m % rank.world() == 0 || call.op == Op::gemm ||
+                       call.op == Op::gemm_all_reduce;
+  if (call.gemm.shape.m != 0 && is_even && CublasGemm::is_available(rank)) {
+    baseline.emplace(rank, call, batch, weights);
     rivals.emplace_back([&] { baseline->multiply(); });
     if (call.op != Op::gemm) rivals.emplace_back([&] { baseline->run_pair(); });
   }
-  const auto times = time_in_turns(rank, repeats_for(call.gemm.shape, rank.world()), rivals);
+  const auto times = time_in_turns(rank, repeats, rivals);
   GemmMeasurement result{{times[0], count_wrong(rank, batch)}};
+  rank.barrier();  // Freeing the copies waits for the whole GPU.
   if (baseline) {
     result.cublas_us = times[1];
     result.unfused_us = times.back();

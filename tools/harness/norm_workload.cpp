@@ -48,6 +48,10 @@ struct Model {
 
   [[nodiscard]] std::size_t hidden() const { return call.rows == 0 ? 8 : call.count / call.rows; }
   [[nodiscard]] std::size_t rows() const { return std::min(call.rows, kDistinctRows); }
+  [[nodiscard]] bool writes_scales() const { return call.fp8 >= Fp8::token_scales; }
+  [[nodiscard]] std::size_t scaled_together() const {
+    return call.fp8 == Fp8::block_scales ? kScaleBlock : hidden();
+  }
   [[nodiscard]] DType dtype_of(int which) const {
     const bool is_f32 =
         which == kWeight ? call.weight_is_f32 : which == kResidual && call.residual_is_f32;
@@ -93,18 +97,20 @@ struct Model {
       const float mean = sum_of_squares(row, kPackBytes / size_of(call.dtype)) *
                          (1 / static_cast<float>(row.size()));
       const float factor = 1 / std::sqrt(mean + kNormEpsilon);
-      float largest = 0;
       for (std::size_t i = 0; i < row.size(); ++i) {
         const float weight =
             call.one_plus_weight ? 1 + value(weights[i], kWeight) : value(weights[i], kWeight);
         output.push_back(from_double(row[i] * weight * factor, call.dtype));
-        largest = std::max(largest, std::abs(value(output.back())));
       }
+    }
+    for (std::size_t start = 0; start < output.size(); start += scaled_together()) {
+      const auto together = std::span(output).subspan(start, scaled_together());
+      float largest = 0;
+      for (const Bits bits : together) largest = std::max(largest, std::abs(value(bits)));
       const float scale =
-          call.fp8 == Fp8::token_scales ? std::max(largest / most, 1 / (most * 512)) : kStaticScale;
+          writes_scales() ? std::max(largest / most, 1 / (most * 512)) : kStaticScale;
       scales.push_back(std::bit_cast<u32>(scale));
-      for (std::size_t i = 0; i < row.size(); ++i)
-        fp8.push_back(to_e4m3(value(output[start + i]) * (1 / scale), fnuz));
+      for (const Bits bits : together) fp8.push_back(to_e4m3(value(bits) * (1 / scale), fnuz));
     }
     return all;
   }
@@ -143,7 +149,8 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
   work.outputs = {
       output(0, bytes, call.dtype), output(1, work.inputs[1].bytes, work.inputs[1].dtype),
       output(2, call.fp8 != Fp8::none ? call.count : 0, DType::f8_e4m3),
-      output(3, call.fp8 == Fp8::token_scales ? call.rows * sizeof(float) : 0, DType::f32)};
+      output(3, model.writes_scales() ? call.count / model.scaled_together() * sizeof(float) : 0,
+             DType::f32)};
   if (call.in_place) {
     work.outputs[0].overlays = {0, 0};
     work.outputs[1].overlays = {1, 0};
@@ -160,7 +167,8 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
         .token_scales = call.fp8 == Fp8::token_scales ? static_cast<float*>(out[3]) : nullptr,
         .algorithm = call.algorithm,
         .weight_is_f32 = call.weight_is_f32,
-        .residual_is_f32 = call.residual_is_f32};
+        .residual_is_f32 = call.residual_is_f32,
+        .block_scales = call.fp8 == Fp8::block_scales ? static_cast<float*>(out[3]) : nullptr};
     comm.all_reduce_rmsnorm(in[0], out[0], call.rows, model.hidden(), call.dtype, stream, norm);
   };
   work.traffic = static_cast<double>(4 * bytes + work.outputs[2].bytes);

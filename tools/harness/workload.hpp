@@ -13,7 +13,9 @@ namespace jitccl::harness {
 
 enum class Buffers { plain, registered, registered_input, registered_output, plain_vmm };
 
-enum class Fp8 { none, static_scale, token_scales };
+enum class Fp8 { none, static_scale, token_scales, block_scales };
+/// What each of an fp8 GEMM's factors applies to.
+enum class Scales { tensor, vector, block };
 inline constexpr float kNormEpsilon = 1e-5F;
 
 /// The norm's row, as far as it divides a message.
@@ -31,9 +33,11 @@ struct GemmCall {
   bool has_bias = false;
   Activation activation = Activation::none;
   bool keeps_input = false;  ///< The gathered one, which is then the first output.
-  bool has_scale_vectors = false;
+  Scales scales = Scales::tensor;
   DType fp8_output = DType::bf16;
   Tiling tiling{};
+  bool is_gated = false;
+  std::size_t shard_rows = 0;
 };
 
 /// One call of an operation, the same on every rank.
@@ -74,6 +78,8 @@ struct Operand {
   /// For an output of an in-place call: the input that it shares memory with, and where it starts
   /// relative to that.
   std::optional<std::pair<std::size_t, std::ptrdiff_t>> overlays;
+  /// What it takes on the rank that has most, so that registered buffers have the same offsets.
+  std::size_t room = 0;
 };
 
 /// What a call means on one rank. Only the first input and output are ever registered.

@@ -19,7 +19,11 @@ namespace {
 constexpr std::array kDTypes{DType::f16, DType::bf16, DType::f8_e4m3};
 // A GEMM's stage count is its pipeline's, so its methods have none.
 constexpr std::array kAlgorithmRows{AlgorithmRow{Algorithm::fused, 0, "fused"},
-                                    AlgorithmRow{Algorithm::unfused, 0, "plain"}};
+                                    AlgorithmRow{Algorithm::unfused, 0, "plain"},
+                                    AlgorithmRow{Algorithm::push, 0, "push"}};
+
+constexpr auto kAlone = std::span(kAlgorithmRows).subspan(1, 1);
+constexpr auto kMoving = std::span(kAlgorithmRows).first(2);
 
 Specialization canonical_form(Specialization specialization) {
   if (specialization.algorithm == Algorithm::unfused) {
@@ -45,12 +49,13 @@ void validate_form(const Specialization& specialization) {
 jit::KernelSpec spec_of(const jit::Target& target, const Specialization& specialization) {
   const Specialization kernel = canonical_form(specialization);
   const GemmOperation& op = of(kernel.op);
-  const auto& [layout, output, tiling] = kernel.gemm;
+  const auto& [layout, output, chosen] = kernel.gemm;
   const bool fp8 = is_fp8(kernel.dtype);
   if (fp8 && !target.capabilities().has_fp8_gemm) refuse_fp8(target.name());
-  if (!can_run(target.family, tiling, fp8, target.shared_bytes())) {
-    refuse_tiling(target.family, tiling, fp8, target.shared_bytes());
+  if (!can_run(target.family, chosen, fp8, target.shared_bytes()) || !suits(chosen, layout)) {
+    refuse_tiling(target.family, chosen, fp8, target.shared_bytes(), layout);
   }
+  const Tiling tiling = compiled_tiling(target, chosen, fp8);
   const std::string_view loop = name(loop_of(target));
   const std::string types =
       fp8 ? fmt::format("fp8_{}", name(output)) : std::string(name(kernel.dtype));
@@ -74,14 +79,16 @@ jit::KernelSpec spec_of(const jit::Target& target, const Specialization& special
       .args_type = "jitccl::GemmArgs",
       .max_threads = threads_of(target, tiling),
       .more_primitives = fmt::format("{}{}_matrix", target.is_simulated ? "sim_" : "", loop),
-      .shared_bytes = shared_bytes(target.family, tiling, fp8),
+      .shared_bytes = shared_bytes(target.family, chosen, fp8),
   };
   if (op.signature.has_world) {
     spec.title += fmt::format(", {} rank{}", kernel.world, kernel.world == 1 ? "" : "s");
-    spec.name += fmt::format("_w{}", kernel.world);
-    spec.template_arguments.push_back(
-        fmt::format("\n      jitccl::gemm::{}, jitccl::gemm::{}, /*World=*/{}", op.prologue,
-                    op.epilogue, kernel.world));
+    const bool pushes = kernel.algorithm == Algorithm::push;
+    spec.name += fmt::format("{}_w{}", pushes ? "_push" : "", kernel.world);
+    const std::string ends =
+        pushes ? fmt::format("/*Gathers=*/{}", !op.scatters_output)
+               : fmt::format("jitccl::gemm::{}, jitccl::gemm::{}", op.prologue, op.epilogue);
+    spec.template_arguments.push_back(fmt::format("\n      {}, /*World=*/{}", ends, kernel.world));
   }
   if (op.signature.finishes_for_peers && kernel.world > 1)
     custom::add_comparison(spec, kernel.world);
@@ -104,13 +111,14 @@ constexpr Dispatcher kByCosts{Kind::gemm,       gemm::plan,     gemm::explain,
                               gemm::candidates, canonical_form, validate_form,
                               spec_of,          warm_options,   custom::plain_activation};
 
-constexpr Operation describe(Op id, std::string_view name, Signature signature = {}) {
+constexpr Operation describe(Op id, std::string_view name, std::span<const AlgorithmRow> algorithms,
+                             Signature signature = {}) {
   signature.args_type = "GemmArgs";
   signature.has_dtype = true;
   return {.id = id,
           .name = name,
           .dtypes = kDTypes,
-          .algorithms = std::span(kAlgorithmRows).subspan(signature.has_world ? 0 : 1),
+          .algorithms = algorithms,
           .signature = signature,
           .dispatcher = &kByCosts};
 }
@@ -127,19 +135,20 @@ const GemmOperation& of(const Operation& op) {
 // clang-format off
 // prologue, epilogue, collective, gathers the input, scatters the output, peers write the output
 constinit const GemmOperation kGemm{
-    gemm::describe(Op::gemm, "gemm", {.has_world = false}),
+    gemm::describe(Op::gemm, "gemm", gemm::kAlone, {.has_world = false}),
     "Local", "Store", nullptr, false, false, false};
 constinit const GemmOperation kAllGatherGemm{
-    gemm::describe(Op::all_gather_gemm, "all_gather_gemm"),
+    gemm::describe(Op::all_gather_gemm, "all_gather_gemm", gemm::kMoving),
     "AllGather", "Store", &kAllGather, true, false, false};
 constinit const GemmOperation kGemmReduceScatter{
-    gemm::describe(Op::gemm_reduce_scatter, "gemm_reduce_scatter"),
+    gemm::describe(Op::gemm_reduce_scatter, "gemm_reduce_scatter", gemm::kAlgorithmRows),
     "Local", "ReduceScatter", &kReduceScatter, false, true, false};
 constinit const GemmOperation kGemmAllToAll{
-    gemm::describe(Op::gemm_all_to_all, "gemm_all_to_all"),
+    gemm::describe(Op::gemm_all_to_all, "gemm_all_to_all", gemm::kMoving),
     "Local", "AllToAll", &kAllToAll, false, false, true};
 constinit const GemmOperation kGemmAllReduce{
-    gemm::describe(Op::gemm_all_reduce, "gemm_all_reduce", {.finishes_for_peers = true}),
+    gemm::describe(Op::gemm_all_reduce, "gemm_all_reduce", gemm::kAlgorithmRows,
+                   {.finishes_for_peers = true}),
     "Local", "AllReduce", &kAllReduce, false, false, false};
 // clang-format on
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <jitccl/gemm.hpp>
 
@@ -9,6 +10,25 @@
 #include "templates/abi.cuh"
 
 namespace jitccl::gemm {
+
+/// How the ranks share the rows of a product. Each has `rows` of them, until they run out.
+struct Shards {
+  /// Unless they are `chosen`, the shards are as small as they can be.
+  Shards(std::size_t all_rows, std::size_t chosen, int ranks)
+      : m(all_rows), rows(chosen != 0 ? chosen : (m + ranks - 1) / ranks), world(ranks) {}
+
+  [[nodiscard]] std::size_t rows_of(int rank) const {
+    return std::min(rows, m - std::min(m, rank * rows));
+  }
+  [[nodiscard]] std::size_t output_rows(const GemmOperation& op, int rank) const {
+    if (op.scatters_output) return rows_of(rank);
+    return op.peers_write_output ? world * rows_of(rank) : m;
+  }
+
+  std::size_t m;
+  std::size_t rows;
+  int world;
+};
 
 /// One call of a GEMM operation, apart from its buffers. Making it checks its values, and throws
 /// Error{invalid_argument}.
@@ -27,10 +47,25 @@ struct Problem {
   /// Every kernel that such a call can need at any shape. Throws if there is none.
   [[nodiscard]] std::vector<Specialization> kernels(const Topology& topology) const;
 
-  [[nodiscard]] std::size_t shard_rows() const { return (shape.m + world - 1) / world; }
-  [[nodiscard]] std::size_t gathered_bytes() const { return shape.m * shape.k * size_of(dtype); }
-  [[nodiscard]] std::size_t product_bytes() const {
-    return shape.m * shape.n * size_of(output_dtype);
+  [[nodiscard]] Shards shards() const { return {shape.m, options.shard_rows, world}; }
+  [[nodiscard]] std::size_t shard_rows() const { return shards().rows; }
+  [[nodiscard]] std::size_t rows_of(int rank) const { return shards().rows_of(rank); }
+  /// Whether the operation needs shards, and the last are shorter than the first.
+  [[nodiscard]] bool is_uneven() const {
+    return shard_rows() * world != shape.m && op.id != Op::gemm_all_reduce;
+  }
+  [[nodiscard]] std::size_t output_columns() const { return shape.n / (options.gated ? 2 : 1); }
+  [[nodiscard]] bool gathers_scales() const {
+    return op.gathers_input && options.input_scale.data != nullptr &&
+           options.input_scale.is_blockwise;
+  }
+  // These are the bytes of one row.
+  [[nodiscard]] std::size_t input_pitch() const { return shape.k * size_of(dtype); }
+  [[nodiscard]] std::size_t output_pitch() const {
+    return output_columns() * size_of(output_dtype);
+  }
+  [[nodiscard]] std::size_t scale_pitch() const {
+    return (shape.k + kScaleBlock - 1) / kScaleBlock * sizeof(float);
   }
 
   const GemmOperation& op;
@@ -43,14 +78,24 @@ struct Problem {
 
 /// The caller's buffers of a call.
 struct Tensors {
-  enum Role { output, gathered, input, weight, bias, input_scale, weight_scale, roles };
+  enum Role {
+    output,
+    gathered,
+    gathered_scale,
+    input,
+    weight,
+    bias,
+    input_scale,
+    weight_scale,
+    roles
+  };
 
   /// Throws Error{invalid_argument} if one is missing, misaligned or would be overwritten.
   Tensors(const Problem& call, int rank, const void* input_data, const void* weight_data,
           void* output_data);
 
-  /// The output and the gathered input.
-  [[nodiscard]] std::array<Poison, 2> outputs(jit::Family family, const Problem& call) const;
+  /// The output, the gathered input and its scales.
+  [[nodiscard]] std::array<Poison, 3> outputs(jit::Family family, const Problem& call) const;
 
   std::array<Extent, roles> of;
 };

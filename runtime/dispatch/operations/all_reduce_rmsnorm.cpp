@@ -11,7 +11,7 @@ constexpr std::array kAlgorithmRows{
     AlgorithmRow{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message,
                  Path::direct_unless_in_place},
     AlgorithmRow{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message, Path::direct,
-                 Path::staging},
+                 Path::staging, a_row_each, kMaxBlocks, false, /*has_long_pieces=*/true},
     AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
     AlgorithmRow{pull_two_stage, 2, "all_reduce_rmsnorm_pull_two_stage", Work::message,
                  Path::direct, Path::outbox, any_length, kMaxOutboxBlocks},
@@ -29,18 +29,18 @@ constexpr auto kNvidiaRules = published_rules(512, 64);
 constexpr auto kCdnaRules = published_rules(512, 80);
 constexpr auto kGfx1250Rules = published_rules(256, 512);
 constexpr std::array kSharedNvidiaRules{
-    Rule{2, 128 * kKiB, push, 160, 512},
+    Rule{2, 128 * kKiB, push, 128, 512},
     Rule{2, 256 * kKiB, push, 288, 512},
     Rule{2, 512 * kKiB, push, 512, 512},
     Rule{2, kAnySize, one_stage, 512, 512, BufferKind::registered},
     Rule{2, 1 * kMiB, push, 512, 512},
-    Rule{8, 16 * kKiB, push, 96, 512},
+    Rule{8, 16 * kKiB, push, 128, 512},
     Rule{4, 64 * kKiB, push, 160, 512},
     Rule{4, 128 * kKiB, push, 288, 512},
     Rule{8, 32 * kKiB, push, 160, 512},
-    Rule{8, 64 * kKiB, push_two_stage, 288, 512},
+    Rule{8, 32 * kMiB, pull_two_stage, 512, 512, BufferKind::registered_in_place},
     Rule{8, 256 * kKiB, push_two_stage, 512, 512},
-    Rule{4, 1 * kMiB, one_stage, 512, 512, BufferKind::registered},
+    Rule{8, 4 * kMiB, pull_two_stage, 512, 512},
     Rule{8, kAnySize, two_stage, 512, 512},
 };
 

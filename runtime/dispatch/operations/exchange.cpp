@@ -13,10 +13,14 @@ constexpr std::array kGatherRows{AlgorithmRow{kWrite, 1, "exchange_write", Work:
                                               Path::none, Path::direct, any_length_for_each_rank},
                                  AlgorithmRow{kPush, 1, "exchange_push", Work::copy_per_rank}};
 constexpr std::array kSharedGatherRules{
-    Rule{2, 128 * kKiB, kPush, 288, 512}, Rule{2, 512 * kKiB, kPush, 512, 512},
-    Rule{4, 32 * kKiB, kPush, 288, 512},  Rule{4, 256 * kKiB, kPush, 512, 512},
-    Rule{8, 8 * kKiB, kPush, 288, 512},   Rule{8, 64 * kKiB, kPush, 512, 512},
-    Rule{8, kAnySize, kWrite, 384, 512},
+    Rule{2, 128 * kKiB, kPush, 288, 512},
+    Rule{2, 512 * kKiB, kPush, 512, 512},
+    Rule{4, 32 * kKiB, kPush, 288, 512},
+    Rule{4, 256 * kKiB, kPush, 512, 512},
+    Rule{8, 8 * kKiB, kPush, 288, 512},
+    Rule{8, 64 * kKiB, kPush, 512, 512},
+    Rule{8, kAnySize, kWrite, 384, 512, BufferKind::registered_in_place},
+    Rule{8, kAnySize, kWrite, 512, 512},
 };
 
 constexpr std::array kAllToAllRows{
@@ -24,10 +28,15 @@ constexpr std::array kAllToAllRows{
                  any_length_for_each_rank},
     AlgorithmRow{kPush, 1, "exchange_push", Work::message}};
 constexpr std::array kSharedAllToAllRules{
-    Rule{8, 8 * kKiB, kPush, 160, 512},   Rule{2, 128 * kKiB, kPush, 160, 512},
-    Rule{2, 256 * kKiB, kPush, 288, 512}, Rule{8, 64 * kKiB, kPush, 288, 512},
-    Rule{4, 1 * kMiB, kPush, 512, 512},   Rule{8, 512 * kKiB, kPush, 512, 512},
-    Rule{2, kAnySize, kWrite, 384, 512},  Rule{8, kAnySize, kWrite, 288, 512},
+    Rule{8, 8 * kKiB, kPush, 160, 512},
+    Rule{2, 128 * kKiB, kPush, 160, 512},
+    Rule{2, 256 * kKiB, kPush, 288, 512},
+    Rule{8, 64 * kKiB, kPush, 288, 512},
+    Rule{4, 1 * kMiB, kPush, 512, 512},
+    Rule{8, 512 * kKiB, kPush, 512, 512},
+    Rule{2, kAnySize, kWrite, 384, 512, BufferKind::registered_in_place},
+    Rule{7, kAnySize, kWrite, 288, 512, BufferKind::registered_in_place},
+    Rule{8, kAnySize, kWrite, 512, 512},
 };
 
 }  // namespace

@@ -13,10 +13,15 @@ constexpr std::array kAlgorithmRows{
     AlgorithmRow{kPush, 1, "send_recv_push", Work::message, Path::mailbox, Path::none, a_row_each,
                  kMaxLinkBlocks}};
 constexpr std::array kSharedRules{
-    Rule{8, 8 * kKiB, kPush, 96, 512},    Rule{8, 32 * kKiB, kPush, 160, 512},
-    Rule{2, 1 * kMiB, kPush, 288, 512},   Rule{8, 64 * kKiB, kPush, 288, 512},
-    Rule{4, 512 * kKiB, kPush, 512, 512}, Rule{8, 256 * kKiB, kPush, 512, 512},
-    Rule{8, 1 * kMiB, kWrite, 160, 512},  Rule{8, kAnySize, kWrite, 256, 512},
+    Rule{8, 8 * kKiB, kPush, 96, 512},
+    Rule{8, 32 * kKiB, kPush, 160, 512},
+    Rule{2, 1 * kMiB, kPush, 288, 512},
+    Rule{8, 64 * kKiB, kPush, 288, 512},
+    Rule{4, 512 * kKiB, kPush, 512, 512},
+    Rule{8, 256 * kKiB, kPush, 512, 512},
+    Rule{8, 1 * kMiB, kWrite, 160, 512, BufferKind::registered_in_place},
+    Rule{8, kAnySize, kWrite, 256, 512, BufferKind::registered_in_place},
+    Rule{8, kAnySize, kWrite, 512, 512},
 };
 
 }  // namespace

@@ -73,13 +73,14 @@ struct RmsNorm {
   void* residual_out = nullptr;    ///< Takes sum + residual, if given. It may be `residual`.
   float epsilon = 1e-6F;
   bool one_plus_weight = false;  ///< Multiply by 1 + weight, as Gemma does.
-  /// Takes output / scale as e4m3 (FNUZ on gfx942), if given. It needs one of the next two.
+  /// Takes output / scale as e4m3 (FNUZ on gfx942), if given. It needs one kind of scale.
   void* fp8_output = nullptr;
   const float* static_scale = nullptr;  ///< One value.
   float* token_scales = nullptr;        ///< Takes each row's largest magnitude over e4m3's.
   Algorithm algorithm = Algorithm::automatic;
   bool weight_is_f32 = false;
-  bool residual_is_f32 = false;  ///< So is `residual_out`, which it then needs.
+  bool residual_is_f32 = false;   ///< So is `residual_out`, which it then needs.
+  float* block_scales = nullptr;  ///< As `token_scales`, but for each 128 columns of a row.
 };
 
 /// For the side of send_recv that a rank does not have.

@@ -9,7 +9,7 @@
 
 namespace jitccl {
 
-/// One rank's product: m x k times k x n. `n` and `k` are multiples of 8, or of 16 for fp8.
+/// One rank's product: m x k times k x n. `k` is a multiple of 8, or of 16 for fp8.
 struct GemmShape {
   std::size_t m = 0;
   std::size_t n = 0;
@@ -23,6 +23,9 @@ struct Scale {
   const float* data = nullptr;
   /// A factor for each of the product's m rows, or for the weight each of its n columns.
   bool is_vector = false;
+  /// A row-major matrix with a factor for each 1 x 128 block of the input, or for each 128 x 128
+  /// block of the weight.
+  bool is_blockwise = false;
 };
 
 /// The product is rounded to the output's dtype, and summed over the ranks if the operation does
@@ -39,6 +42,11 @@ struct GemmOptions {
   void* gathered = nullptr;  ///< For all_gather_gemm: takes the gathered input, if given.
   Algorithm algorithm = Algorithm::automatic;
   Tiling tiling{};
+  /// The output has n / 2 columns: the activation of the first half, times the second half.
+  bool gated = false;
+  float* gathered_scale = nullptr;  ///< Takes the gathered input's block scales, if given.
+  /// Each rank has this many rows, until they run out. By default it is m / world, rounded up.
+  std::size_t shard_rows = 0;
 };
 
 }  // namespace jitccl

@@ -127,6 +127,7 @@ typedef struct jitccl_rmsnorm {
   float* token_scales;
   int weight_is_f32;
   int residual_is_f32;
+  float* block_scales;
 } jitccl_rmsnorm;
 
 typedef struct jitccl_gemm_options {
@@ -141,6 +142,11 @@ typedef struct jitccl_gemm_options {
   int input_scale_is_vector;
   int weight_scale_is_vector;
   const jitccl_dtype* output_dtype;
+  int input_scale_is_blockwise;
+  int weight_scale_is_blockwise;
+  float* gathered_scale;
+  int gated;
+  size_t shard_rows;
 } jitccl_gemm_options;
 
 /* Gathers `bytes` from every rank into `all`, in rank order. Returns 0 on success. */

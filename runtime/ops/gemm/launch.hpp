@@ -21,14 +21,20 @@ class KernelLaunch {
   void load_alone();
 
   void read_from(Extent input);
+  void scale_by(Extent input_blocks);
   void write_to(Extent output);
 
+  /// Makes what comes next on `stream` follow the communicator's calls on other streams.
+  void follow(Stream stream);
   /// A kernel that is `ordered` follows the communicator's calls on other streams.
   void run_plain(Stream stream, bool ordered);
   /// `shared` is the gathered input or the output, if peers can reach it; `scratch` is the rest.
   void run_fused(const RegisteredSlice& shared, const RegisteredSlice& scratch, Stream stream);
+  void run_push(Stream stream);
 
  private:
+  void run_with_peers(u64 memory_mark, Stream stream);
+  void lay_out_stages();
   void describe_matrices();
   void launch(Stream stream, bool counted);
 

@@ -11,7 +11,17 @@ from .errors import ArgumentError
 
 # The call writes into these, or keeps them, so no copy can stand in for one.
 _WRITTEN = frozenset(
-    ("out", "output", "residual_out", "fp8_out", "token_scales", "gathered", "tensor")
+    (
+        "out",
+        "output",
+        "residual_out",
+        "fp8_out",
+        "token_scales",
+        "gathered",
+        "gathered_scale",
+        "block_scales",
+        "tensor",
+    )
 )
 
 

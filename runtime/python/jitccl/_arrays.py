@@ -32,8 +32,9 @@ def count(value: Any) -> int:
     return math.prod(value.shape)
 
 
-def first_extent(input: Any) -> int:
-    return (_shape_of("input", input) or [1])[0]
+def leading_extents(input: Any) -> list[int]:
+    """All but the last."""
+    return _shape_of("input", input)[:-1]
 
 
 def usual_dtype() -> Any:
@@ -87,10 +88,37 @@ def is_transposed(layout: str) -> bool:
     return str(layout).lower().lstrip("-_ ").startswith("k")
 
 
-def empty_product(input: Any, weight: Any, layout: str, times: int = 1, over: int = 1) -> Any:
-    """With the extent of dimension 0 scaled."""
+def empty_product(
+    input: Any, weight: Any, layout: str, first: int | None = None, gated: bool = False
+) -> Any:
+    """`first` is its extent along dimension 0, if that is not the input's."""
     rows, matrix = _shape_of("input", input)[:-1], _shape_of("weight", weight)
     columns = matrix[-1:] if is_transposed(layout) else matrix[:1]
+    if first is not None:
+        rows = [first, *rows[1:]]
     is_fp8 = is_torch(input) and input.dtype.itemsize == 1
     dtype = sys.modules["torch"].bfloat16 if is_fp8 else input.dtype
-    return _empty(input, [*_resized(rows, 0, times, over), *columns], dtype)
+    return _empty(input, [*rows, *(it // 2 if gated else it for it in columns)], dtype)
+
+
+def moved(value: Any, source: int, destination: int) -> Any:
+    """A view, with a dimension in another place."""
+    if is_torch(value):
+        return value.movedim(source, destination)
+    return _numpy().moveaxis(value, source, destination)
+
+
+def dense(value: Any) -> Any:
+    """The value itself if it is contiguous, or else a copy."""
+    return value.contiguous() if is_torch(value) else _numpy().ascontiguousarray(value)
+
+
+def autocast(*operands: Any) -> tuple[Any, ...]:
+    """The tensors, or None, as torch.nn.functional.linear would compute with them."""
+    if not is_torch(operands[0]):
+        return operands
+    torch, kind = sys.modules["torch"], operands[0].device.type
+    if not torch.is_autocast_enabled(kind):
+        return operands
+    dtype, castable = torch.get_autocast_dtype(kind), (torch.float32, torch.float16, torch.bfloat16)
+    return tuple(it.to(dtype) if is_torch(it) and it.dtype in castable else it for it in operands)

@@ -1,13 +1,15 @@
 """The gradients of the operators that return new tensors.
 
 Each function gives those of the operator's arguments that follow the communicator and its size.
-`ctx.options` has the ones that are no tensors, and `saved` a GEMM's whole input and its weight.
+`ctx.options` has the ones that are no tensors. For a GEMM those are the layout and the input's first
+extent, and `saved` has the whole input and the weight.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from . import _arrays
 from .errors import ArgumentError
@@ -34,19 +36,25 @@ def reduce_scatter(ctx: Any, _saved: Saved, grad: Tensor) -> tuple[Any, ...]:
 
 
 def _of_input(ctx: Any, name: str, grad: Tensor, weight: Tensor) -> Any:
-    layout = "nk" if _arrays.is_transposed(*ctx.options) else "kn"
-    return _call(ctx, name, grad, weight, None, layout)
+    layout, first = ctx.options
+    if _arrays.is_transposed(layout):
+        return _call(ctx, name, grad, weight, None, "nk", first)
+    # The product's columns are now the depth, which has to be a multiple of 8.
+    if lack := -weight.shape[0] % 8:
+        grad, weight = pad(grad, (0, lack)), pad(weight, (0, 0, 0, lack))
+    return _call(ctx, name, grad, weight, None, "kn", first)
 
 
 def _of_weight(ctx: Any, input: Tensor, whole_grad: Tensor, own_grad: Tensor) -> tuple[Any, ...]:
-    """Of the weight, the bias and the layout."""
+    """Of the weight, the bias and the two options."""
     rows = input.flatten(0, -2)
-    grads = whole_grad.flatten(0, -2)
-    first, second = (rows, grads) if _arrays.is_transposed(*ctx.options) else (grads, rows)
+    grads = whole_grad[..., : own_grad.shape[-1]].flatten(0, -2)  # It may have been padded.
+    first, second = (rows, grads) if _arrays.is_transposed(ctx.options[0]) else (grads, rows)
     needs_weight, needs_bias = ctx.needs_input_grad[3:5]
     return (
         first.t() @ second if needs_weight else None,
         own_grad.flatten(0, -2).sum(0) if needs_bias else None,
+        None,
         None,
     )
 

@@ -134,6 +134,7 @@ def _define_returning(
         if name == "all_gather_gemm":
             ctx.mark_non_differentiable(output[1])
         if "gemm" in name:
+            ctx.options = [inputs[5], inputs[2].shape[0]]
             ctx.save_for_backward(output[1] if name == "all_gather_gemm" else inputs[2], inputs[3])
 
     gradients = getattr(_gradients, name)
@@ -156,14 +157,21 @@ def _define_returning(
         torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
 
 
-def _gathering_outputs(world: int, x: Tensor, weight: Tensor, _: Any, layout: str) -> Any:
-    return _arrays.empty_product(x, weight, layout, world), _arrays.empty_like(x, times=world)
+def _gathering_outputs(
+    _: int, x: Tensor, weight: Tensor, _bias: Any, layout: str, first: int
+) -> Any:
+    return _arrays.empty_product(x, weight, layout, first), x.new_empty([first, *x.shape[1:]])
+
+
+def _of_product(x: Any, out: Any, weight: Any, bias: Any, layout: str, gathered: Any = None) -> Any:
+    """The core's arguments for a GEMM."""
+    return x, out, weight, bias, "none", layout, None, None, gathered, None, False
 
 
 def _product_sum(comm: int, x: Tensor, weight: Tensor, layout: str) -> Any:
     x, weight = _contiguous((x, weight))
     out = _arrays.empty_product(x, weight, layout)
-    _target(comm).enqueue("gemm_all_reduce", x, out, weight, None, "none", layout, None, None, None)
+    _target(comm).enqueue("gemm_all_reduce", *_of_product(x, out, weight, None, layout))
     return out
 
 
@@ -190,15 +198,15 @@ _define_returning(
 )
 _define_returning(
     "all_gather_gemm",
-    "Tensor input, Tensor weight, Tensor? bias, str layout",
+    "Tensor input, Tensor weight, Tensor? bias, str layout, SymInt first",
     _gathering_outputs,
-    lambda outs, x, w, bias, layout: (x, outs[0], w, bias, "none", layout, None, None, outs[1]),
+    lambda outs, x, w, bias, layout, _: _of_product(x, outs[0], w, bias, layout, outs[1]),
 )
 _define_returning(
     "gemm_reduce_scatter",
-    "Tensor input, Tensor weight, Tensor? bias, str layout",
-    lambda world, x, w, bias, layout: _arrays.empty_product(x, w, layout, over=world),
-    lambda out, x, w, bias, layout: (x, out, w, bias, "none", layout, None, None, None),
+    "Tensor input, Tensor weight, Tensor? bias, str layout, SymInt first",
+    lambda world, x, w, bias, layout, first: _arrays.empty_product(x, w, layout, first),
+    lambda out, x, w, bias, layout, _: _of_product(x, out, w, bias, layout),
 )
 
 # jitccl.nn makes this call within a gradient, which has no gradient of its own.

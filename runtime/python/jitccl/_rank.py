@@ -49,14 +49,18 @@ class Rank(_operators.Target):
             raise ArgumentError(f"{name}: a reduction by {reduction} has no gradient")
         return self.returning(name, input, reduction, *arguments)
 
-    def product(
-        self, name: str, input: Tensor, weight: Any, bias: Any, activation: str, layout: str
-    ) -> Any:
-        """With the activation apart, where autograd can follow it."""
+    def product(self, name: str, operands: tuple[Any, ...], activation: str, gated: bool) -> Any:
+        """With the activation and the gate apart, where autograd can follow them."""
         activation = _usual_spelling("activation", activation)
         if activation not in _ACTIVATIONS:
             raise ArgumentError(f"{name}: unknown activation {activation!r}. {_VALID}")
-        return _ACTIVATIONS[activation](self.returning(name, input, weight, bias, layout))
+        if gated and name != "all_gather_gemm":
+            raise ArgumentError(f"{name}: only gemm and all_gather_gemm take a gate")
+        product = self.returning(name, *operands)
+        if not gated:
+            return _ACTIVATIONS[activation](product)
+        gate, value = product.unflatten(-1, (2, -1)).unbind(-2)
+        return _ACTIVATIONS[activation](gate) * value
 
     def refuse_gradient(self, name: str, arguments: tuple[Any, ...]) -> None:
         if self.needs_gradient(arguments):

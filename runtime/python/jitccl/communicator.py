@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
-from . import _admission, _arrays
+from . import _admission, _arrays, _products
 from ._calls import operation, traceable, uncompiled
 from ._member import Member
 from .custom import CustomKernel, Epilogue
@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 _GEMM = (
     "Tensor input, Tensor(a!) out, Tensor weight, Tensor? bias, str activation, str layout, "
-    "Tensor? input_scale, Tensor? weight_scale, Tensor(b!)? gathered"
+    "Tensor? input_scale, Tensor? weight_scale, Tensor(b!)? gathered, "
+    "Tensor(c!)? gathered_scale, bool gated"
 )
 
 
@@ -45,6 +46,13 @@ class GemmOptions(TypedDict, total=False):
     input_scale: Any
     weight_scale: Any
     gathered: Any
+    gathered_scale: Any
+    gated: bool
+    """The result has half the columns: the activation of the first half, times the second."""
+    dim: int
+    """The dimension that the ranks share, by default 0."""
+    total: int
+    """The extent of all ranks' inputs along `dim`, where the last have less than the first."""
     epilogue: Epilogue
 
 
@@ -225,7 +233,7 @@ class Communicator(Member):
     @traceable(
         "Tensor input, Tensor(a!)? out, Tensor weight, Tensor? residual, Tensor(b!)? residual_out, "
         "float eps, bool one_plus_weight, Tensor(c!)? fp8_out, Tensor? static_scale, "
-        "Tensor(d!)? token_scales"
+        "Tensor(d!)? token_scales, Tensor(e!)? block_scales"
     )
     def all_reduce_rmsnorm(
         self,
@@ -240,12 +248,17 @@ class Communicator(Member):
         fp8_out: T | None = None,
         static_scale: T | None = None,
         token_scales: T | None = None,
+        block_scales: T | None = None,
     ) -> T:
         """RMSNorm over the last dimension of the sum plus `residual`."""
         out = _arrays.empty_like(input) if out is None else out
         norm = (weight, residual, residual_out, eps, one_plus_weight)
-        arguments = (input, out, *norm, fp8_out, static_scale, token_scales)
-        self._run("all_reduce_rmsnorm", arguments, (out, residual_out, fp8_out, token_scales))
+        arguments = (input, out, *norm, fp8_out, static_scale, token_scales, block_scales)
+        self._run(
+            "all_reduce_rmsnorm",
+            arguments,
+            (out, residual_out, fp8_out, token_scales, block_scales),
+        )
         return out
 
     @traceable(_GEMM)
@@ -257,14 +270,14 @@ class Communicator(Member):
     def all_gather_gemm(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
-        """The product of all ranks' inputs, joined along dimension 0."""
+        """The product of all ranks' inputs, joined along `dim`."""
         return self._multiply("all_gather_gemm", input, weight, out, **options)
 
     @traceable(_GEMM)
     def gemm_reduce_scatter(
         self, input: T, weight: T, out: T | None = None, **options: Unpack[GemmOptions]
     ) -> T:
-        """This rank's part, along dimension 0, of the sum of all products."""
+        """This rank's part, along `dim`, of the sum of all products."""
         return self._multiply("gemm_reduce_scatter", input, weight, out, **options)
 
     @traceable(_GEMM)
@@ -367,19 +380,35 @@ class Communicator(Member):
         input_scale: Any = None,
         weight_scale: Any = None,
         gathered: Any = None,
+        gathered_scale: Any = None,
         epilogue: Epilogue | None = None,
+        gated: bool = False,
+        dim: int = 0,
+        total: int | None = None,
     ) -> T:
         if out is None:
-            times = self.world_size if name == "all_gather_gemm" else 1
-            over = self.world_size if name == "gemm_reduce_scatter" else 1
-            if (first := _arrays.first_extent(input)) % over != 0:
-                problem = f"{over} ranks cannot share the {first} of dimension 0 evenly"
-                raise ArgumentError(f"{name}: {problem}")
-            is_plain = all(it is None for it in (input_scale, weight_scale, gathered, epilogue))
-            has_gradient = name in ("all_gather_gemm", "gemm_reduce_scatter")
-            if is_plain and has_gradient and self._needs_gradient(input, weight, bias):
-                return self._for_torch().product(name, input, weight, bias, activation, layout)  # type: ignore[no-any-return]
-            out = _arrays.empty_product(input, weight, layout, times, over)
-        options = (bias, activation, layout, input_scale, weight_scale, gathered)
-        self._run_with(name, (input, out, weight, *options), (out, gathered), 1, epilogue)
-        return out
+            input, weight, bias = _arrays.autocast(input, weight, bias)
+
+        def multiply(input: T, out: T | None, **of_rows: Any) -> T:
+            if out is None:
+                first = _products.first_extent(name, input, total, self.rank, self.world_size)
+                is_plain = weight_scale is None and all(it is None for it in of_rows.values())
+                has_gradient = name in ("all_gather_gemm", "gemm_reduce_scatter")
+                if is_plain and has_gradient and self._needs_gradient(input, weight, bias):
+                    operands = (input, weight, bias, layout, first)
+                    return self._for_torch().product(name, operands, activation, gated)  # type: ignore[no-any-return]
+                out = _arrays.empty_product(input, weight, layout, first, gated)
+            kept = (of_rows["gathered"], of_rows["gathered_scale"])
+            options = (bias, activation, layout, of_rows["input_scale"], weight_scale, *kept, gated)
+            self._run_with(name, (input, out, weight, *options), (out, *kept), 1, epilogue)
+            return out
+
+        of_rows = {
+            "input_scale": input_scale,
+            "gathered": gathered,
+            "gathered_scale": gathered_scale,
+            "epilogue": epilogue,
+        }
+        if dim == 0:
+            return multiply(input, out, **of_rows)
+        return _products.along(name, dim, multiply, input, out=out, **of_rows)  # type: ignore[no-any-return]

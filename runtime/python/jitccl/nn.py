@@ -7,7 +7,6 @@ tensor-parallel region all ranks hold the same tensor, or with sequence parallel
 # PyTorch is no dependency, so mypy does not know its types.
 # mypy: allow-subclassing-any, allow-untyped-decorators
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from . import _arrays
 from .communicator import Communicator
 from .errors import ArgumentError
 
@@ -242,12 +242,7 @@ class _ParallelLinear(torch.nn.Module):
 
     def _operands(self, input: Tensor) -> tuple[Tensor, Tensor, Tensor | None, bool]:
         """Those that `linear` would compute with, and whether the fused GEMMs take them."""
-        weight, bias = self.weight, self.bias
-        kind = input.device.type
-        if torch.is_autocast_enabled(kind) and input.dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(kind)
-            input, weight = input.to(dtype), weight.to(dtype)
-            bias = None if bias is None else bias.to(dtype)
+        input, weight, bias = _arrays.autocast(input, self.weight, self.bias)
         is_fused = (
             input.dtype in (torch.float16, torch.bfloat16)
             and input.dim() > 1
@@ -256,12 +251,6 @@ class _ParallelLinear(torch.nn.Module):
         if not is_fused:
             return input, weight, bias, False
         return input, _dense(weight), None if bias is None else _dense(bias), True
-
-    def _sequence_first(
-        self, product: Callable[[Tensor], Tensor], input: Tensor, dim: int
-    ) -> Tensor:
-        """The fused GEMMs share rows along dimension 0."""
-        return product(_dense(input.movedim(dim, 0))).movedim(0, dim).contiguous()
 
 
 class ColumnParallelLinear(_ParallelLinear):
@@ -280,9 +269,7 @@ class ColumnParallelLinear(_ParallelLinear):
             )
             return functional.linear(whole, weight, bias)
         if dim is not None:
-            return self._sequence_first(
-                lambda x: comm.all_gather_gemm(x, weight, bias=bias), input, dim
-            )
+            return comm.all_gather_gemm(_dense(input), weight, bias=bias, dim=dim)
         result: Tensor = _ColumnProduct.apply(input, weight, bias, _number_of(comm))
         return result
 
@@ -306,9 +293,7 @@ class RowParallelLinear(_ParallelLinear):
             )
             return total if bias is None else total + bias
         if dim is not None:
-            return self._sequence_first(
-                lambda x: comm.gemm_reduce_scatter(x, weight, bias=bias), input, dim
-            )
+            return comm.gemm_reduce_scatter(_dense(input), weight, bias=bias, dim=dim)
         with torch.no_grad():
             total = comm.gemm_all_reduce(_dense(input), weight, bias=bias)
         result: Tensor = _RowProduct.apply(input, weight, bias, total)
