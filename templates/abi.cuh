@@ -85,7 +85,8 @@ struct Signals {
   alignas(128) u64 running;   ///< Calls under way; more than one is an error.
   alignas(128) u64 finished;  ///< Blocks that have ended, of launches outside graphs.
   alignas(128) u64 tickets;   ///< The tiles drawn in this call; see sync/tile_scheduler.cuh.
-  alignas(128) u64 probe[kMaxRanks];  ///< Set-up checks here that each peer's writes arrive.
+  /// Set-up proves each pair with these: what a rank offers, is sent, and has fetched.
+  alignas(128) u64 probe[3][kMaxRanks];
   /// For each block's outbox: twice the rows that it last used, plus the bank that it uses next.
   alignas(128) u64 outboxes[kMaxOutboxBlocks];
   alignas(128) BlockFlags flags[kMaxBlocks];  ///< Only those of TeamArgs::max_blocks exist.
@@ -180,6 +181,12 @@ struct GateArgs {
   TeamArgs team;
   u64 blocks;
   Activity activity = Activity::wait;  ///< A traced gate with nothing to wait for marks an instant.
+};
+
+/// Thread i copies one word.
+struct CopyWordsArgs {
+  const u64* from[2 * kMaxRanks];
+  u64* to[2 * kMaxRanks];
 };
 
 }  // namespace jitccl

@@ -8,7 +8,6 @@ add_library(jitccl_harness STATIC EXCLUDE_FROM_ALL
   harness/norm_workload.cpp
   harness/own_kernel.cpp
   harness/ranks.cpp
-  harness/search.cpp
   harness/stopwatch.cpp
   harness/sweep.cpp
   harness/timing.cpp
@@ -37,7 +36,7 @@ endif()
 add_executable(benchmark_soak benchmarks/soak.cpp)
 target_link_libraries(benchmark_soak PRIVATE jitccl_harness jitccl_fmt)
 
-foreach(name cache_scale fused_norm overheads overlap)
+foreach(name beside_nccl cache_scale fused_norm overheads overlap self_tuning)
   add_executable(benchmark_${name} benchmarks/${name}.cpp)
   target_link_libraries(benchmark_${name} PRIVATE jitccl_harness jitccl_fmt)
 endforeach()

@@ -36,13 +36,24 @@ report=${report:-$caller/jitccl-report.txt}
 if [[ -z $programs ]]; then
   tools/setup.sh --tests
   configure build -DJITCCL_BUILD_TESTS=ON
-  run cmake --build build --parallel "$(nproc)" --target jitccl_cli test_runtime
+  run cmake --build build --parallel "$(nproc)" --target jitccl_cli test_runtime benchmark_beside_nccl
   programs=$PWD/build/bin
 fi
 jitccl=$programs/jitccl
 [[ -x $jitccl && -x $programs/test_runtime ]] || fail "$programs lacks jitccl or test_runtime"
-[[ $("$jitccl" doctor --json) =~ \"usable_devices\":\ *[1-9] ]] ||
+[[ $("$jitccl" doctor --json) =~ \"usable_devices\":\ *([1-9][0-9]*) ]] ||
   fail "there is no usable GPU; $jitccl doctor says why"
+gpus=$((BASH_REMATCH[1] < 8 ? BASH_REMATCH[1] : 8))
+
+# It runs the program $1 as $2 ranks, and fails if one does.
+# shellcheck disable=SC2016 # The inner shell expands these.
+as_ranks='ranks=() status=0
+for ((rank = 0; rank < $2; ++rank)); do
+  JITCCL_JOB=report-$$ RANK=$rank LOCAL_RANK=$rank WORLD_SIZE=$2 "$1" &
+  ranks+=($!)
+done
+for rank in "${ranks[@]}"; do wait "$rank" || status=$?; done
+exit $status'
 
 failed=()
 # section TITLE COMMAND...: a step that fails or hangs is recorded, and the rest still run.
@@ -62,6 +73,10 @@ section "Tests of the GEMMs" "$programs/test_runtime" "--test-suite=gemm,gemm ha
 if ! $quick; then
   worlds=(--world "2,4,8")
   section "All-reduce" "$jitccl" bench "${worlds[@]}"
+  section "Tuning" "$jitccl" tune "${worlds[@]}" --op all_reduce --bytes 8K,64K,256K,1M,8M,64M --dry-run
+  if ((gpus > 1)) && [[ $("$jitccl" doctor --json) =~ \"[NR]CCL\":\ *\" ]]; then
+    section "Beside NCCL or RCCL" bash -c "$as_ranks" ranks "$programs/benchmark_beside_nccl" "$gpus"
+  fi
   section "The other collectives" "$jitccl" bench "${worlds[@]}" --bytes 8K,64M \
     --op all_gather,reduce_scatter,all_to_all,broadcast,send_recv
   section "All-reduce with RMSNorm" "$jitccl" bench "${worlds[@]}" --op all_reduce_rmsnorm \

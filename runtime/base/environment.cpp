@@ -249,7 +249,7 @@ fs::path parse_place(std::string_view text, std::string_view variable) {
 
 TuningFile parse_tuning_file(std::string_view text, std::string_view what) {
   constexpr std::array kOff{"off", "none", "no", "false", "0"};
-  if (text.empty() || std::ranges::count(kOff, text::fold(text)) != 0) return {};
+  if (text.empty() || std::ranges::count(kOff, text::fold(text)) != 0) return {.is_off = true};
   return {parse_place(text, what), true};
 }
 

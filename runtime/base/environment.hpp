@@ -23,6 +23,7 @@ inline constexpr std::size_t kMaxWorkspaceBytes = std::size_t{4} << 30;
 struct TuningFile {
   std::optional<std::filesystem::path> path;  ///< Empty if it is switched off, or there is no home.
   bool is_named = false;                      ///< Then it must exist; the default one need not.
+  bool is_off = false;
 };
 
 struct Settings {

@@ -17,7 +17,7 @@
 namespace jitccl {
 
 /// What a kernel spreads over its threads, which decides how many blocks it can use.
-enum class Work { message, slice, copy_per_rank };
+enum class Work { message, slice, slice_of_a_peer, copy_per_rank };
 
 /// How a kernel's input gets to the peers, or its result to them.
 enum class Path {
@@ -59,6 +59,10 @@ struct AlgorithmRow {
   bool has_long_pieces =
       false;  ///< Its pipeline is faster with fewer barriers than with less memory.
 
+  /// The ranks among which it divides a message.
+  [[nodiscard]] int owners(int world) const {
+    return work == Work::slice_of_a_peer && world > 1 ? world - 1 : world;
+  }
   [[nodiscard]] bool can_be_direct() const {
     return input >= Path::direct || output >= Path::direct;
   }

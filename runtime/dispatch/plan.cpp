@@ -30,8 +30,8 @@ bool admits(const Rule& rule, const Topology& topology, const Request& request) 
 std::pair<const Rule&, int> find_rule(const Operation& op, const Topology& topology,
                                       const Request& request) {
   for (const TunedRule& rule : tuned_rules(op, topology)) {
-    if (admits(rule, topology, request) && request.bytes >= rule.min_bytes &&
-        (rule.buffer_kinds & bit_of(request.buffer_kind)) != 0) {
+    if (!request.skips_tuned_rules && admits(rule, topology, request) &&
+        request.bytes >= rule.min_bytes && (rule.buffer_kinds & bit_of(request.buffer_kind)) != 0) {
       return {rule, rule.line};
     }
   }
@@ -47,7 +47,8 @@ Plan plan_by_rules(const Operation& op, const Topology& topology, const Request&
   const AlgorithmRow& method =
       op.method(request.algorithm == Algorithm::automatic ? rule.algorithm : request.algorithm);
   std::size_t packs = request.bytes / kPackBytes;
-  if (method.work == Work::slice) packs /= topology.world;
+  if (method.work == Work::slice || method.work == Work::slice_of_a_peer)
+    packs /= method.owners(topology.world);
   if (method.work == Work::copy_per_rank) packs *= topology.world;
   // There is a thread for each pack and a spare one, so that a last wave with no data does the
   // handshake at no cost.

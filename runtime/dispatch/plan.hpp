@@ -79,6 +79,9 @@ struct Topology {
   std::size_t mailbox_rows = kUnlimited;
   bool shares_captured_buffers = true;  ///< The tuner turns it off, to time plain ones in a graph.
   LinkKind link = LinkKind::unknown;    ///< The slowest that joins two of the GPUs.
+  bool has_links = false;               ///< The ranks have several GPUs, and those are real.
+  /// `prepare` makes the tuned rules, and they hold only for the kernels that it has loaded.
+  bool tunes_itself = false;
 
   /// Takes on the limits of one processor.
   void fit(const jit::Target& target) {
@@ -113,6 +116,7 @@ struct Request {
   bool has_weight_blocks = false;  ///< The weight has block scales.
   bool is_gated = false;
   std::size_t shard_rows = 0;  ///< Zero stands for as few as will do.
+  bool skips_tuned_rules = false;
 
   [[nodiscard]] std::size_t rows_of_a_shard(int world) const {
     return shard_rows != 0 ? shard_rows : (bytes + world - 1) / world;

@@ -31,6 +31,16 @@ std::vector<Transport> transports_to_try(const Settings& settings, const Topolog
   return {Transport::ipc, Transport::vmm};
 }
 
+/// Collective: the kernel that proves the links between GPUs, if there are any and it can be had.
+Function load_probe(bootstrap::Group& group, Device& device, const Settings& settings,
+                    const Topology& topology) {
+  if (!topology.has_links) return nullptr;
+  KernelTable kernels(group, device, settings, nullptr);
+  const Kernel* const barrier = kernels.get_if_available(
+      {.op = Op::barrier, .algorithm = Algorithm::push, .world = topology.world});
+  return barrier != nullptr ? barrier->copy_words : nullptr;
+}
+
 }  // namespace
 
 Engine::Engine(const bootstrap::Membership& membership, Settings chosen, const OpenDevice& open)
@@ -46,7 +56,8 @@ Engine::Engine(const bootstrap::Membership& membership, Settings chosen, const O
               : nullptr),
       workspace(make_workspace({group, device, {}, heap_.get()}, settings.workspace_bytes,
                                topology.max_blocks,
-                               transports_to_try(settings, topology, device->info()))),
+                               transports_to_try(settings, topology, device->info()),
+                               load_probe(group, *device, settings, topology))),
       buffers({group, device, workspace.transport, heap_.get()}),
       graph_buffers({group, device, workspace.transport, heap_.get()}),
       timeline(settings.trace ? std::make_unique<Timeline>(group, *device, buffers) : nullptr),

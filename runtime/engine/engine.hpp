@@ -83,8 +83,14 @@ class Engine {
     if (!side_queue_) side_queue_ = device->make_urgent_queue();
     return *side_queue_;
   }
-  /// Collective: its stream, once the device is idle. Nothing else orders it after a graph's
-  /// replay.
+  /// For copies to or from one peer, which run beside those of the others.
+  Queue& link_queue(int peer) {
+    std::unique_ptr<Queue>& queue = link_queues_.at(peer);
+    if (!queue) queue = device->make_queue();
+    return *queue;
+  }
+  /// Collective: the side queue's stream, once the device is idle. Nothing else orders it after a
+  /// graph's replay.
   Stream stream_after_all() {
     group.while_idle("prepare", [&] { device->synchronize_all(); });
     return side_queue().stream();
@@ -144,6 +150,7 @@ class Engine {
   std::atomic<bool> is_closed_ = false;
   std::atomic<bool> is_abandoned_ = false;  ///< `abort` has ended the wait in `close`.
   std::unique_ptr<Queue> side_queue_;
+  std::array<std::unique_ptr<Queue>, kMaxRanks> link_queues_;
   std::recursive_mutex mutex_;
 };
 

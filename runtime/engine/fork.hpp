@@ -29,8 +29,22 @@ class Fork {
   /// The caller's stream waits for what the side holds now.
   void hand_back() { side_.lead(main_); }
 
+  /// A stream for one copy to or from `peer`, which has caught up with the caller's. On a mesh each
+  /// peer has its own, so that all links are busy at once. Elsewhere it is the side.
+  Stream branch(int peer) {
+    Queue& queue = engine_.topology.is_mesh() ? engine_.link_queue(peer) : side_;
+    queue.follow(main_);
+    if (&queue != &side_) branches_.at(peer) = &queue;
+    return queue.stream();
+  }
+  /// The side waits for that copy.
+  void merge(int peer) {
+    if (Queue* const queue = std::exchange(branches_.at(peer), nullptr)) queue->lead(side());
+  }
+
   void join() {
     if (std::exchange(has_joined_, true)) return;
+    for (int peer = 0; peer < kMaxRanks; ++peer) merge(peer);
     hand_back();
     engine_.sequencer.continue_on(main_);
   }
@@ -39,6 +53,7 @@ class Fork {
   Engine& engine_;
   Queue& side_;
   Stream main_;
+  std::array<Queue*, kMaxRanks> branches_{};
   bool has_joined_ = false;
 };
 

@@ -43,6 +43,31 @@ const Kernel& KernelTable::get(const Specialization& specialization) {
   return kernels_.emplace_back(std::move(kernel));
 }
 
+const Kernel* KernelTable::get_if_available(const Specialization& specialization) {
+  const Specialization wanted = canonical(specialization);
+  if (const Kernel* found = find_in(kernels_, wanted)) return found;
+  const jit::KernelSpec spec = spec_of(wanted);
+  agree_on(spec);
+  Kernel kernel;
+  const auto try_to_load = [&] {
+    try {
+      kernel = load(spec, wanted);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::cache_miss && error.code() != ErrorCode::not_found) throw;
+      log(LogLevel::info, fmt::format("going on without {}: {}", spec.name, error.what()));
+    }
+    return bootstrap::encode(kernel.entry != nullptr);
+  };
+  const auto loaded =
+      group_.gather("load " + spec.name, try_to_load, group_.timeout() + kCompileAllowance);
+  if (!std::ranges::all_of(loaded, bootstrap::decode<bool>)) return nullptr;
+  return &kernels_.emplace_back(std::move(kernel));
+}
+
+bool KernelTable::has(const Specialization& specialization) const {
+  return find_in(kernels_, canonical(specialization)) != nullptr;
+}
+
 const Kernel& KernelTable::get_alone(const Specialization& specialization) {
   const Specialization wanted = canonical(specialization);
   for (const auto* kernels : {&own_kernels_, &kernels_}) {
@@ -69,6 +94,7 @@ Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& spec
     add("jitccl_call_check", &Kernel::call_check);
     add("jitccl_poison", &Kernel::poison);
     add("jitccl_reduce_parts", &Kernel::reduce_parts);
+    add("jitccl_copy_words", &Kernel::copy_words);
   }
   const Operation& op = operation(specialization.op);
   if (op.has(specialization.algorithm) && op.method(specialization.algorithm).has_batch) {

@@ -18,10 +18,11 @@ struct Kernel {
   Function entry;
   Function gate;
   Function compare;  ///< Only where the ranks' tensors must be the same.
-  // Only a module with Signature::has_helpers has the next three.
+  // Only a module with Signature::has_helpers has the next four.
   Function call_check;
   Function poison;
   Function reduce_parts;
+  Function copy_words;
   Function batch;  ///< Only a module with AlgorithmRow::has_batch has it.
   std::size_t shared_bytes = 0;
 };
@@ -34,6 +35,9 @@ class KernelTable {
 
   /// Collective at the first use of a kernel, and a short search after that.
   const Kernel& get(const Specialization& specialization);
+  /// As `get`, but gives null on all ranks if one can neither find nor compile the kernel.
+  const Kernel* get_if_available(const Specialization& specialization);
+  [[nodiscard]] bool has(const Specialization& specialization) const;
   /// Loads a kernel that waits for no peer, without the other ranks. They must not share a context.
   const Kernel& get_alone(const Specialization& specialization);
   /// Gets a kernel of send and receive, for which only the ranks `to` and `from` take part. Each

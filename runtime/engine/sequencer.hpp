@@ -91,6 +91,8 @@ class Sequencer {
   [[nodiscard]] std::optional<u64> launched_blocks() const {
     return capture_id_ == 0 ? std::optional(counted_blocks_) : std::nullopt;
   }
+  /// Says that the graphs are gone, where `launched_blocks` was known before they were captured.
+  void forget_graphs() { capture_id_ = 0; }
   void release() { host_memory_.reset(); }
 
  private:

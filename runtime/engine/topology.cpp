@@ -18,9 +18,6 @@ extern const char* const kSourceDigest;  // The build generates it.
 
 namespace {
 
-/// The built-in rules give a collective at most this many blocks on a GPU of its own.
-constexpr int kLargestUsualGrid = 64;
-
 struct Tenant {
   std::uint64_t process;
   std::array<char, 16> gpu;
@@ -50,6 +47,8 @@ struct Introduction {
   cache::Digest build;
   bool has_fp8_gemm;
   PciAddress address;
+  bool may_tune;
+  bool has_links;
 };
 
 void check_alike(const Introduction& mine, const Introduction& theirs, int rank, int peer) {
@@ -159,7 +158,9 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
                           tenancy.is_later(),
                           build_of(settings),
                           device.target.capabilities().has_fp8_gemm,
-                          device.address};
+                          device.address,
+                          !settings.tuning.is_off && !settings.trace && !device.target.is_simulated,
+                          static_cast<bool>(device.links_to)};
   std::vector<Introduction> all;
   for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
     all.push_back(bootstrap::decode<Introduction>(message));
@@ -184,10 +185,16 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
   }
   check_devices_were_chosen(all);
   topology.link = agree_on_link(group, device, all);
+  topology.has_links = std::ranges::all_of(all, &Introduction::has_links) &&
+                       std::ranges::count(all, mine.uuid, &Introduction::uuid) < group.world();
   if (std::ranges::any_of(all, &Introduction::is_later)) {
     topology.max_blocks = leaving_room(topology.max_blocks, topology.placement);
   }
   tuning::agree_on_rules(group, settings.tuning, device.name, topology);
+  // Ranks that share a GPU have rules from timings already, and would disturb each other's.
+  topology.tunes_itself = topology.tuning_file.empty() && topology.world > 1 &&
+                          topology.placement == Placement::separate &&
+                          std::ranges::all_of(all, &Introduction::may_tune);
   return topology;
 }
 

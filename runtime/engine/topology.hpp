@@ -10,6 +10,9 @@
 
 namespace jitccl {
 
+/// The built-in rules give a collective at most this many blocks on an NVIDIA GPU of its own.
+inline constexpr int kLargestUsualGrid = 64;
+
 /// Counts a communicator among those of this process that use a GPU, for as long as it lives.
 class Tenancy {
  public:

@@ -7,6 +7,7 @@
 
 #include "runtime/base/log.hpp"
 #include "runtime/base/names.hpp"
+#include "runtime/memory/probe.hpp"
 
 namespace jitccl {
 namespace {
@@ -120,39 +121,8 @@ void open_channels(Workspace& workspace, const Layout& layout, int rank, int wor
                           layout.statistics.bytes / sizeof(u64)};
 }
 
-/// Drivers have been known to report peer access and then drop the writes.
-void probe(bootstrap::Group& group, Device& device, const Workspace& workspace, Stream stream) {
-  const auto token = [](int from, int to) -> u64 {
-    return 0x6A69'7463'636C'0000 + from * 256 + to;
-  };
-  const int rank = group.rank();
-  group.together("write to peers", [&] {
-    for (int peer = 0; peer < group.world(); ++peer) {
-      const u64 word = token(rank, peer);
-      device.copy(&workspace.signals(peer)->probe[rank], &word, sizeof word, stream);
-      device.synchronize(stream);
-    }
-  });
-  using Words = std::array<u64, kMaxRanks>;
-  const auto seen = group.gather("read from peers", [&] {
-    Words words{};
-    device.copy(words.data(), &workspace.signals(rank)->probe, sizeof words, stream);
-    device.synchronize(stream);
-    return bootstrap::encode(words);
-  });
-  for (int to = 0; to < group.world(); ++to) {
-    for (int from = 0; from < group.world(); ++from) {
-      if (bootstrap::decode<Words>(seen[to])[from] == token(from, to)) continue;
-      throw Error(ErrorCode::device,
-                  fmt::format("what rank {} writes to rank {} does not arrive. Check the PCIe "
-                              "access control (ACS) and IOMMU settings",
-                              group.name_of(from), group.name_of(to)),
-                  group.name_of(from));
-    }
-  }
-}
-
-Workspace make_over(const Sharing& sharing, std::size_t bytes, int max_blocks) {
+Workspace make_over(const Sharing& sharing, std::size_t bytes, int max_blocks,
+                    const Function& copy_words) {
   bootstrap::Group& group = sharing.group;
   Device& device = *sharing.device;
   const Layout layout(bytes, group.world(), max_blocks);
@@ -168,20 +138,20 @@ Workspace make_over(const Sharing& sharing, std::size_t bytes, int max_blocks) {
   };
   workspace.region = sharing.allocate("share the workspace", bytes, MemoryUse::signals, clear);
   open_channels(workspace, layout, group.rank(), group.world(), max_blocks);
-  probe(group, device, workspace, queue->stream());
+  probe(group, device, workspace.all.team.signals, copy_words, queue->stream());
   return workspace;
 }
 
 }  // namespace
 
 Workspace make_workspace(Sharing sharing, std::size_t bytes, int max_blocks,
-                         std::span<const Transport> transports) {
+                         std::span<const Transport> transports, const Function& copy_words) {
   std::string reasons;
   int culprit = -1;
   for (const Transport transport : transports) {
     try {
       sharing.transport = transport;
-      return make_over(sharing, bytes, max_blocks);
+      return make_over(sharing, bytes, max_blocks, copy_words);
     } catch (const Error& error) {
       sharing.group.check();  // Otherwise every rank has thrown at the same step, and all move on.
       const std::string reason = fmt::format("{}: {}", name(transport), error.what());

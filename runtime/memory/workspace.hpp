@@ -41,7 +41,8 @@ class Unreachable : public Error {
 };
 
 /// Collective: sets up a workspace over the first transport that is proven to work for all ranks.
+/// `copy_words` is as for `probe`.
 Workspace make_workspace(Sharing sharing, std::size_t bytes, int max_blocks,
-                         std::span<const Transport> transports);
+                         std::span<const Transport> transports, const Function& copy_words);
 
 }  // namespace jitccl

@@ -25,6 +25,7 @@ Multinode::Multinode(Engine& engine, Parts parts)
       node_(layout_.node_of(parts_.rank)),
       local_rank_(layout_.local_rank_of(parts_.rank)),
       staging_{make_stage(engine), make_stage(engine)},
+      rail_queue_(engine.device->make_urgent_queue()),
       watchdog_(engine, layout_, networks_of(parts_)),
       sent_(layout_.world()),
       received_(layout_.world()) {
@@ -132,16 +133,47 @@ void Multinode::send_recv(std::span<const Message> messages, u64 mark, Stream st
   watchdog_.guard(check, stream, std::cref(send_and_receive), checked);
 }
 
-void Multinode::in_pieces(Rows part,
-                          const std::function<void(const Piece&, std::size_t)>& move) const {
-  for_each_piece(part, staging_[0].size() / layout_.world() / kPackBytes, false,
-                 [&](const Piece& piece) {
-                   move(piece, (piece.bytes + kPackBytes - 1) / kPackBytes * kPackBytes);
-                 });
+void Multinode::in_pieces(Rows part, std::size_t packs, u64 mark, Stream stream,
+                          const PieceSteps& steps) {
+  std::size_t bank = 0;
+  std::optional<StagedPiece> on_rail;
+  const auto cross = [&](const StagedPiece& piece, Stream on) {
+    const auto work = [&] { steps.on_rail(piece, on); };
+    along_rail(mark, on, std::cref(work));
+  };
+  const auto move = [&](const Piece& next) {
+    const auto stage = [&](int which) {
+      return static_cast<std::byte*>(staging_.at(which).data()) + bank * stage_bytes();
+    };
+    const StagedPiece piece{
+        next, (next.bytes + kPackBytes - 1) / kPackBytes * kPackBytes, {stage(0), stage(1)}};
+    bank ^= 1;
+    steps.before(piece);
+    if (piece.is_last && !on_rail) {
+      cross(piece, stream);
+      steps.after(piece);
+      return;
+    }
+    if (on_rail) rail_queue_->lead(stream);
+    rail_queue_->follow(stream);
+    const std::optional<StagedPiece> crossed = std::exchange(on_rail, piece);
+    cross(piece, rail_queue_->stream());
+    if (crossed) steps.after(*crossed);
+  };
+  try {
+    for_each_piece(part, packs, false, move);
+  } catch (...) {
+    // Otherwise a capture could not end, and the next call could overtake the rail.
+    if (on_rail) attempt([&] { rail_queue_->lead(stream); });
+    throw;
+  }
+  if (!on_rail) return;
+  rail_queue_->lead(stream);
+  steps.after(*on_rail);
 }
 
-void Multinode::rearrange(std::byte* staged, const void* whole, Rows part, const Piece& piece,
-                          std::size_t step, bool is_back, Stream stream) const {
+void Multinode::rearrange(std::byte* staged, const void* whole, Rows part, const StagedPiece& piece,
+                          bool is_back, Stream stream) const {
   if (piece.bytes == 0) return;
   const std::size_t row_bytes = std::min(piece.bytes, part.bytes);
   const std::size_t pitch = part.bytes * layout_.world();
@@ -155,11 +187,11 @@ void Multinode::rearrange(std::byte* staged, const void* whole, Rows part, const
         stream);
   };
   if (piece.bytes == row_bytes && layout_.is_in_order()) {
-    move(staged, step, first, part.bytes, layout_.world());
+    move(staged, piece.step, first, part.bytes, layout_.world());
     return;
   }
   for (const int rank : layout_.ranks()) {
-    move(std::exchange(staged, staged + step), row_bytes, first + rank * part.bytes, pitch,
+    move(std::exchange(staged, staged + piece.step), row_bytes, first + rank * part.bytes, pitch,
          piece.bytes / row_bytes);
   }
 }

@@ -14,10 +14,23 @@ struct Message {
   bool is_send;
 };
 
+/// A piece of a message, with its staging memory.
+struct StagedPiece : Piece {
+  std::size_t step;  ///< Its bytes, rounded up to whole packs.
+  std::array<std::byte*, 2> stage;
+};
+
+/// The first and the last are within the node, on the call's stream.
+struct PieceSteps {
+  std::function<void(const StagedPiece&)> before;
+  std::function<void(const StagedPiece&, Stream)> on_rail;
+  std::function<void(const StagedPiece&)> after;
+};
+
 /// What a rank of a communicator with several nodes has beside its node's engine, and the steps
 /// from which operations make their forms across nodes. A rail joins the ranks that have one local
-/// rank, so each rank carries only its share of what crosses the network. Messages go through two
-/// staging buffers in pieces.
+/// rank, so each rank carries only its share of what crosses the network. Messages go through
+/// staging memory in pieces.
 class Multinode {
  public:
   struct Parts {
@@ -43,10 +56,8 @@ class Multinode {
   [[nodiscard]] Engine& local() const { return *parts_.local; }
   [[nodiscard]] const OpenNetwork& open_network() const { return parts_.open_network; }
   [[nodiscard]] NetworkWatchdog& watchdog() { return watchdog_; }
-  [[nodiscard]] std::byte* stage(int which) const {
-    return static_cast<std::byte*>(staging_.at(which).data());
-  }
-  [[nodiscard]] std::size_t stage_bytes() const { return staging_[0].size(); }
+  /// The size of each of a piece's two staging buffers.
+  [[nodiscard]] std::size_t stage_bytes() const { return staging_[0].size() / 2; }
 
   /// Collective: proves that the rails work.
   void test_rails();
@@ -76,11 +87,16 @@ class Multinode {
     return parts_.everyone || layout_.local_rank_of(peer) == local_rank_;
   }
 
-  /// Calls `move(piece, step)`, where a piece of each rank's part takes `step` bytes of staging.
-  void in_pieces(Rows part, const std::function<void(const Piece&, std::size_t step)>& move) const;
+  /// Takes each piece of up to `packs` through the steps. While one is on the rail, the node works
+  /// on those before and after it. `mark` is as for `along_rail`.
+  void in_pieces(Rows part, std::size_t packs, u64 mark, Stream stream, const PieceSteps& steps);
+  /// For pieces of which the staging buffers hold one for each rank.
+  void in_pieces(Rows part, u64 mark, Stream stream, const PieceSteps& steps) {
+    in_pieces(part, stage_bytes() / layout_.world() / kPackBytes, mark, stream, steps);
+  }
   /// Copies a piece of every part of a caller's buffer to staging memory, node after node, or back.
-  void rearrange(std::byte* staged, const void* whole, Rows part, const Piece& piece,
-                 std::size_t step, bool is_back, Stream stream) const;
+  void rearrange(std::byte* staged, const void* whole, Rows part, const StagedPiece& piece,
+                 bool is_back, Stream stream) const;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) const;
 
  private:
@@ -90,6 +106,7 @@ class Multinode {
   int node_;
   int local_rank_;
   std::array<Buffer, 2> staging_;
+  std::unique_ptr<Queue> rail_queue_;
   NetworkWatchdog watchdog_;
   std::vector<Network::Message> headers_out_;
   std::vector<Network::Message> headers_in_;

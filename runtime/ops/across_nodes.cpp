@@ -74,18 +74,18 @@ void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions
   nodes.watchdog().follow(stream);
 }
 
-void reduce_scatter_on_rail(Engine& engine, std::byte* output, std::size_t count, DType dtype,
-                            ReduceOp reduce, Stream stream) {
+void reduce_scatter_on_rail(Engine& engine, const StagedPiece& piece, std::byte* output,
+                            std::size_t count, DType dtype, ReduceOp reduce, Stream stream) {
   multinode::Multinode& nodes = *engine.multinode;
   const std::optional<PartsArgs::How> how = own_reduction(dtype, reduce);
   if (!how) {
-    nodes.rail().reduce_scatter(nodes.stage(1), output, count, dtype, reduce, stream);
+    nodes.rail().reduce_scatter(piece.stage[1], output, count, dtype, reduce, stream);
     return;
   }
   const std::size_t bytes = count * size_of(dtype);
   if (bytes == 0) return;
-  nodes.all_to_all_on_rail(nodes.stage(1), nodes.stage(0), bytes, stream);
-  const PartsArgs args{reinterpret_cast<Pack*>(nodes.stage(0)),
+  nodes.all_to_all_on_rail(piece.stage[1], piece.stage[0], bytes, stream);
+  const PartsArgs args{reinterpret_cast<Pack*>(piece.stage[0]),
                        reinterpret_cast<Pack*>(output),
                        static_cast<u32>(bytes / kPackBytes),
                        static_cast<u32>(nodes.layout().nodes()),
@@ -110,35 +110,41 @@ void sum_to_all(Engine& engine, const void* input, void* output, std::size_t byt
   const std::size_t shares = is_exact ? nodes.layout().nodes() : 1;
   const std::size_t unit = size * shares * kPackBytes;
   const Rows whole{1, bytes};
-  for_each_piece(whole, nodes.stage_bytes() / unit * size * shares, false, [&](const Piece& piece) {
-    // Each element is summed on one rail and handed to the others, so all ranks get the same bits.
-    const std::size_t slice = (piece.bytes + unit - 1) / unit * shares * kPackBytes;
-    const std::size_t count = slice / size_of(dtype);
-    const bool is_ragged = slice * size != piece.bytes;
+  // Each element is summed on one rail and handed to the others, so all ranks get the same bits.
+  const auto slice_of = [&](const Piece& piece) {
+    return (piece.bytes + unit - 1) / unit * shares * kPackBytes;
+  };
+  const auto is_ragged = [&](const Piece& piece) { return slice_of(piece) * size != piece.bytes; };
+  const auto scatter = [&](const StagedPiece& piece) {
     std::byte* const from = piece_of(input, whole, piece);
-    std::byte* const to = piece_of(output, whole, piece);
-    const auto sum = [&] {
-      if (!is_exact) {
-        nodes.rail().all_reduce(nodes.stage(1), count, dtype, reduce, stream);
-        return;
-      }
-      std::byte* const own = nodes.stage(1) + nodes.node() * slice / shares;
-      reduce_scatter_on_rail(engine, own, count / shares, dtype, reduce, stream);
-      nodes.rail().all_gather(own, nodes.stage(1), slice / shares, stream);
-    };
-    if (is_ragged) nodes.copy(nodes.stage(0), from, piece.bytes, stream);
+    if (is_ragged(piece)) nodes.copy(piece.stage[0], from, piece.bytes, stream);
     enqueue_within_node(engine, {ops::kReduceScatter,
-                                 is_ragged ? nodes.stage(0) : from,
-                                 nodes.stage(1),
-                                 count * size,
+                                 is_ragged(piece) ? piece.stage[0] : from,
+                                 piece.stage[1],
+                                 slice_of(piece) / size_of(dtype) * size,
                                  dtype,
                                  stream,
                                  {.reduce = reduce, .factor = options.factor}});
-    nodes.along_rail(mark, stream, std::cref(sum));
-    enqueue_within_node(engine, {ops::kAllGather, nodes.stage(1), is_ragged ? nodes.stage(0) : to,
-                                 count, dtype, stream});
-    if (is_ragged) nodes.copy(to, nodes.stage(0), piece.bytes, stream);
-  });
+  };
+  const auto sum = [&](const StagedPiece& piece, Stream on) {
+    const std::size_t share = slice_of(piece) / shares;
+    if (!is_exact) {
+      nodes.rail().all_reduce(piece.stage[1], share / size_of(dtype), dtype, reduce, on);
+      return;
+    }
+    std::byte* const own = piece.stage[1] + nodes.node() * share;
+    reduce_scatter_on_rail(engine, piece, own, share / size_of(dtype), dtype, reduce, on);
+    nodes.rail().all_gather(own, piece.stage[1], share, on);
+  };
+  const auto gather = [&](const StagedPiece& piece) {
+    std::byte* const to = piece_of(output, whole, piece);
+    enqueue_within_node(engine,
+                        {ops::kAllGather, piece.stage[1], is_ragged(piece) ? piece.stage[0] : to,
+                         slice_of(piece) / size_of(dtype), dtype, stream});
+    if (is_ragged(piece)) nodes.copy(to, piece.stage[0], piece.bytes, stream);
+  };
+  nodes.in_pieces(whole, nodes.stage_bytes() / unit * size * shares, mark, stream,
+                  {std::cref(scatter), std::cref(sum), std::cref(gather)});
 }
 
 void* room_for_sum(Engine& engine, const Operation& op, std::size_t bytes, Stream stream) {

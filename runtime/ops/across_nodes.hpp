@@ -9,6 +9,8 @@
 
 namespace jitccl::across_nodes {
 
+using multinode::StagedPiece;
+
 /// Where a piece starts in a buffer that is one part.
 inline std::byte* piece_of(const void* buffer, Rows part, const Piece& piece) {
   return static_cast<std::byte*>(const_cast<void*>(buffer)) + piece.row * part.bytes + piece.column;
@@ -18,10 +20,10 @@ inline std::byte* piece_of(const void* buffer, Rows part, const Piece& piece) {
 void begin(Engine& engine, const Operation& op, DType dtype, const ReduceOptions& options,
            Stream stream);
 
-/// For the `work` of `along_rail`: a reduce-scatter of `count` elements a node, from stage 1 to
+/// A step on the rail: a reduce-scatter of `count` elements a node, from the piece's stage 1 to
 /// `output`. It may overwrite stage 0, and `output` may lie in either.
-void reduce_scatter_on_rail(Engine& engine, std::byte* output, std::size_t count, DType dtype,
-                            ReduceOp reduce, Stream stream);
+void reduce_scatter_on_rail(Engine& engine, const StagedPiece& piece, std::byte* output,
+                            std::size_t count, DType dtype, ReduceOp reduce, Stream stream);
 void sum_to_all(Engine& engine, const void* input, void* output, std::size_t bytes, DType dtype,
                 const ReduceOptions& options, u64 mark, Stream stream);
 /// Memory for a sum that a kernel of the local engine will read.

@@ -28,7 +28,8 @@ void over_rails(Engine& engine, const Call& call) {
 
 }  // namespace
 
-const Implementation ops::kAllReduce{Implementation::all_ranks, no_facts, outputs, within_node,
-                                     over_rails};
+const Implementation ops::kAllReduce{
+    Implementation::all_ranks, no_facts, outputs, within_node, over_rails,
+    prepare_collective,        as_it_is};
 
 }  // namespace jitccl

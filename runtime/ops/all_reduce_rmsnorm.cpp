@@ -208,15 +208,15 @@ void within_node(Engine& engine, const Call& call) {
   if (source) {
     request.buffer_kind = in_place ? BufferKind::registered_in_place : BufferKind::registered;
   }
-  Plan chosen = plan(op, engine.topology, request);
+  Specialization wanted{op.id, {}, dtype, ReduceOp::sum, channel.world};
+  Plan chosen = plan_call(engine, wanted, request);
   // A small workspace's mailbox or outbox may not hold one row.
   if (norm.algorithm == automatic && capacity_of(chosen, engine, row, true) == 0) {
     request.algorithm = two_stage;
     chosen = plan(op, engine.topology, request);
   }
-  const Algorithm algorithm = chosen.method->algorithm;
-  const Kernel& kernel =
-      engine.kernels.get({op.id, algorithm, dtype, ReduceOp::sum, channel.world});
+  wanted.algorithm = chosen.method->algorithm;
+  const Kernel& kernel = engine.kernels.get(wanted);
   const bool pushes = chosen.method->input == Path::mailbox;
   if (pushes || (chosen.method->input == Path::direct_unless_in_place && in_place)) source = {};
 
@@ -291,9 +291,18 @@ void over_rails(Engine& engine, const Call& call) {
   nodes.watchdog().seal(call.stream);
 }
 
+Call trial(const Call& call, const void* zeros) {
+  constexpr std::size_t kUsualHidden = 4096;
+  const std::size_t hidden = std::min(call.count(), kUsualHidden);
+  Call completed = call;
+  completed.shape = {call.count() / hidden, hidden};
+  completed.more = RmsNorm{.weight = zeros};
+  return completed;
+}
+
 }  // namespace
 
-const Implementation ops::kAllReduceRmsNorm{Implementation::all_ranks, facts, outputs, within_node,
-                                            over_rails};
+const Implementation ops::kAllReduceRmsNorm{
+    Implementation::all_ranks, facts, outputs, within_node, over_rails, prepare_collective, trial};
 
 }  // namespace jitccl

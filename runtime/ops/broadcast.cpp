@@ -43,9 +43,16 @@ void over_rails(Engine& engine, const Call& call) {
       {call.how, nullptr, call.output, call.shape, call.dtype, call.stream, {}, Root{local_root}});
 }
 
+Call trial(const Call& call, const void* /*zeros*/) {
+  Call completed = call;
+  completed.more = Root{0};
+  return completed;
+}
+
 }  // namespace
 
-const Implementation ops::kBroadcast{Implementation::all_ranks, no_facts, outputs, within_node,
-                                     over_rails};
+const Implementation ops::kBroadcast{
+    Implementation::all_ranks, no_facts, outputs, within_node, over_rails,
+    prepare_collective,        trial};
 
 }  // namespace jitccl

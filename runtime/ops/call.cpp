@@ -5,6 +5,7 @@
 #include "runtime/multinode/multinode.hpp"
 #include "runtime/ops/across_nodes.hpp"
 #include "runtime/ops/links.hpp"
+#include "runtime/ops/self_tuning.hpp"
 
 namespace jitccl {
 
@@ -52,6 +53,7 @@ void count_refused_call(Communicator& comm, Op op, Link link) {
 void prepare_collective(Engine& engine, Op op, DType dtype, const ReduceOptions& options) {
   if (!engine.multinode) {
     prepare_within_node(engine, op, dtype, options);
+    tune_if_due(engine, op, dtype, options);
     return;
   }
   Stream stream = engine.stream_after_all();
@@ -65,18 +67,30 @@ void prepare_within_node(Engine& engine, Op op, DType dtype, const ReduceOptions
     engine.kernels.prepare_links();
     return;
   }
+  Topology topology = engine.topology;
+  if (topology.tunes_itself) topology.tuned_rules.clear();
   const auto algorithms = options.algorithm == Algorithm::automatic
-                              ? reachable_algorithms(operation(op), engine.topology)
+                              ? reachable_algorithms(operation(op), topology)
                               : std::vector{options.algorithm};
   for (const Algorithm algorithm : algorithms) {
     engine.kernels.get({op,
                         algorithm,
                         dtype,
                         options.reduce,
-                        engine.topology.world,
+                        topology.world,
                         {},
                         custom::Access::code(options.epilogue)});
   }
+}
+
+Plan plan_call(const Engine& engine, Specialization kernel, Request request) {
+  const Operation& op = operation(kernel.op);
+  const Plan chosen = plan(op, engine.topology, request);
+  if (!engine.topology.tunes_itself || tuned_rules(op, engine.topology).empty()) return chosen;
+  kernel.algorithm = chosen.method->algorithm;
+  if (engine.kernels.has(kernel)) return chosen;
+  request.skips_tuned_rules = true;
+  return plan(op, engine.topology, request);
 }
 
 u64 shape_facts(const Call& call) {

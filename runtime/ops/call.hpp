@@ -86,6 +86,9 @@ struct Implementation {
   void (*across_nodes)(Engine& engine, const Call& call);
   void (*prepare)(Engine& engine, Op op, DType dtype,
                   const ReduceOptions& options) = prepare_collective;
+  /// Completes a call of some elements, for `prepare` to time. It is null if that tunes nothing.
+  /// `zeros` has as many elements again.
+  Call (*trial)(const Call& call, const void* zeros) = nullptr;
 };
 
 namespace ops {
@@ -155,6 +158,9 @@ void count_on_links(Engine& engine, Link link);
 
 // The rest serve the implementations.
 inline u64 no_facts(const Call& /*call*/) { return 0; }
+inline Call as_it_is(const Call& call, const void* /*zeros*/) { return call; }
+/// Plans a call of `kernel`, whose algorithm is left open. Tuning never makes a call compile.
+Plan plan_call(const Engine& engine, Specialization kernel, Request request);
 /// For a shape that is joined or split.
 u64 shape_facts(const Call& call);
 inline u64 gemm_facts(GemmShape shape, DType dtype) {

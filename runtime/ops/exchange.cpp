@@ -43,36 +43,40 @@ void over_rails(Engine& engine, const Call& call) {
         engine, {call.how, from, to, by_node, DType::u8, stream, {.dim = 1}, {}, call.max_blocks});
   };
 
-  const auto gather = [&](const Piece& piece, std::size_t step) {
-    std::byte* const own = nodes.stage(1) + nodes.node() * step;
-    const auto cross = [&] { nodes.rail().all_gather(own, nodes.stage(1), step, stream); };
-    nodes.copy(own, across_nodes::piece_of(call.input, part, piece), piece.bytes, stream);
-    enqueue_barrier(engine, stream);
-    nodes.along_rail(mark, stream, std::cref(cross));
-    exchange_in_node(nodes.stage(1), nodes.stage(0), step);
+  // In an all-to-all each rank first collects what its node sends to its rail, so a pair of nodes
+  // needs one message a rail. An all-gather crosses the rail first.
+  constexpr bool kTransposes = split_of(Which).input;
+  using across_nodes::StagedPiece;
+  const std::size_t size = nodes.layout().node_size();
+  const auto own_of = [&](const StagedPiece& piece) {
+    return piece.stage[1] + nodes.node() * piece.step;
   };
-  // Each rank collects what its node sends to its rail, so a pair of nodes needs one message a
-  // rail.
-  const auto transpose = [&](const Piece& piece, std::size_t step) {
-    const std::size_t bytes = nodes.layout().node_size() * step;
-    const auto cross = [&] {
-      nodes.all_to_all_on_rail(nodes.stage(1), nodes.stage(0), bytes, stream);
-    };
-    nodes.rearrange(nodes.stage(0), call.input, part, piece, step, false, stream);
-    exchange_in_node(nodes.stage(0), nodes.stage(1), bytes);
-    nodes.along_rail(mark, stream, std::cref(cross));
+  const auto collect = [&](const StagedPiece& piece) {
+    if (kTransposes) {
+      nodes.rearrange(piece.stage[0], call.input, part, piece, false, stream);
+      exchange_in_node(piece.stage[0], piece.stage[1], size * piece.step);
+    } else {
+      nodes.copy(own_of(piece), across_nodes::piece_of(call.input, part, piece), piece.bytes,
+                 stream);
+      enqueue_barrier(engine, stream);
+    }
   };
-  const auto move = [&](const Piece& piece, std::size_t step) {
-    split_of(Which).input ? transpose(piece, step) : gather(piece, step);
-    nodes.rearrange(nodes.stage(0), call.output, part, piece, step, true, stream);
+  const auto cross = [&](const StagedPiece& piece, Stream on) {
+    kTransposes ? nodes.all_to_all_on_rail(piece.stage[1], piece.stage[0], size * piece.step, on)
+                : nodes.rail().all_gather(own_of(piece), piece.stage[1], piece.step, on);
   };
-  nodes.in_pieces(part, std::cref(move));
+  const auto deliver = [&](const StagedPiece& piece) {
+    if (!kTransposes) exchange_in_node(piece.stage[1], piece.stage[0], piece.step);
+    nodes.rearrange(piece.stage[0], call.output, part, piece, true, stream);
+  };
+  nodes.in_pieces(part, mark, stream, {std::cref(collect), std::cref(cross), std::cref(deliver)});
   nodes.watchdog().seal(stream, outputs<Which>(engine, call)[0]);
 }
 
 template <const Operation& Which>
-constexpr Implementation kExchange{Implementation::all_ranks, shape_facts, outputs<Which>,
-                                   within_node<Which>, over_rails<Which>};
+constexpr Implementation kExchange{
+    Implementation::all_ranks, shape_facts,        outputs<Which>, within_node<Which>,
+    over_rails<Which>,         prepare_collective, as_it_is};
 
 }  // namespace
 

@@ -91,9 +91,8 @@ class Scatter {
         const int owner = (rank + step) % world_;
         std::byte* const product = address_on(rank, scratch) + (world_ + step - 1) * shard_;
         multiply(owner * rows, rows, 0, shape_.n, product);
-        fork.catch_up();
         engine_.device->copy(address_on(owner, scratch) + rank * shard_, product, shard_,
-                             fork.side());
+                             fork.branch(owner));
       }
       multiply(rank * rows, rows, 0, shape_.n, address_on(rank, scratch) + rank * shard_);
     } catch (...) {
@@ -274,10 +273,17 @@ void all_gather_gemm(Engine& engine, const Call& call) {
   const jit::Family family = engine.topology.family;
   Fork fork(engine, stream);
   const std::size_t rows = shape.m / world;
+  const bool fetches_at_once = engine.topology.is_mesh();
+  for (int step = 1; step < world && fetches_at_once; ++step) {
+    const int owner = (rank + step) % world;
+    engine.device->copy(part(owner), shard_of(owner), shard, fork.branch(owner));
+  }
   for (int step = 0; step < world; ++step) {
     const int owner = (rank + step) % world;
     const int next = (owner + 1) % world;
-    if (next != rank) {
+    if (next != rank && fetches_at_once) {
+      fork.merge(next);
+    } else if (next != rank) {
       engine.device->copy(part(next), shard_of(next), shard, fork.side());
     } else {
       if (!in_place && !whole) engine.device->copy(part(rank), input, shard, fork.side());

@@ -28,34 +28,38 @@ void over_rails(Engine& engine, const Call& call) {
                 engine.rank(), engine.world());
   across_nodes::begin(engine, kReduceScatter, dtype, call.options, stream);
   const auto sum = [&](void* total, u64 mark) {
-    const auto move = [&](const Piece& piece, std::size_t step) {
-      const std::size_t count = step / size_of(dtype);
+    using across_nodes::StagedPiece;
+    const auto sum_in_node = [&](const StagedPiece& piece) {
       const Shape by_node{static_cast<std::size_t>(nodes.layout().nodes()),
-                          nodes.layout().node_size() * count};
-      const auto cross = [&] {
-        across_nodes::reduce_scatter_on_rail(engine, nodes.stage(0), count, dtype, reduce, stream);
-      };
-      nodes.rearrange(nodes.stage(0), call.input, part, piece, step, false, stream);
+                          nodes.layout().node_size() * piece.step / size_of(dtype)};
+      nodes.rearrange(piece.stage[0], call.input, part, piece, false, stream);
       within_node(engine, {call.how,
-                           nodes.stage(0),
-                           nodes.stage(1),
+                           piece.stage[0],
+                           piece.stage[1],
                            by_node,
                            dtype,
                            stream,
                            {.reduce = reduce, .dim = 1, .factor = call.options.factor},
                            {},
                            call.max_blocks});
-      nodes.along_rail(mark, stream, std::cref(cross));
-      nodes.copy(across_nodes::piece_of(total, part, piece), nodes.stage(0), piece.bytes, stream);
     };
-    nodes.in_pieces(part, std::cref(move));
+    const auto sum_on_rail = [&](const StagedPiece& piece, Stream on) {
+      across_nodes::reduce_scatter_on_rail(engine, piece, piece.stage[0],
+                                           piece.step / size_of(dtype), dtype, reduce, on);
+    };
+    const auto deliver = [&](const StagedPiece& piece) {
+      nodes.copy(across_nodes::piece_of(total, part, piece), piece.stage[0], piece.bytes, stream);
+    };
+    nodes.in_pieces(part, mark, stream,
+                    {std::cref(sum_in_node), std::cref(sum_on_rail), std::cref(deliver)});
   };
   across_nodes::finish(engine, kReduceScatter, call, part, std::cref(sum));
 }
 
 }  // namespace
 
-const Implementation ops::kReduceScatter{Implementation::all_ranks, shape_facts, outputs,
-                                         within_node, over_rails};
+const Implementation ops::kReduceScatter{
+    Implementation::all_ranks, shape_facts, outputs, within_node, over_rails,
+    prepare_collective,        as_it_is};
 
 }  // namespace jitccl

@@ -58,10 +58,11 @@ void Transfer::choose(const Call& call) {
   }
   const int world = engine_.topology.world;
   const std::size_t bytes = part_.total() * (split_.input ? world : 1);
-  plan_ = plan(op_, engine_.topology, {bytes, reach_buffers(call, bytes), options.algorithm});
+  Specialization kernel{op_.id, {}, dtype_, options.reduce, world, {}, code};
+  plan_ = plan_call(engine_, kernel, {bytes, reach_buffers(call, bytes), options.algorithm});
   plan_.blocks = std::min(plan_.blocks, call.max_blocks);
-  kernel_ = &engine_.kernels.get(
-      {op_.id, plan_.method->algorithm, dtype_, options.reduce, world, {}, code});
+  kernel.algorithm = plan_.method->algorithm;
+  kernel_ = &engine_.kernels.get(kernel);
 }
 
 std::size_t Transfer::lay_paths() {
@@ -82,7 +83,7 @@ Plan Transfer::divide(CollectiveArgs& args) const {
   const Channel& channel = engine_.workspace.all;
   // Where the buffers have no parts, the ranks of two stages share the rows.
   const std::size_t rows =
-      share_of(args.bytes, kPackBytes * (method.stages == 2 ? channel.world : 1), 1);
+      share_of(args.bytes, kPackBytes * (method.stages == 2 ? method.owners(channel.world) : 1), 1);
   const auto is_staged = [](Path path, const Window& window) {
     return path >= Path::staging && window.bank_packs != 0;
   };

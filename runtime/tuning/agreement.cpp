@@ -46,21 +46,31 @@ bool say_the_same(const TunedRules& one, const TunedRules& other) {
 
 }  // namespace
 
+std::vector<TunedRule> agree_on_first(bootstrap::Group& group, const Operation& op,
+                                      const std::function<std::vector<TunedRule>()>& own) {
+  const auto offers =
+      group.gather("read earlier timings", [&] { return pack("", {{&op, own()}}); });
+  Topology told;
+  for (const bootstrap::Message& offer : offers) {
+    if (told.tuned_rules.empty()) unpack(offer.bytes, told);
+  }
+  return told.tuned_rules[&op];
+}
+
 void agree_on_rules(bootstrap::Group& group, const TuningFile& file, std::string_view device,
                     Topology& topology) {
   const Machine machine = Machine::of(device, topology);
   Tuning mine;
-  const auto tile_candidates = group.gather("read the tuning file", [&] {
+  const auto offers = group.gather("read the tuning file", [&] {
     mine = load(file);
     const Profile* profile = mine.find(machine);
     return profile != nullptr ? pack(mine.source, profile->rules) : bootstrap::Message{};
   });
   for (const std::string& warning : mine.warnings) log(LogLevel::warning, warning);
 
-  const auto first = std::ranges::find_if(tile_candidates, [](const bootstrap::Message& candidate) {
-    return !candidate.bytes.empty();
-  });
-  if (first == tile_candidates.end()) {
+  const auto first = std::ranges::find_if(
+      offers, [](const bootstrap::Message& offer) { return !offer.bytes.empty(); });
+  if (first == offers.end()) {
     if (mine.source.empty()) return;
     log(LogLevel::info, fmt::format("{} has no profile for {}", mine.source, describe(machine)));
     return;
@@ -68,7 +78,7 @@ void agree_on_rules(bootstrap::Group& group, const TuningFile& file, std::string
   unpack(first->bytes, topology);
   const std::string adoption =
       fmt::format("rank {} uses the tuning of rank {}, from {}", group.rank(),
-                  first - tile_candidates.begin(), topology.tuning_file);
+                  first - offers.begin(), topology.tuning_file);
   const Profile* own = mine.find(machine);
   if (say_the_same(own != nullptr ? own->rules : TunedRules{}, topology.tuned_rules)) {
     log(LogLevel::info, adoption);

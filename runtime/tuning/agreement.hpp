@@ -11,4 +11,8 @@ namespace jitccl::tuning {
 void agree_on_rules(bootstrap::Group& group, const TuningFile& file, std::string_view device,
                     Topology& topology);
 
+/// Collective: the rules of the lowest rank whose `own` gives any.
+std::vector<TunedRule> agree_on_first(bootstrap::Group& group, const Operation& op,
+                                      const std::function<std::vector<TunedRule>()>& own);
+
 }  // namespace jitccl::tuning

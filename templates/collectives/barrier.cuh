@@ -31,3 +31,9 @@ JITCCL_DEVICE void poison_if_failed(const PoisonArgs& args) {
 JITCCL_KERNEL(jitccl::kMaxThreads, 1) jitccl_poison(JITCCL_ARGS(jitccl::PoisonArgs) args) {
   jitccl::poison_if_failed(args);
 }
+
+/// Set-up stores to each peer and loads from it with this, which waits for nothing.
+JITCCL_KERNEL(64, 1) jitccl_copy_words(JITCCL_ARGS(jitccl::CopyWordsArgs) args) {
+  const jitccl::u32 i = jitccl::thread_index();
+  jitccl::store_relaxed(args.to[i], jitccl::load_relaxed(args.from[i]));
+}

@@ -5,17 +5,22 @@
 
 namespace jitccl {
 
-/// The root sends each rank a share of every piece, and all read the shares from there.
+/// The root owns no share of a message, so that no byte leaves it twice.
+template <int World>
+inline constexpr int kOwners = World > 1 ? World - 1 : 1;
+
+/// The root sends each peer a share of every piece, and all read the shares from there.
 template <int World>
 JITCCL_DEVICE void broadcast_through_staging(Team<World>& team, const CollectiveArgs& args) {
   const Span<u8> input(args.input, args.bytes);
   const Span<u8> output(args.output, args.bytes);
   const bool is_root = team.rank() == args.root;
-  const u32 span = World * args.step_rows;
+  const u32 span = kOwners<World> * args.step_rows;
   Pipeline<World> pipeline(team, ceil_div(output.packs(), span), args.step_rows);
   const auto share = [&](Piece piece, u32 n) {
-    const Cell owner = Stripes<World>::owner_of(n);
-    return pipeline.at(args.sinks, owner.peer, piece, owner.row);
+    const Cell owner = Stripes<kOwners<World>>::owner_of(n);
+    const int peer = World > 1 && owner.peer >= args.root ? owner.peer + 1 : owner.peer;
+    return pipeline.at(args.sinks, peer, piece, owner.row);
   };
   pipeline.run(
       [&](Piece piece) {
@@ -35,23 +40,32 @@ JITCCL_DEVICE void broadcast_through_staging(Team<World>& team, const Collective
       });
 }
 
-/// Each rank reads one slice of the root's input, and writes it to every output. That spreads the
-/// work, and the traffic, over all ranks.
+/// Each peer reads one slice of the root's input, and writes it to every peer's output. That
+/// spreads the work over all ranks, and the traffic over all links that do not end at the root.
 template <int World>
 JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   Team<World> team(args);
   if (is_staged(args.sinks)) return broadcast_through_staging(team, args);
-  const Slices slices(ceil_div(args.bytes, kPackBytes), World);
+  const Slices slices(ceil_div(args.bytes, kPackBytes), kOwners<World>);
+  const bool is_root = team.rank() == args.root;
 
-  const bool stages = team.rank() == args.root && args.input != args.sources.base[args.root];
+  // Peers cannot reach a plain input, and read the root's output instead.
+  const bool stages = is_root && args.input != args.sources.base[args.root];
   if (stages) stage_input<u8>(team, args, slices);
   // The root may still be producing its input, and peers reading their outputs.
   if (!team.barrier(Phase::entry, stages ? Ordering::release : Ordering::relaxed)) return;
-  const u32 start = slices.start(team.rank());
+  const int slice = team.rank() > args.root ? team.rank() - 1 : team.rank();
+  const u32 start = is_root ? 0 : slices.start(slice);
+  const bool has_output = args.sources.base[args.root] == args.sinks.base[args.root];
   team.template each<4>(
-      slices.count(team.rank()),
+      is_root ? (has_output ? 0 : slices.total) : slices.count(slice),
       [&](u32 i) { return load_once(team.at(args.sources, args.root, start + i)); },
-      [&](u32 i, Pack pack) { store_on_each_rank<World>(args.sinks, start + i, pack); });
+      [&](u32 i, Pack pack) {
+#pragma unroll
+        for (int rank = 0; rank < World; ++rank) {
+          if ((rank == args.root) == is_root) store(args.sinks.base[rank] + start + i, pack);
+        }
+      });
   // No rank may read its output, or reuse its input, until all have finished.
   team.barrier(Phase::exit, Ordering::release);
 }

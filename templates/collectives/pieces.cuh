@@ -58,8 +58,10 @@ JITCCL_DEVICE void copy_slices(Team<World>& team, Slices slices, Get get, Put pu
   constexpr int kAtOnce = World <= InFlight ? World : (World + 1) / 2;
 #pragma unroll 1
   for (int first = 0; first < World; first += kAtOnce) {
-    // Ranks start at different peers. With 5 or 7 the last slice is the first again, harmlessly.
-    const auto owner = [&](int k) { return (team.rank() + first + k) % World; };
+    // Ranks start at different peers, and so do neighbouring blocks, which keeps all links busy.
+    // With 5 or 7 the last slice is the first again, harmlessly.
+    const int start = team.rank() + first + (kAtOnce < World ? team.block() % 2 * kAtOnce : 0);
+    const auto owner = [&](int k) { return (start + k) % World; };
     team.template each<InFlight / kAtOnce>(
         slices.size,
         [&](u32 i) { return from_each_rank<kAtOnce>([&](int k) { return get(owner(k), i); }); },

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "templates/abi.cuh"
 #include "tests/drivers/fake_hip_core.hpp"
 
 namespace jitccl::test::fake {
@@ -113,6 +114,13 @@ int hipModuleLaunchKernel(void* function, unsigned blocks, unsigned grid_y, unsi
     const KernelLaunch launch{
         kernel.device, kernel.name, blocks,
         threads,       stream,      {static_cast<char*>(parameters[0]), kernel.argument_bytes}};
+    if (kernel.name == "jitccl_copy_words") {
+      const auto args = *static_cast<const CopyWordsArgs*>(parameters[0]);
+      enqueue(stream, [=] {
+        for (unsigned i = 0; i < threads; ++i) *args.to[i] = *args.from[i];
+      });
+      return;
+    }
     enqueue(stream, [launch] { state().launches.push_back(launch); });
   });
 }

@@ -1,6 +1,8 @@
 // Several nodes on the simulator, as threads, with a double of the network.
 
 #include <latch>
+#include <ranges>
+#include <regex>
 #include <thread>
 
 #include "runtime/device/backend.hpp"
@@ -70,6 +72,31 @@ TEST_CASE("large messages, float sums, epilogues, the norm and the GEMMs work ac
     expect_right(rank, large_calls(rank.world()));
     expect_one_sum(rank);
     expect_composites(rank);
+  });
+}
+
+TEST_CASE("the node works on the next piece while one is on the rail") {
+  struct Spy : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    void launch(const Launch& launch) override {
+      // Only the two kernels around a step on the rail have one thread.
+      if (launch.threads == 1) rail_streams.push_back(launch.stream);
+      order_of_steps += launch.threads == 1 ? 'r' : 'n';
+      DeviceProxy::launch(launch);
+    }
+    std::vector<Stream> rail_streams;
+    std::string order_of_steps;
+  };
+  run_job(with_fault<Spy>(setup(0), 0), "aabb", [](Rank& rank) {
+    const std::vector<Call> two_pieces{{.count = 140'000, .dtype = DType::i32}};
+    expect_right(rank, two_pieces);
+    auto* const spy = dynamic_cast<Spy*>(rank.engine.device.get());
+    if (spy == nullptr) return;
+    CHECK(std::ranges::count(spy->rail_streams | std::views::reverse | std::views::take(4),
+                             rank.stream) == 0);
+    // Both pieces are summed within the node before either is gathered.
+    CHECK_MESSAGE(std::regex_search(spy->order_of_steps, std::regex("n+rrn+rrnnn+$")),
+                  spy->order_of_steps);
   });
 }
 

@@ -7,7 +7,7 @@ jitccl_test_program(test_runtime
           collectives_test.cpp norm_test.cpp send_recv_test.cpp reductions_test.cpp
           graph_buffers_test.cpp batch_test.cpp uneven_test.cpp split_test.cpp
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
-          sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
+          self_tuning_test.cpp sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
           gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp
           agreement_test.cpp poison_test.cpp fault_test.cpp nvshmem_test.cpp overlap_test.cpp timeline_test.cpp
   LIBRARIES jitccl_device_test jitccl_json)

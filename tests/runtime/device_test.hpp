@@ -30,7 +30,7 @@ Setup with_short_deadline(Setup setup);
 /// Gives all-reduce a grid so small that, from kTicketBytes of registered memory on, its blocks
 /// draw tickets for their work.
 void use_tickets(Rank& rank);
-inline constexpr std::size_t kTicketBytes = 128 * kKiB;
+inline constexpr std::size_t kTicketBytes = 256 * kKiB;
 
 std::vector<Algorithm> algorithms(Op op = Op::all_reduce);
 /// The call under each algorithm of its operation, with plain and with registered buffers.

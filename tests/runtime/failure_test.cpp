@@ -31,6 +31,38 @@ class DroppingWrites : public DeviceProxy {
   }
 };
 
+/// Is a GPU of its own. The driver's copies reach its peers, but perhaps its kernels do not.
+class BehindALink : public Disguised {
+ public:
+  enum Fault { none, drops_stores, spoils_loads };
+
+  BehindALink(const std::shared_ptr<Device>& real, int rank, Fault fault)
+      : Disguised(real,
+                  [=](DeviceInfo& info) {
+                    info.uuid = {static_cast<char>(rank)};
+                    info.links_to = [](auto peers) {
+                      return std::vector(peers.size(), LinkKind::pcie_switch);
+                    };
+                  }),
+        fault_(fault) {}
+
+  /// Set-up launches nothing but its probe. That stores to each rank, and then loads from each.
+  void launch(const Launch& probe) override {
+    CopyWordsArgs args{};
+    REQUIRE(probe.args.size() == sizeof args);
+    std::memcpy(&args, probe.args.data(), sizeof args);
+    const int world = probe.threads / 2;
+    if (fault_ == drops_stores) args.to[0] = const_cast<u64*>(args.from[0]);
+    if (fault_ == spoils_loads) args.from[world] = args.to[world];
+    Launch changed = probe;
+    changed.args = std::as_bytes(std::span(&args, 1));
+    Disguised::launch(changed);
+  }
+
+ private:
+  Fault fault_;
+};
+
 }  // namespace
 
 TEST_SUITE_BEGIN("device");
@@ -139,6 +171,21 @@ TEST_CASE("dropped writes fail the set-up, which names the pair") {
   ranks.settings.transport = Transport::vmm;
   const Error error = error_of([&] { harness::run_ranks(ranks, [](Rank&) {}); });
   CHECK_MESSAGE(mentions(error, "rank 2 writes to rank 0 does not arrive"), error.what());
+}
+
+TEST_CASE("between GPUs, set-up proves that kernels can store to each peer and load from it") {
+  NEEDS_DEVICE();
+  const auto set_up = [](BehindALink::Fault fault) {
+    Setup ranks = setup(3);
+    ranks.settings.transport = Transport::vmm;
+    ranks.intercept = [=](int rank, const std::shared_ptr<Device>& real) {
+      return std::make_shared<BehindALink>(real, rank, rank == 2 ? fault : BehindALink::none);
+    };
+    harness::run_ranks(ranks, [](Rank&) {});
+  };
+  set_up(BehindALink::none);
+  CHECK(mentions(error_of([&] { set_up(BehindALink::drops_stores); }), "rank 2 writes to rank 0"));
+  CHECK(mentions(error_of([&] { set_up(BehindALink::spoils_loads); }), "rank 2 reads from rank 0"));
 }
 
 TEST_CASE("ranks with different workspaces, or no device, fail together") {

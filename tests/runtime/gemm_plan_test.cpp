@@ -72,6 +72,18 @@ TEST_CASE("few rows are pushed, more get the unfused pair, and the reason says s
   CHECK(algorithm_for(16) == Algorithm::unfused);
 }
 
+TEST_CASE("the slower the link, the more computation fusing is worth") {
+  const auto fuses = [](LinkKind link, std::size_t rows) {
+    const Topology topology{.world = 8, .max_blocks = 132, .link = link};
+    return plan(operation(Op::gemm_reduce_scatter), topology,
+                {.bytes = rows, .product = {12288, 6144}})
+               .method->algorithm == Algorithm::fused;
+  };
+  // A shard of 80 rows leaves much of a tile empty.
+  CHECK_FALSE(fuses(LinkKind::nvswitch, 640));
+  CHECK(fuses(LinkKind::pcie_switch, 640));
+}
+
 TEST_CASE("a narrow weight is spread over many multiprocessors, whatever the rows") {
   const Topology topology{jit::Family::sm90, 1, Placement::separate, 132};
   for (const Product product : {Product{1280, 8192}, {768, 4096}, {2880, 2048, true}}) {

@@ -1,5 +1,6 @@
 // The callbacks copy rows that the test has made, so that every result is known bit for bit.
 
+#include <set>
 #include <thread>
 
 #include "tests/runtime/device_test.hpp"
@@ -140,6 +141,33 @@ TEST_CASE("an overlapped all-gather hands every rank's rows to the GEMM, from an
       expect_gather(rank, {0, 8, 8}, Input::plain, true);
     });
   }
+}
+
+TEST_CASE("on a mesh, an overlap's copies to and from all peers can run at once") {
+  NEEDS_DEVICE();
+  struct Spy : DeviceProxy {
+    using DeviceProxy::DeviceProxy;
+    void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+      streams.insert(stream);
+      DeviceProxy::copy(to, from, bytes, stream);
+    }
+    std::set<Stream> streams;
+  };
+  constexpr int kWorld = 3;
+  harness::run_ranks(with_fault<Spy>(setup(kWorld), 0), [](Rank& rank) {
+    rank.engine.topology.placement = Placement::separate;
+    rank.engine.topology.link = LinkKind::xgmi;
+    auto* const spy = dynamic_cast<Spy*>(rank.engine.device.get());
+    const auto expect_a_stream_each = [&] {
+      if (spy == nullptr) return;
+      for (int peer = 1; peer < kWorld; ++peer)
+        CHECK(spy->streams.erase(rank.engine.link_queue(peer).stream()) == 1);
+    };
+    expect_scatter(rank, {6, 72, 1}, {.schedule = Schedule::ring}, 0);
+    expect_a_stream_each();
+    expect_gather(rank, {6, 8, 40}, Input::registered, true);
+    expect_a_stream_each();
+  });
 }
 
 TEST_CASE("a collective runs beside unrelated work, within its budget") {

@@ -10,12 +10,12 @@ namespace jitccl::test {
 namespace {
 
 using enum Algorithm;
-using harness::Effort;
 using harness::Series;
-using harness::Verdict;
+using tuning::Effort;
+using tuning::Verdict;
 
 /// Tells the times that a test makes up, and runs the calls only if it has a `real` stopwatch.
-struct Script final : harness::Stopwatch {
+struct Script final : tuning::Stopwatch {
   void load(std::size_t size) override {
     bytes = size;
     if (real) real->load(size);
@@ -27,14 +27,14 @@ struct Script final : harness::Stopwatch {
 
   std::function<double(const Choice&, Effort, std::size_t)> us;
   Algorithm faulty = automatic;
-  std::unique_ptr<harness::Stopwatch> real;
+  std::unique_ptr<tuning::Stopwatch> real;
   std::size_t bytes = 0;
 };
 
 /// The built-in choice here is push with 512 threads.
-Verdict search(Script& script, const harness::Space& space = {}) {
-  return harness::Search(operation(Op::all_reduce), {.world = 2, .max_blocks = 64},
-                         BufferKind::plain, space, script)
+Verdict search(Script& script, const tuning::Space& space = {}) {
+  return tuning::Search(operation(Op::all_reduce), {.world = 2, .max_blocks = 64},
+                        BufferKind::plain, space, script)
       .at(256 * kKiB);
 }
 

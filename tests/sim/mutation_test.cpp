@@ -270,7 +270,7 @@ std::vector<Scenario> scenarios() {
       {"sync/team.cuh", around_an_empty_call({.algorithm = push}), changing_streams},
       {"sync/team.cuh", around_an_empty_call({.algorithm = one_stage}), changing_streams},
       {"sync/tile_scheduler.cuh",
-       {{.count = 50'000, .algorithm = two_stage, .buffers = kRegistered}}},
+       {{.count = 100'000, .algorithm = two_stage, .buffers = kRegistered}}},
   };
 }
 

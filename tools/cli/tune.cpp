@@ -19,9 +19,9 @@
 namespace jitccl::cli {
 namespace {
 
-using harness::Sample;
 using harness::Series;
-using harness::Verdict;
+using tuning::Sample;
+using tuning::Verdict;
 
 /// Fills the cache on all cores. The ranks would compile one kernel at a time.
 void compile_kernels(const TuneJob& job) {
@@ -117,7 +117,7 @@ class Report {
     const Json call = call_of(series, rank.world(), verdict.bytes);
     for (const Sample& sample : verdict.samples) {
       measurements_.push_back(with_sample(call, sample));
-      measurements_.back()["careful"] = sample.effort == harness::Effort::careful;
+      measurements_.back()["careful"] = sample.effort == tuning::Effort::careful;
     }
     const Sample best = verdict.winner.value_or(verdict.built_in);
     Json result = with_sample(call, best);

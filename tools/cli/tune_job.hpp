@@ -20,7 +20,7 @@ struct TuneJob {
   std::vector<std::size_t> sizes;  ///< In rising order.
   bool open_ended = false;         ///< They stand for all sizes.
   DType dtype = DType::bf16;
-  harness::Space space;
+  tuning::Space space;
   std::optional<std::filesystem::path> output;
 };
 

@@ -22,6 +22,7 @@ DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype,
             .buffers = buffer_kind == BufferKind::plain ? Buffers::plain : Buffers::registered,
             .in_place = buffer_kind == BufferKind::registered_in_place} {
   rank.engine.topology.shares_captured_buffers = false;
+  rank.engine.topology.tunes_itself = false;
 }
 
 DeviceStopwatch::~DeviceStopwatch() {
@@ -52,10 +53,10 @@ void DeviceStopwatch::impose(const Choice& choice) {
   }
 }
 
-double DeviceStopwatch::time(const Choice& choice, Effort effort) {
+double DeviceStopwatch::time(const Choice& choice, tuning::Effort effort) {
   impose(choice);
   const int calls =
-      batch_->work(0).quick_repeats * (effort == Effort::careful ? kCarefulFactor : 1);
+      batch_->work(0).quick_repeats * (effort == tuning::Effort::careful ? kCarefulFactor : 1);
   return time_in_graph(rank_, calls, [&] { batch_->enqueue(); });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "runtime/tuning/search.hpp"
 #include "tools/harness/batch.hpp"
-#include "tools/harness/search.hpp"
 
 namespace jitccl::harness {
 
@@ -13,7 +13,7 @@ bool can_have(Op op, BufferKind buffer_kind);
 
 /// Runs calls on a rank's device, and has the dispatcher make each choice that it is given. All its
 /// steps are collective.
-class DeviceStopwatch final : public Stopwatch {
+class DeviceStopwatch final : public tuning::Stopwatch {
  public:
   DeviceStopwatch(Rank& rank, const Operation& op, DType dtype, BufferKind buffer_kind,
                   Product product = {});
@@ -22,7 +22,7 @@ class DeviceStopwatch final : public Stopwatch {
   ~DeviceStopwatch() override;
 
   void load(std::size_t bytes) override;
-  double time(const Choice& choice, Effort effort) override;
+  double time(const Choice& choice, tuning::Effort effort) override;
   bool gives_right_results(const Choice& choice) override;
 
  private:

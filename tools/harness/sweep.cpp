@@ -17,11 +17,11 @@ void search_the_rest(const Sweep& sweep, Rank& rank, std::vector<Series>& all, P
     if (series.given_up) continue;
     if (leads) position.series = &all[index];
     const auto stopwatch = sweep.make_stopwatch(rank, series);
-    Search search(*series.op, rank.engine.topology, series.buffer_kind, sweep.space, *stopwatch,
-                  series.broken, series.product);
+    tuning::Search search(*series.op, rank.engine.topology, series.buffer_kind, sweep.space,
+                          *stopwatch, series.broken, series.product);
     try {
       for (const std::size_t bytes : sweep.sizes_of(series).subspan(series.verdicts.size())) {
-        Verdict verdict = search.at(bytes);
+        tuning::Verdict verdict = search.at(bytes);
         if (!leads) continue;
         all[index].verdicts.push_back(std::move(verdict));
         sweep.on_verdict(rank, all[index]);

@@ -2,8 +2,8 @@
 
 // Takes the search through operations and sizes, and past candidates that fail.
 
+#include "runtime/tuning/search.hpp"
 #include "tools/harness/ranks.hpp"
-#include "tools/harness/search.hpp"
 
 namespace jitccl::harness {
 
@@ -11,8 +11,8 @@ namespace jitccl::harness {
 struct Series {
   const Operation* op = nullptr;
   BufferKind buffer_kind = BufferKind::plain;
-  std::vector<Verdict> verdicts;  ///< There is one for each size that is done.
-  std::vector<Algorithm> broken;  ///< They failed once, and each try could cost a deadline.
+  std::vector<tuning::Verdict> verdicts;  ///< There is one for each size that is done.
+  std::vector<Algorithm> broken;          ///< They failed once, and each try could cost a deadline.
   bool given_up = false;
   // A GEMM has these, and its rows take the place of the sweep's sizes.
   Product product{};
@@ -28,13 +28,13 @@ struct Setback {
 
 struct Sweep {
   std::vector<std::size_t> sizes;  ///< In rising order.
-  Space space;
+  tuning::Space space;
   /// Starts new ranks, and runs a body on those of this process. A failure spoils a communicator.
   std::function<void(const std::function<void(Rank&)>& body)> start;
   /// Ranks that are processes may not agree on what failed, so they cannot start again.
   bool can_restart = true;
   int lead = 0;  ///< The one rank of this process that keeps the results.
-  std::function<std::unique_ptr<Stopwatch>(Rank&, const Series&)> make_stopwatch;
+  std::function<std::unique_ptr<tuning::Stopwatch>(Rank&, const Series&)> make_stopwatch;
   /// Called by the lead, as a series gets another verdict.
   std::function<void(const Rank&, const Series&)> on_verdict;
   std::function<void(const Setback&)> on_setback;

@@ -9,8 +9,10 @@
 namespace jitccl::gemm {
 namespace {
 
-/// Hiding the communication is taken to be worth this much more computation.
+/// Where ranks share a GPU, hiding the communication is worth this much more computation.
 constexpr double kFusingSlack = 1.12;
+/// A fused kernel's communication takes about this much more from its computation.
+constexpr double kFusingTax = 1.04;
 /// The push is for decoding. These are the largest products that it gets unasked.
 constexpr std::size_t kMostPushedRows = 128;
 constexpr std::size_t kMostPushedBytes = 2 * kMiB;
@@ -45,6 +47,37 @@ bool gains_from_push(const Operation& op, const Topology& topology, const Reques
     return jitccl::plan(kAllReduce, topology, {each}).method->algorithm == Algorithm::push;
   }
   return all <= std::min(kMostPushedBytes, kMostPushedByABlock * topology.max_blocks);
+}
+
+/// The bytes that a GPU can send to all its peers in a nanosecond, from published measurements.
+double speed_of_links(const Topology& topology) {
+  switch (topology.likely_link()) {
+    case LinkKind::xgmi:
+      return 48.0 * (topology.world - 1);
+    case LinkKind::pcie_switch:
+      return 24;
+    case LinkKind::host_bridge:
+      return 12;
+    default:
+      return topology.family == jit::Family::sm80 ? 240 : 370;
+  }
+}
+
+/// Whether a fused kernel, whose tiles keep within the shards, ends before the unfused pair.
+bool gains_from_fusing(const Operation& op, const Topology& topology, const Request& request,
+                       const Cover& fused, const Cover& unfused) {
+  if (topology.placement == Placement::shared) return fused.cost <= kFusingSlack * unfused.cost;
+  const Product& product = request.product;
+  const std::size_t row_bytes =
+      of(op).gathers_input ? product.k * (product.fp8 ? 1 : 2) : product.n * 2;
+  // The second half of an all-reduce is hidden by neither.
+  const auto bytes = static_cast<double>(request.rows_of_a_shard(topology.world) * row_bytes *
+                                         (topology.world - 1));
+  const double sending = bytes / speed_of_links(topology);
+  const double computing = kFusingTax * fused.cost;
+  const double unhidden =
+      std::min(sending, computing) / static_cast<double>(std::max<std::size_t>(fused.rounds, 1));
+  return std::max(sending, computing) + unhidden < unfused.cost + sending;
 }
 
 bool can_follow(const TunedRule& rule, const Topology& topology, const Request& request) {
@@ -82,14 +115,13 @@ Decision decide(const Operation& op, const Topology& topology, Request request) 
     return decision(push, "the product has few rows");
   }
   const Decision pair =
-      decision(unfused, "a rank's shard has too few rows to fill a fused kernel's tiles");
+      decision(unfused, "a fused kernel would lose more time on its tiles than it could hide");
   const Decision whole =
       decision(fused, "each block has several tiles, whose computation hides the communication");
-  if (whole.cover.cost > kFusingSlack * pair.cover.cost) return pair;
   if (whole.cover.rounds < 2) {
     return {unfused, pair.cover, "a block would have one tile, so nothing could overlap"};
   }
-  return whole;
+  return gains_from_fusing(op, topology, request, whole.cover, pair.cover) ? whole : pair;
 }
 
 }  // namespace

@@ -8,8 +8,8 @@ using enum Algorithm;
 
 constexpr std::array kAlgorithmRows{
     AlgorithmRow{push, 1, "broadcast_push", Work::message},
-    AlgorithmRow{two_stage, 2, "broadcast_two_stage", Work::slice, Path::direct, Path::direct,
-                 any_length, kMaxBlocks, false, /*has_long_pieces=*/true}};
+    AlgorithmRow{two_stage, 2, "broadcast_two_stage", Work::slice_of_a_peer, Path::direct,
+                 Path::direct, any_length, kMaxBlocks, false, /*has_long_pieces=*/true}};
 constexpr std::array kSharedRules{
     Rule{8, 16 * kKiB, push, 96, 512},
     Rule{8, 128 * kKiB, push, 288, 512},

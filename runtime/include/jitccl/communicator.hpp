@@ -184,6 +184,7 @@ class Communicator {
   void reclaim();
 
   /// Loads every kernel that `op` can need for this dtype, so that no later call waits for one.
+  /// On separate GPUs it also tunes a collective, for up to 2 s; see docs/tuning.md.
   void prepare(Op op, DType dtype, const ReduceOptions& options = {});
   void prepare(const CustomKernel& kernel, DType dtype);
   /// Loads the kernels of a GEMM operation. It also allocates the workspace that shapes up to

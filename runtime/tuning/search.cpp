@@ -1,12 +1,13 @@
-#include "tools/harness/search.hpp"
+#include "runtime/tuning/search.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <map>
 #include <utility>
 
-namespace jitccl::harness {
+namespace jitccl::tuning {
 namespace {
 
 constexpr double kHopeless = 2.0;    ///< No other thread count makes up for this factor.
@@ -125,9 +126,15 @@ Request Search::request() const {
 }
 
 void Search::try_grids() {
-  for (const Algorithm algorithm : space_.algorithms) try_threads(algorithm);
-  if (space_.blocks.empty()) {
-    for (const Algorithm algorithm : space_.algorithms) try_fewer_blocks(algorithm);
+  // The most promising come first, in case the stopwatch runs out of time.
+  const int blocks = space_.blocks.empty() ? topology_.max_blocks : space_.blocks.front();
+  std::multimap<double, Algorithm> by_time;
+  for (const Algorithm algorithm : space_.algorithms) {
+    by_time.emplace(screen({algorithm, space_.threads.front(), blocks}), algorithm);
+  }
+  for (const auto& [us, algorithm] : by_time) {
+    try_threads(algorithm);
+    if (space_.blocks.empty()) try_fewer_blocks(algorithm);
   }
 }
 
@@ -192,9 +199,9 @@ void Search::hold_final() {
   }
 }
 
-std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
+std::vector<Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
                                          bool open_ended, Product product) {
-  std::vector<tuning::Finding> findings;
+  std::vector<Finding> findings;
   std::size_t before = 0;
   for (const Verdict& verdict : verdicts) {
     const std::size_t above = before >= verdict.bytes / 4 ? before : verdict.bytes / 2;
@@ -208,4 +215,4 @@ std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, Buff
   return findings;
 }
 
-}  // namespace jitccl::harness
+}  // namespace jitccl::tuning

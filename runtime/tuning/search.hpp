@@ -8,7 +8,7 @@
 
 #include "runtime/tuning/merge.hpp"
 
-namespace jitccl::harness {
+namespace jitccl::tuning {
 
 enum class Effort { quick, careful };
 
@@ -18,7 +18,7 @@ class Stopwatch {
   virtual ~Stopwatch() = default;
   /// Sets up the call that the other two run.
   virtual void load(std::size_t bytes) = 0;
-  /// Microseconds a call, on the slowest rank.
+  /// Microseconds a call, on the slowest rank. A quick timing that is skipped is infinite.
   virtual double time(const Choice& choice, Effort effort) = 0;
   virtual bool gives_right_results(const Choice& choice) = 0;
 };
@@ -93,7 +93,7 @@ class Search {
 
 /// The sizes that each verdict speaks for: down to the size before it or, if that is less than a
 /// quarter of its own, to half its own. With `open_ended`, the first and last have no outer bound.
-std::vector<tuning::Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
+std::vector<Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
                                          bool open_ended, Product product = {});
 
-}  // namespace jitccl::harness
+}  // namespace jitccl::tuning
