@@ -104,10 +104,38 @@ Buffer BufferTable::keep(Region region, std::size_t bytes) {
   buffer.data_ = std::shared_ptr<void>(lease, lease->memory.get());
   buffer.size_ = bytes;
   buffer.shared_ = region.misalignment.has_value();
-  const Entry& entry = entries_[id] = {id, std::move(region), lease};
-  for (const std::uint64_t cell : cells_of(entry)) cells_[cell].push_back(&entry);
-  levels_ |= std::uint64_t{1} << level_of(entry.region.bytes);
+  list({id, std::move(region), lease});
   return buffer;
+}
+
+std::byte* BufferTable::borrow(std::size_t bytes) {
+  Region region = sharing_.allocate("allocate", bytes, MemoryUse::data);
+  const Memory own = region.on[group_.rank()];
+  list({++last_id_, std::move(region), own});
+  return own.get();
+}
+
+void BufferTable::give_back(const std::byte* borrowed) {
+  group_.together("give back a buffer", [] {});
+  std::vector<Entry> unused;
+  unused.push_back(unlist(find(borrowed, 1).buffer_id));
+  free(std::move(unused), false);
+}
+
+void BufferTable::list(Entry entry) {
+  const std::uint64_t id = entry.id;
+  const Entry& listed = entries_[id] = std::move(entry);
+  for (const std::uint64_t cell : cells_of(listed)) cells_[cell].push_back(&listed);
+  levels_ |= std::uint64_t{1} << level_of(listed.region.bytes);
+}
+
+BufferTable::Entry BufferTable::unlist(std::uint64_t id) {
+  const Entry& entry = entries_.at(id);
+  for (const std::uint64_t cell : cells_of(entry)) {
+    std::erase(cells_[cell], &entry);
+    if (cells_[cell].empty()) cells_.erase(cell);
+  }
+  return std::move(entries_.extract(id).mapped());
 }
 
 std::vector<std::uint64_t> BufferTable::cells_of(const Entry& entry) const {
@@ -122,13 +150,7 @@ std::vector<std::uint64_t> BufferTable::cells_of(const Entry& entry) const {
 std::vector<BufferTable::Entry> BufferTable::take_unused() {
   std::vector<Entry> unused;
   const auto count_drop = [&](std::uint64_t id) {
-    Entry& entry = entries_.at(id);
-    if (++entry.dropped_by < group_.world()) return;
-    for (const std::uint64_t cell : cells_of(entry)) {
-      std::erase(cells_[cell], &entry);
-      if (cells_[cell].empty()) cells_.erase(cell);
-    }
-    unused.push_back(std::move(entries_.extract(id).mapped()));
+    if (++entries_.at(id).dropped_by == group_.world()) unused.push_back(unlist(id));
   };
   // Only new drops travel, so that one more buffer costs the same however many there are.
   for (bool more = true; std::exchange(more, false);) {
@@ -145,12 +167,13 @@ std::vector<BufferTable::Entry> BufferTable::take_unused() {
   return unused;
 }
 
-void BufferTable::reclaim() {
-  std::vector<Entry> unused = take_unused();
+void BufferTable::reclaim() { free(take_unused(), true); }
+
+void BufferTable::free(std::vector<Entry> unused, bool waits_for_device) {
   if (unused.empty()) return;
 
   group_.together("unmap buffers", [&] {
-    sharing_.device->synchronize_all();
+    if (waits_for_device) sharing_.device->synchronize_all();
     for (Entry& entry : unused) entry.region.unmap_peers(group_.rank());
   });
   // No rank may launch a kernel that waits for this one while it frees.

@@ -30,6 +30,10 @@ class BufferTable {
   /// Holds `data` until it is reclaimed.
   Buffer add(const Memory& data, std::size_t bytes);
   void reclaim();
+  /// These two are for jitccl's own use for a short time. They never synchronize the device, which
+  /// would break a capture. So every rank must have waited for its kernels before it gives back.
+  std::byte* borrow(std::size_t bytes);
+  void give_back(const std::byte* borrowed);
 
   /// Finds a range that lies in one buffer and starts on a whole pack on every rank. Of several
   /// such buffers it gives the oldest, as ages are the same on all ranks and addresses are not.
@@ -50,6 +54,10 @@ class BufferTable {
   struct Lease;
 
   Buffer keep(Region region, std::size_t bytes);
+  void list(Entry entry);
+  Entry unlist(std::uint64_t id);
+  /// Collective.
+  void free(std::vector<Entry> unused, bool waits_for_device);
   /// Collective: removes and returns the entries that all ranks have dropped.
   std::vector<Entry> take_unused();
   /// The keys of `cells_` under which an entry is listed.

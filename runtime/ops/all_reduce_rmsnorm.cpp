@@ -210,8 +210,9 @@ void within_node(Engine& engine, const Call& call) {
   }
   Specialization wanted{op.id, {}, dtype, ReduceOp::sum, channel.world};
   Plan chosen = plan_call(engine, wanted, request);
-  // A small workspace's mailbox or outbox may not hold one row.
-  if (norm.algorithm == automatic && capacity_of(chosen, engine, row, true) == 0) {
+  // A small workspace's mailbox may not hold one row, and neither may a block's outbox.
+  if ((norm.algorithm == automatic || norm.algorithm == pull_two_stage) &&
+      capacity_of(chosen, engine, row, true) == 0) {
     request.algorithm = two_stage;
     chosen = plan(op, engine.topology, request);
   }

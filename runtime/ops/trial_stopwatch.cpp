@@ -25,14 +25,14 @@ TrialStopwatch::TrialStopwatch(Engine& engine, const Specialization& kernel, std
       options_{.reduce = kernel.reduce},
       most_bytes_(most_bytes),
       budget_(budget),
-      relaxed_(engine.device->ignore_captures()),
-      registered_(engine.buffers.allocate(2 * most_bytes)) {
+      relaxed_(engine.device->ignore_captures()) {
   Device& device = *engine.device;
   engine.group.together("allocate memory to tune with", [&] {
     plain_ = device.allocate(2 * most_bytes, Transport::ipc, MemoryUse::data);
     queue_ = device.make_queue();
   });
-  for (void* memory : {registered_.data(), static_cast<void*>(plain_.get())}) {
+  registered_ = engine.buffers.borrow(2 * most_bytes);
+  for (std::byte* memory : {registered_, plain_.get()}) {
     device.fill(memory, 0, 2 * most_bytes / sizeof(u32), queue_->stream());
   }
   // A replay would not wait for earlier calls by itself.
@@ -46,17 +46,14 @@ TrialStopwatch::~TrialStopwatch() {
   attempt([&] {
     engine_.device->synchronize(queue_->stream());
     engine_.sequencer.forget_graphs();
-    registered_ = {};
-    engine_.group.while_idle("free the memory of tuning", [&] { plain_.reset(); });
-    engine_.buffers.reclaim();
+    engine_.buffers.give_back(registered_);
+    engine_.group.together("free the memory of tuning", [&] { plain_.reset(); });
   });
 }
 
 bool TrialStopwatch::begin(BufferKind buffer_kind, std::size_t bytes, std::size_t searches_left) {
-  auto* const memory =
-      buffer_kind == BufferKind::plain ? plain_.get() : static_cast<std::byte*>(registered_.data());
-  const std::byte* const zeros =
-      buffer_kind == BufferKind::plain ? static_cast<std::byte*>(registered_.data()) : plain_.get();
+  auto* const memory = buffer_kind == BufferKind::plain ? plain_.get() : registered_;
+  const std::byte* const zeros = buffer_kind == BufferKind::plain ? registered_ : plain_.get();
   const bool in_place = buffer_kind == BufferKind::registered_in_place;
   // Each rank's part is whole packs, and so is a row of the norm.
   const std::size_t unit = 2 * kPackBytes * engine_.topology.world;

@@ -44,7 +44,7 @@ class TrialStopwatch final : public BudgetedStopwatch {
   Seconds budget_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::shared_ptr<void> relaxed_;  ///< The caller may be capturing a graph of its own.
-  Buffer registered_;
+  std::byte* registered_ = nullptr;
   Memory plain_;
   std::unique_ptr<Queue> queue_;
   std::optional<Call> call_;

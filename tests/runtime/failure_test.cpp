@@ -69,8 +69,10 @@ TEST_SUITE_BEGIN("device");
 
 TEST_CASE("a rank that never calls is named, under every algorithm, and the device lives on") {
   NEEDS_DEVICE();
+  Setup ranks = with_short_deadline(setup(3));
+  ranks.settings.workspace_bytes = 16 * kMiB;  // So that each call is one launch, on any grid.
   for (const Algorithm algorithm : algorithms()) {
-    harness::run_ranks(with_short_deadline(setup(3)), [&](Rank& rank) {
+    harness::run_ranks(ranks, [&](Rank& rank) {
       Batch batch(rank, {{.count = 20'000, .algorithm = algorithm}});
       expect_none(batch.run(1));
       if (rank.index() != 1) {
@@ -83,7 +85,7 @@ TEST_CASE("a rank that never calls is named, under every algorithm, and the devi
       const Error error = failure_of_call(rank, batch, 0);
       CHECK(error.code() == ErrorCode::timeout);
       CHECK(error.rank() == 1);
-      CHECK_MESSAGE(mentions(error, "waited 1 s for rank 1 (call 2)"), error.what());
+      CHECK_MESSAGE(mentions(error, "waited 1 s for rank 1 (call 2)"), std::string(error.what()));
       expect_none(batch.verify_poison());
       CHECK(error_of([&] { rank.comm.allocate(16); }).rank() == 1);
     });

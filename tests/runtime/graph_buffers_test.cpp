@@ -208,7 +208,7 @@ TEST_CASE("ranks may capture one after the other") {
   });
 }
 
-TEST_CASE("a call on plain memory is one launch, though it is many times the workspace") {
+TEST_CASE("a large call on plain memory is one launch, though it is many times the workspace") {
   NEEDS_DEVICE();
   Setup ranks = watched(setup(3));
   ranks.settings.workspace_bytes = kMinWorkspaceBytes;
@@ -216,11 +216,13 @@ TEST_CASE("a call on plain memory is one launch, though it is many times the wor
     for (const Operation* op : operations(Kind::collective)) {
       if (op->id == Op::barrier) continue;
       const bool is_norm = op->id == Op::all_reduce_rmsnorm;
-      Batch batch(rank, {{.op = op->id,
-                          .count = std::size_t{3} * 1000 * (op->id == Op::all_gather ? 64 : 96),
-                          .dtype = DType::f32,
-                          .in_place = op->id == Op::all_to_all,
-                          .rows = is_norm ? 96U : 1U}});
+      Batch batch(rank,
+                  {{.op = op->id,
+                    .count = std::size_t{3} * 1000 * (op->id == Op::all_gather ? 64 : 96),
+                    .dtype = DType::f32,
+                    .algorithm = plan(*op, rank.engine.topology, {64 * kMiB}).method->algorithm,
+                    .in_place = op->id == Op::all_to_all,
+                    .rows = is_norm ? 96U : 1U}});
       const int before = watch(rank).launches;
       expect_none(batch.run(1));
       CHECK_MESSAGE(watch(rank).launches == before + 1, op->name);

@@ -81,7 +81,7 @@ class Cell:
         enqueue = self._with_between(candidate) if has_between else candidate.enqueue
         self.reset()
         if not is_final:
-            return self.ranks.time(enqueue, max(calls // 5, 4), 1)
+            return self.ranks.time(enqueue, calls // 5, 1)
         time = self.ranks.time(enqueue, calls, 5)
         self.reset()
         self.ranks.replay_once(candidate.enqueue)

@@ -36,7 +36,7 @@ class GreenRanks:
             if made == world:
                 break
         self._threads = [ThreadPoolExecutor(1) for _ in range(world)]
-        self.streams = self.each(lambda rank: _enter(device, parts[rank]))
+        self.streams = self._in_turn(lambda rank: _enter(device, parts[rank]))
         self._events = self.each(lambda _: [checked(driver.cuEventCreate(0)) for _ in range(2)])
 
     def each(self, work: Callable[[int], T]) -> list[T]:
@@ -53,25 +53,29 @@ class GreenRanks:
     def time(self, enqueue: Enqueue, calls: int, replays: int) -> float:
         """Microseconds a call: the median over the replays of the slowest rank's time."""
 
-        def stamped(rank: int) -> None:
-            # The calls before the first event hide how far apart the ranks start.
-            for count, event in zip((1 + calls // 10, calls), self._events[rank], strict=True):
-                for _ in range(count):
-                    enqueue(rank)
-                in_graph = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
-                checked(driver.cuEventRecordWithFlags(event, self.streams[rank], in_graph))
+        def repeated(rank: int) -> None:
+            for _ in range(calls):
+                enqueue(rank)
 
-        graphs = self._instantiate(stamped)
+        def replay_twice(rank: int) -> None:
+            # The first replay hides how far apart the ranks start.
+            for event in self._events[rank]:
+                checked(driver.cuGraphLaunch(graphs[rank], self.streams[rank]))
+                checked(driver.cuEventRecord(event, self.streams[rank]))
+
+        graphs = self._instantiate(repeated)
         times = []
         for _ in range(replays):
-            self._replay(graphs)
+            self._in_turn(replay_twice)
+            self._synchronize()
             times.append(max(checked(driver.cuEventElapsedTime(*it)) for it in self._events))
         self._destroy(graphs)
         return float(statistics.median(times)) * 1000 / calls
 
     def replay_once(self, enqueue: Enqueue) -> None:
         graphs = self._instantiate(enqueue)
-        self._replay(graphs)
+        self._in_turn(lambda rank: checked(driver.cuGraphLaunch(graphs[rank], self.streams[rank])))
+        self._synchronize()
         self._destroy(graphs)
 
     def launcher(self, rank: int, kernel: Any, blocks: int, threads: int, pdl: bool) -> Any:
@@ -85,20 +89,23 @@ class GreenRanks:
         config.hStream, config.attrs, config.numAttrs = self.streams[rank], [early], 1
         return lambda arguments: checked(driver.cuLaunchKernelEx(config, kernel, arguments, 0))
 
+    def _in_turn(self, work: Callable[[int], T]) -> list[T]:
+        """Threads that ask the driver at the same moment can be given the same hardware queue."""
+        return [thread.submit(work, rank).result() for rank, thread in enumerate(self._threads)]
+
     def _instantiate(self, enqueue: Enqueue) -> list[Any]:
         def instantiate(rank: int) -> Any:
-            graph = self.capture(rank, enqueue)
-            ready = checked(driver.cuGraphInstantiate(graph, 0))
-            checked(driver.cuGraphDestroy(graph))
+            ready = checked(driver.cuGraphInstantiate(graphs[rank], 0))
+            checked(driver.cuGraphDestroy(graphs[rank]))
             checked(driver.cuGraphUpload(ready, self.streams[rank]))
             checked(driver.cuStreamSynchronize(self.streams[rank]))
             return ready
 
         torch.cuda.synchronize()
-        return self.each(instantiate)
+        graphs = self.each(lambda rank: self.capture(rank, enqueue))
+        return self._in_turn(instantiate)
 
-    def _replay(self, graphs: list[Any]) -> None:
-        self.each(lambda rank: checked(driver.cuGraphLaunch(graphs[rank], self.streams[rank])))
+    def _synchronize(self) -> None:
         self.each(lambda rank: checked(driver.cuStreamSynchronize(self.streams[rank])))
 
     def _destroy(self, graphs: list[Any]) -> None:
