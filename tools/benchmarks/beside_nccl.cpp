@@ -24,6 +24,7 @@ std::unique_ptr<multinode::Network> connect(Engine& engine) {
 }
 
 void run() {
+  setlinebuf(stdout);  // A report keeps the rows of a run that it has to end.
   Communicator comm = Communicator::from_env();
   harness::Rank rank({std::shared_ptr<void>(), &EngineAccess::of(comm)});
   comm.prepare(Op::all_reduce, DType::bf16);
