@@ -86,7 +86,8 @@ bool is_plain_tensor(const Torch& torch, nb::handle value, Input& input) try {
 }
 
 Handle stream_of(const Torch& torch, const Input& input) {
-  const DLDevice device = input.view.value_or(DLTensor{}).device;
+  if (!input.view) return 0;
+  const DLDevice device = input.view->device;
   if (device.device_type != kDLCUDA && device.device_type != kDLROCM) return 0;
   return nb::cast<Handle>(torch.internals.attr(torch.current_stream)(device.device_id));
 }

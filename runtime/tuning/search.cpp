@@ -200,7 +200,7 @@ void Search::hold_final() {
 }
 
 std::vector<Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
-                                         bool open_ended, Product product) {
+                                 bool open_ended, Product product) {
   std::vector<Finding> findings;
   std::size_t before = 0;
   for (const Verdict& verdict : verdicts) {

@@ -94,6 +94,6 @@ class Search {
 /// The sizes that each verdict speaks for: down to the size before it or, if that is less than a
 /// quarter of its own, to half its own. With `open_ended`, the first and last have no outer bound.
 std::vector<Finding> findings_of(std::span<const Verdict> verdicts, BufferKind buffer_kind,
-                                         bool open_ended, Product product = {});
+                                 bool open_ended, Product product = {});
 
 }  // namespace jitccl::tuning

@@ -302,18 +302,7 @@ class Sm90 {
     }
     // They are loaded a stage ahead, as some miss the cache.
     float loaded[kSlabs][kScales];
-    const auto load_scales = [&](u32 stage) {
-#pragma unroll
-      for (u32 n = 0; HasBlockScales && n < kScales; ++n) {
-#pragma unroll
-        for (u32 slab = 0; slab < kSlabs; ++slab) {
-          loaded[slab][n] = (stage * kSlabs + slab) * kScaleBlock < args_.k ? scales[n][slab] : 1;
-        }
-        // Otherwise the assembler works each address out afresh, in between the products.
-        scales[n].first = settled(scales[n].first + kSlabs);
-      }
-    };
-    load_scales(0);
+    load_ahead<HasBlockScales>(loaded, scales, 0);
 #pragma unroll
     for (float& sum : sums) sum = 0;
 #pragma unroll 1
@@ -335,23 +324,44 @@ class Sm90 {
           const u32 run = n / 2 % (kN / kRun);
           factors[slab][run][n % 2] = loaded[slab][n % 2] * loaded[slab][2 + run];
         }
-        if (column == 0) load_scales(done + 1);
+        if (column == 0) load_ahead<HasBlockScales>(loaded, scales, done + 1);
         await_warpgroup_mma<0>();
         if (column + kWidth == kN) release(at.stage);
 #pragma unroll
         for (u32 slab = 0; slab < kSlabs; ++slab) {
           take_up(parts[slab]);
-#pragma unroll
-          for (u32 k = 0; k < kWidth / 2; ++k) {
-            float& sum = sums[column / 2 + k];
-            if constexpr (HasBlockScales) {
-              sum = multiply_add(parts[slab][k], factors[slab][(column + 2 * k) / kRun][k / 2 % 2],
-                                 sum);
-            } else {
-              sum += parts[slab][k];
-            }
-          }
+          add_part<HasBlockScales>(sums, column, parts[slab], factors[slab]);
         }
+      }
+    }
+  }
+
+  /// Loads the block scales of a stage, and moves `scales` on to the next.
+  template <bool HasBlockScales, u32 Count>
+  JITCCL_DEVICE void load_ahead(float (&loaded)[kSlabs][Count], BlockScales (&scales)[Count],
+                                u32 stage) const {
+#pragma unroll
+    for (u32 n = 0; HasBlockScales && n < Count; ++n) {
+#pragma unroll
+      for (u32 slab = 0; slab < kSlabs; ++slab) {
+        loaded[slab][n] = (stage * kSlabs + slab) * kScaleBlock < args_.k ? scales[n][slab] : 1;
+      }
+      // Otherwise the assembler works each address out afresh, in between the products.
+      scales[n].first = settled(scales[n].first + kSlabs);
+    }
+  }
+
+  /// Adds the products of some columns from `column` on. Each run of columns has two rows' factors.
+  template <bool HasBlockScales, u32 Count, u32 Runs>
+  static JITCCL_DEVICE void add_part(float (&sums)[kN / 2], u32 column, const float (&part)[Count],
+                                     const float (&factors)[Runs][2]) {
+#pragma unroll
+    for (u32 k = 0; k < Count; ++k) {
+      float& sum = sums[column / 2 + k];
+      if constexpr (HasBlockScales) {
+        sum = multiply_add(part[k], factors[(column + 2 * k) / (kN / Runs)][k / 2 % 2], sum);
+      } else {
+        sum += part[k];
       }
     }
   }

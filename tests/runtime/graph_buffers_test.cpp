@@ -21,7 +21,7 @@ class Watched : public DeviceProxy {
 
   void launch(const Launch& launch) override {
     ++launches;
-    last_args.assign(launch.args.begin(), launch.args.end());
+    last_args_.assign(launch.args.begin(), launch.args.end());
     DeviceProxy::launch(launch);
   }
   Memory import_memory(const MemoryHandle& handle, int fd) override {
@@ -38,7 +38,7 @@ class Watched : public DeviceProxy {
   template <class Args>
   [[nodiscard]] Args args() const {
     Args copy;
-    std::memcpy(&copy, last_args.data(), sizeof copy);
+    std::memcpy(&copy, last_args_.data(), sizeof copy);
     return copy;
   }
   [[nodiscard]] bool was_staged() const {
@@ -59,7 +59,7 @@ class Watched : public DeviceProxy {
     return memory;
   }
 
-  std::vector<std::byte> last_args;
+  std::vector<std::byte> last_args_;
 };
 
 Setup watched(Setup ranks) {

@@ -32,8 +32,8 @@ Cover cover_with(const Topology& topology, const Request& request, const TileCan
   const std::size_t n = request.product.n / (request.is_gated ? 2 : 1);
   const std::size_t most_slots = topology.max_blocks / tiling.cluster;
   const LoadCosts& costs = load_costs(topology.family);
-  const auto slabs = static_cast<double>(
-      (request.is_gated ? 2 : 1) * (request.product.k / (request.product.fp8 ? 128 : 64) + 1));
+  const std::size_t depth = request.product.k / (request.product.fp8 ? 128 : 64) + 1;
+  const auto slabs = static_cast<double>((request.is_gated ? 2 : 1) * depth);
   const auto loads = [&](std::size_t rows, std::size_t columns, std::size_t slots) {
     return std::max(
         costs.row * static_cast<double>(rows) + costs.column * static_cast<double>(columns),

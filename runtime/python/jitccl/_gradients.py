@@ -1,8 +1,8 @@
 """The gradients of the operators that return new tensors.
 
 Each function gives those of the operator's arguments that follow the communicator and its size.
-`ctx.options` has the ones that are no tensors. For a GEMM those are the layout and the input's first
-extent, and `saved` has the whole input and the weight.
+`ctx.options` has the ones that are no tensors. For a GEMM those are the layout and the input's
+first extent, and `saved` has the whole input and the weight.
 """
 
 from typing import Any

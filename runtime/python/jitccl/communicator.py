@@ -10,7 +10,6 @@ from . import _admission, _arrays, _products
 from ._calls import operation, traceable, uncompiled
 from ._member import Member
 from .custom import CustomKernel, Epilogue
-from .errors import ArgumentError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # `typing` lacks it in Python 3.10.
