@@ -74,8 +74,10 @@ class Sm90 {
   static constexpr bool kIsFp8 = kSame<In, f8>;
   /// The second half waits in registers while the next tile begins, unless the sums need them all.
   static constexpr bool kHolds = kHalves && !kIsFp8;
+  /// The old assembler needs more registers for the warps that communicate.
+  static constexpr u32 kHoldingRegisters = kHasOldAssembler ? 184 : 192;
   /// Those of a thread that multiplies, where an even share is too few.
-  static constexpr u32 kRegisters = kIsFp8 && kN > 128 ? 224 : kHolds ? 192 : 0;
+  static constexpr u32 kRegisters = kIsFp8 && kN > 128 ? 224 : kHolds ? kHoldingRegisters : 0;
   static_assert(Weights == Layout::nk || (!kIsFp8 && kSlabs == 1 && kN % 64 == 0));
 
   /// A place in the ring of stages.
