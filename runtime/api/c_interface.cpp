@@ -103,6 +103,14 @@ void* jitccl_buffer_data(const jitccl_buffer* buffer) {
   return buffer != nullptr ? buffer->data() : nullptr;
 }
 void jitccl_buffer_drop(jitccl_buffer* buffer) { delete buffer; }
+jitccl_status jitccl_suspend(jitccl_comm* comm) {
+  return with(comm, std::mem_fn(&Communicator::suspend));
+}
+
+jitccl_status jitccl_resume(jitccl_comm* comm) {
+  return with(comm, std::mem_fn(&Communicator::resume));
+}
+
 jitccl_status jitccl_reclaim(jitccl_comm* comm) {
   return with(comm, std::mem_fn(&Communicator::reclaim));
 }

@@ -110,6 +110,14 @@ void Communicator::reclaim() {
                             [&] { engine().graph_buffers.reclaim(); });
 }
 
+void Communicator::suspend() {
+  if (Engine* const own = engine_if_set_up()) own->suspend();
+}
+
+void Communicator::resume() {
+  if (Engine* const own = engine_if_set_up()) own->resume();
+}
+
 TraceSummary Communicator::write_trace(const std::string& path) {
   const auto call = engine().begin();
   return timeline::write_trace(engine(), path);

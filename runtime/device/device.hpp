@@ -147,6 +147,11 @@ class Device {
   virtual Memory import_memory(const MemoryHandle& handle, int fd) = 0;
   /// Maps whole allocations of VMM memory, one after the other.
   virtual Memory import_side_by_side(std::span<const ExportedMemory> parts) = 0;
+  // The next three take a whole allocation or mapping of Transport::vmm, which keeps its addresses.
+  /// Leaves nothing behind the addresses. The memory is free once no rank maps it.
+  virtual void unmap(const Memory& memory) = 0;
+  virtual void map_new(const Memory& unmapped, MemoryUse use) = 0;
+  virtual void map_imported(const Memory& unmapped, int fd) = 0;
   /// Throws for an address that is no device memory.
   virtual AllocationRange allocation_of(const void* address) = 0;
   /// Lets kernels reach the Transport::ipc memory of another device of this process.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "runtime/base/this_process.hpp"
@@ -49,6 +51,9 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   ExportedMemory export_memory(void* data, std::size_t bytes) override;
   Memory import_memory(const MemoryHandle& handle, int fd) override;
   Memory import_side_by_side(std::span<const ExportedMemory> parts) override;
+  void unmap(const Memory& memory) override;
+  void map_new(const Memory& unmapped, MemoryUse use) override;
+  void map_imported(const Memory& unmapped, int fd) override;
   AllocationRange allocation_of(const void* address) override;
   void copy_rows(const RowCopy& what, Stream stream) override;
   void fill(void* to, std::uint32_t word, std::size_t words, Stream stream) override;
@@ -104,20 +109,36 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   virtual AllocationHandle create_physical(std::size_t bytes, AllocationProperties properties,
                                            MemoryUse use);
   virtual AllocationHandle import_descriptor(int fd);
-  /// Maps the whole of an allocation, and keeps it for as long.
-  virtual Memory map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes);
   /// What is mapped at `base`; null for memory that the VMM calls did not make.
   virtual std::shared_ptr<Allocation> allocation_at(void* base);
 
+  /// Addresses that this device has reserved for one allocation.
+  struct Mapping {
+    std::byte* start;
+    std::size_t bytes;
+    std::shared_ptr<Allocation> allocation;  ///< It is null while nothing is mapped.
+  };
+  /// Null unless one of this device's own mappings starts there.
+  std::shared_ptr<Mapping> mapping_at(const void* start);
+
  private:
+  [[nodiscard]] AllocationProperties properties() const {
+    return {.location = {.id = info_.index}};
+  }
   Memory reserve(std::size_t bytes);
-  /// Maps an allocation at `start`, and keeps it and the reserved `range` for as long.
-  Memory map_at(const Memory& range, std::byte* start,
-                const std::shared_ptr<Allocation>& allocation, std::size_t bytes);
+  /// Maps the whole of an allocation, and keeps it for as long.
+  Memory map(AllocationHandle handle, std::size_t bytes);
+  /// The same at `start`. It keeps the reserved `range` too.
+  Memory map_at(const Memory& range, std::byte* start, std::shared_ptr<Allocation> allocation,
+                std::size_t bytes);
+  void attach(Mapping& mapping, std::shared_ptr<Allocation> allocation);
+  void detach(Mapping& mapping);
 
   std::shared_ptr<const Api> api_;
   DeviceInfo info_;
   Birthplace birthplace_;
+  std::mutex mappings_mutex_;
+  std::map<const void*, std::weak_ptr<Mapping>> mappings_;
 };
 
 /// All that the CUDA and HIP back ends do alike.

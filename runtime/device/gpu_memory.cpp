@@ -49,11 +49,11 @@ Memory GpuDevice::allocate(std::size_t bytes, Transport transport, MemoryUse use
   if (transport != Transport::vmm) {
     return own(as_bytes(allocate_exportable(round_up(bytes, kIpcGranularity), use)), api_->free);
   }
-  const AllocationProperties properties{.location = {.id = info_.index}};
+  const AllocationProperties wanted = properties();
   std::size_t granularity = 0;
-  api_->vmm_granularity(&granularity, &properties, kGranularityRecommended);
+  api_->vmm_granularity(&granularity, &wanted, kGranularityRecommended);
   bytes = round_up(bytes, granularity);
-  return map(std::make_shared<Allocation>(*api_, create_physical(bytes, properties, use)), bytes);
+  return map(create_physical(bytes, wanted, use), bytes);
 }
 
 Memory GpuDevice::reserve(std::size_t bytes) {
@@ -62,19 +62,60 @@ Memory GpuDevice::reserve(std::size_t bytes) {
   return own(as_bytes(address), [this, bytes](void* start) { api_->vmm_unreserve(start, bytes); });
 }
 
-Memory GpuDevice::map_at(const Memory& range, std::byte* start,
-                         const std::shared_ptr<Allocation>& allocation, std::size_t bytes) {
-  api_->vmm_map(start, bytes, 0, allocation->handle(), 0);
-  Memory mapping =
-      own(start, [this, bytes, range, allocation](void* first) { api_->vmm_unmap(first, bytes); });
+void GpuDevice::attach(Mapping& mapping, std::shared_ptr<Allocation> allocation) {
+  api_->vmm_map(mapping.start, mapping.bytes, 0, allocation->handle(), 0);
+  mapping.allocation = std::move(allocation);
   const AccessDescription access{.location = {.id = info_.index}};
-  api_->vmm_set_access(start, bytes, &access, 1);
-  return mapping;
+  api_->vmm_set_access(mapping.start, mapping.bytes, &access, 1);
 }
 
-Memory GpuDevice::map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes) {
+void GpuDevice::detach(Mapping& mapping) {
+  if (const auto held = std::move(mapping.allocation))
+    api_->vmm_unmap(mapping.start, mapping.bytes);
+}
+
+Memory GpuDevice::map_at(const Memory& range, std::byte* start,
+                         std::shared_ptr<Allocation> allocation, std::size_t bytes) {
+  const auto mapping = std::make_shared<Mapping>(start, bytes);
+  Memory memory = own(start, [this, range, mapping](void* first) {
+    std::unique_lock lock(mappings_mutex_);
+    mappings_.erase(first);
+    lock.unlock();
+    detach(*mapping);
+  });
+  attach(*mapping, std::move(allocation));
+  const std::scoped_lock lock(mappings_mutex_);
+  mappings_[start] = mapping;
+  return memory;
+}
+
+Memory GpuDevice::map(AllocationHandle handle, std::size_t bytes) {
+  auto allocation = std::make_shared<Allocation>(*api_, handle);
   const Memory range = reserve(bytes);
-  return map_at(range, range.get(), allocation, bytes);
+  return map_at(range, range.get(), std::move(allocation), bytes);
+}
+
+std::shared_ptr<GpuDevice::Mapping> GpuDevice::mapping_at(const void* start) {
+  const std::scoped_lock lock(mappings_mutex_);
+  const auto found = mappings_.find(start);
+  return found != mappings_.end() ? found->second.lock() : nullptr;
+}
+
+void GpuDevice::unmap(const Memory& memory) {
+  const Current current(*this);
+  detach(*mapping_at(memory.get()));
+}
+
+void GpuDevice::map_new(const Memory& unmapped, MemoryUse use) {
+  const Current current(*this);
+  const auto mapping = mapping_at(unmapped.get());
+  attach(*mapping,
+         std::make_shared<Allocation>(*api_, create_physical(mapping->bytes, properties(), use)));
+}
+
+void GpuDevice::map_imported(const Memory& unmapped, int fd) {
+  const Current current(*this);
+  attach(*mapping_at(unmapped.get()), std::make_shared<Allocation>(*api_, import_descriptor(fd)));
 }
 
 Memory GpuDevice::import_side_by_side(std::span<const ExportedMemory> parts) {
@@ -145,8 +186,7 @@ Memory GpuDevice::import_memory(const MemoryHandle& handle, int fd) {
   const Current current(*this);
   Memory whole;
   if (handle.transport == Transport::vmm) {
-    whole =
-        map(std::make_shared<Allocation>(*api_, import_descriptor(fd)), handle.allocation_bytes);
+    whole = map(import_descriptor(fd), handle.allocation_bytes);
   } else {
     void* base = nullptr;
     api_->ipc_open(&base, {handle.ipc}, kIpcLazyEnablePeerAccess);

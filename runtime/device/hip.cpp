@@ -3,8 +3,8 @@
 
 #include <bit>
 #include <cstring>
-#include <map>
 #include <mutex>
+#include <set>
 
 #include "cache/key.hpp"
 #include "runtime/base/log.hpp"
@@ -53,7 +53,7 @@ class HipDevice final : public gpu::GpuDevice {
 
   Memory allocate(std::size_t bytes, Transport transport, MemoryUse use) override {
     Memory memory = GpuDevice::allocate(bytes, transport, use);
-    return transport == Transport::vmm ? memory : remember(memory, nullptr);
+    return transport == Transport::vmm ? memory : remember(memory);
   }
 
   void enable_access_to(Device& peer) override {
@@ -124,17 +124,14 @@ class HipDevice final : public gpu::GpuDevice {
     return GpuDevice::import_descriptor(fd == 0 ? nonzero.get() : fd);
   }
 
-  Memory map(const std::shared_ptr<Allocation>& allocation, std::size_t bytes) override {
-    return remember(GpuDevice::map(allocation, bytes), allocation);
-  }
-
   // In ROCm 6 and early releases of 7, hipMemRetainAllocationHandle crashes on ordinary memory and
   // adds no reference to the other kind. So the device remembers its own memory, and the VMM
   // memory of a caller is not shared.
   std::shared_ptr<Allocation> allocation_at(void* base) override {
+    if (const auto mapping = mapping_at(base)) return mapping->allocation;
     {
       const std::scoped_lock lock(mutex_);
-      if (const auto found = own_.find(base); found != own_.end()) return found->second;
+      if (own_.contains(base)) return nullptr;
     }
     refuse_vmm_memory(base);
     return nullptr;
@@ -154,7 +151,7 @@ class HipDevice final : public gpu::GpuDevice {
   }
 
   /// Keeps `memory` in own_ for as long as the result lives.
-  Memory remember(const Memory& memory, std::shared_ptr<Allocation> allocation) {
+  Memory remember(const Memory& memory) {
     Memory result(memory.get(), [this, kept = memory](std::byte* base) mutable {
       {
         const std::scoped_lock lock(mutex_);
@@ -164,13 +161,13 @@ class HipDevice final : public gpu::GpuDevice {
       kept.reset();
     });
     const std::scoped_lock lock(mutex_);
-    own_[result.get()] = std::move(allocation);
+    own_.insert(result.get());
     return result;
   }
 
   const Api& hip_;
   std::mutex mutex_;
-  std::map<void*, std::shared_ptr<Allocation>> own_;  ///< Plain memory has no Allocation.
+  std::set<void*> own_;  ///< Its memory of Transport::ipc.
 };
 
 class HipBackend final : public gpu::GpuBackend {

@@ -49,12 +49,17 @@ class Engine {
 
   [[noreturn]] static void refuse_call_from_child();
 
+  // As in communicator.hpp.
+  void suspend();
+  void resume();
+
   using Lock = std::unique_lock<std::recursive_mutex>;
   /// Starts a call that an overlap's callback may make: keeps other threads out, and throws if the
   /// communicator has failed.
   [[nodiscard]] Lock begin_local() {
     check();  // Before the lock, which in a forked child may be held for good.
     Lock lock(mutex_);
+    if (is_suspended_) refuse_call_while_suspended();
     return lock;
   }
   /// Starts any other call.
@@ -143,10 +148,16 @@ class Engine {
 
  private:
   [[noreturn]] static void refuse_call_from_callback();
+  [[noreturn]] static void refuse_call_while_suspended();
+  /// Starts `suspend` or `resume`, and meets the peers in `step`.
+  [[nodiscard]] Lock begin_change(std::string_view step);
+  [[nodiscard]] Sharing sharing() { return {group, device, workspace.transport, heap_.get()}; }
+  void unmap_own_memory();
   void free_all();
 
   u64 collective_calls_ = 0;
   bool is_in_callback_ = false;
+  bool is_suspended_ = false;
   std::atomic<bool> is_closed_ = false;
   std::atomic<bool> is_abandoned_ = false;  ///< `abort` has ended the wait in `close`.
   std::unique_ptr<Queue> side_queue_;

@@ -29,6 +29,13 @@ class Scratch {
 
   /// The present memory is never given back.
   void keep() { is_kept_ = size() != 0; }
+  /// The present memory, and what was kept before it.
+  [[nodiscard]] std::vector<const Region*> regions(const BufferTable& buffers) const {
+    std::vector<const Region*> all;
+    for (const Buffer& kept : kept_) all.push_back(buffers.find(kept.data(), 1).region);
+    if (size() != 0) all.push_back(buffers.find(data(), 1).region);
+    return all;
+  }
 
  private:
   Buffer current_;

@@ -93,6 +93,8 @@ class Sequencer {
   }
   /// Says that the graphs are gone, where `launched_blocks` was known before they were captured.
   void forget_graphs() { capture_id_ = 0; }
+  /// Says that the workspace is about to start afresh, and its count of finished blocks with it.
+  void forget_blocks() { counted_blocks_ = 0; }
   void release() { host_memory_.reset(); }
 
  private:

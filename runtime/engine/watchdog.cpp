@@ -88,6 +88,7 @@ void Watchdog::attach(std::shared_ptr<Device> device, const TeamArgs& team,
     if (channel.world != 0)
       running_marks_.push_back(&channel.team.signals[channel.team.rank]->running);
   };
+  running_marks_.clear();
   add(workspace.all);
   std::ranges::for_each(workspace.to, add);
   std::ranges::for_each(workspace.from, add);

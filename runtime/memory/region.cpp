@@ -115,4 +115,24 @@ Region Sharing::share(std::string_view step, std::size_t bytes,
   return region;
 }
 
+void Sharing::unmap(const Region& region) const {
+  for (const Memory& memory : std::span(region.on).first(group.world())) device->unmap(memory);
+}
+
+void Sharing::remap(std::string_view step, const Region& region, MemoryUse use,
+                    const std::function<void(std::byte*)>& prepare) const {
+  const auto offers = group.gather(step, [&] {
+    const Memory& own = region.on[group.rank()];
+    device->map_new(own, use);
+    if (prepare) prepare(own.get());
+    ExportedMemory exported = device->export_memory(own.get(), region.bytes);
+    return bootstrap::encode(exported.handle, std::move(exported.fd));
+  });
+  group.together(step, [&] {
+    for (int peer = 0; peer < group.world(); ++peer) {
+      if (peer != group.rank()) device->map_imported(region.on[peer], offers[peer].fd.get());
+    }
+  });
+}
+
 }  // namespace jitccl

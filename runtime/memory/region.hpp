@@ -32,6 +32,12 @@ struct Sharing {
   /// Every rank offers the `bytes` that `provide` returns.
   [[nodiscard]] Region share(std::string_view step, std::size_t bytes,
                              const std::function<Memory()>& provide) const;
+  // The next two are for a region from `allocate` over Transport::vmm, which keeps its addresses.
+  /// Gives back this rank's share in its memory. It is not collective, and may be repeated.
+  void unmap(const Region& region) const;
+  /// Puts new memory behind a region that all ranks have unmapped.
+  void remap(std::string_view step, const Region& region, MemoryUse use,
+             const std::function<void(std::byte*)>& prepare = {}) const;
 
   bootstrap::Group& group;
   std::shared_ptr<Device> device;

@@ -121,6 +121,13 @@ void open_channels(Workspace& workspace, const Layout& layout, int rank, int wor
                           layout.statistics.bytes / sizeof(u64)};
 }
 
+/// Peers learn of the memory only after this, so no signal of theirs can be wiped.
+void clear(Device& device, const Layout& layout, std::byte* memory, Stream stream) {
+  device.fill(memory, 0, layout.zeroed_bytes / 4, stream);
+  device.fill(memory + layout.zeroed_bytes, kEmptyWord, layout.emptied_bytes / 4, stream);
+  device.synchronize(stream);
+}
+
 Workspace make_over(const Sharing& sharing, std::size_t bytes, int max_blocks,
                     const Function& copy_words) {
   bootstrap::Group& group = sharing.group;
@@ -128,15 +135,11 @@ Workspace make_over(const Sharing& sharing, std::size_t bytes, int max_blocks,
   const Layout layout(bytes, group.world(), max_blocks);
   std::unique_ptr<Queue> queue;
   Workspace workspace{.transport = sharing.transport};
-  // Peers learn of the memory only after this, so no signal of theirs can be wiped.
-  const auto clear = [&](std::byte* memory) {
-    queue = device.make_queue();
-    device.fill(memory, 0, layout.zeroed_bytes / 4, queue->stream());
-    device.fill(memory + layout.zeroed_bytes, kEmptyWord, layout.emptied_bytes / 4,
-                queue->stream());
-    device.synchronize(queue->stream());
-  };
-  workspace.region = sharing.allocate("share the workspace", bytes, MemoryUse::signals, clear);
+  workspace.region =
+      sharing.allocate("share the workspace", bytes, MemoryUse::signals, [&](std::byte* memory) {
+        queue = device.make_queue();
+        clear(device, layout, memory, queue->stream());
+      });
   open_channels(workspace, layout, group.rank(), group.world(), max_blocks);
   probe(group, device, workspace.all.team.signals, copy_words, queue->stream());
   return workspace;
@@ -162,6 +165,13 @@ Workspace make_workspace(Sharing sharing, std::size_t bytes, int max_blocks,
   }
   throw Unreachable(
       {ErrorCode::device, "the ranks cannot map each other's memory." + reasons, culprit});
+}
+
+void remap_workspace(const Sharing& sharing, const Workspace& workspace) {
+  const Layout layout(workspace.region.bytes, workspace.all.world, workspace.all.team.max_blocks);
+  sharing.remap("resume", workspace.region, MemoryUse::signals, [&](std::byte* memory) {
+    clear(*sharing.device, layout, memory, sharing.device->make_queue()->stream());
+  });
 }
 
 }  // namespace jitccl

@@ -44,5 +44,7 @@ class Unreachable : public Error {
 /// `copy_words` is as for `probe`.
 Workspace make_workspace(Sharing sharing, std::size_t bytes, int max_blocks,
                          std::span<const Transport> transports, const Function& copy_words);
+/// Collective: makes a workspace that `Sharing::unmap` has given back as good as new.
+void remap_workspace(const Sharing& sharing, const Workspace& workspace);
 
 }  // namespace jitccl

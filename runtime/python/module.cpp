@@ -180,6 +180,8 @@ void define_core(nb::class_<Core>& core) {
     ++counted_calls;
     self.use(std::mem_fn(&Communicator::reclaim));
   });
+  core.def("suspend", [](const Core& self) { self.use(std::mem_fn(&Communicator::suspend)); });
+  core.def("resume", [](const Core& self) { self.use(std::mem_fn(&Communicator::resume)); });
   core.def("prepare", prepare, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   core.def("refuse_step", refuse_step);
   core.def("synchronize", [](const Core& self, std::uintptr_t stream) {

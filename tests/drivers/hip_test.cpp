@@ -203,6 +203,30 @@ TEST_CASE("buffers are allocated, registered and reclaimed over both transports"
   }
 }
 
+TEST_CASE("a suspended communicator holds no memory, and resumes even after a failed try") {
+  FakeHip hip;
+  hip.options.transport = Transport::vmm;
+  std::barrier meeting(3);
+  const auto expect_handles = [&](const Communicator& comm, int own, int imported) {
+    in_a_pause(meeting, comm, [&] {
+      CHECK(hip.count("uncached handle") == own);
+      CHECK(hip.count("imported handle") == imported);
+      CHECK(hip.count("range") == 9);
+    });
+  };
+  hip.threads(3, [&](Communicator& comm) {
+    expect_handles(comm, 3, 6);
+    comm.suspend();
+    expect_handles(comm, 0, 0);
+    in_a_pause(meeting, comm, [&] { hip.state.fault = {"hipMemCreate", {}, 1}; });
+    CHECK_THROWS_AS(comm.resume(), Error);
+    expect_handles(comm, 0, 0);
+    comm.resume();
+    expect_handles(comm, 3, 6);
+    comm.suspend();
+  });
+}
+
 TEST_CASE("the caller's VMM memory stays plain, and is never given an IPC handle") {
   FakeHip hip;
   const auto backend = open_hip(fake_settings());

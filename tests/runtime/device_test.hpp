@@ -99,6 +99,9 @@ class DeviceProxy : public Device {
   Memory import_side_by_side(std::span<const ExportedMemory> parts) override {
     return real_->import_side_by_side(parts);
   }
+  void unmap(const Memory& memory) override { real_->unmap(memory); }
+  void map_new(const Memory& unmapped, MemoryUse use) override { real_->map_new(unmapped, use); }
+  void map_imported(const Memory& unmapped, int fd) override { real_->map_imported(unmapped, fd); }
   AllocationRange allocation_of(const void* address) override {
     return real_->allocation_of(address);
   }

@@ -150,6 +150,13 @@ AllocationRange allocation_of(const void* address) {
   throw Error(ErrorCode::unsupported, "the buffer is not the simulator's device memory");
 }
 
+void discard(const void* address) {
+  const AllocationRange range = allocation_of(address);
+  if (::madvise(range.base, range.bytes, MADV_REMOVE) != 0) {
+    jit::throw_system_error("give back simulated memory", errno);
+  }
+}
+
 Mappings current_mappings() { return table().get(); }
 
 bool is_device_memory(const Mappings& mappings, const void* address) {

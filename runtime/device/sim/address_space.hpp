@@ -21,6 +21,8 @@ Memory allocate(std::size_t bytes, Transport transport, std::string label,
 ExportedMemory export_memory(const void* data, std::size_t bytes);
 Memory import_memory(const MemoryHandle& handle, int fd);
 AllocationRange allocation_of(const void* address);
+/// Gives back the pages of the allocation at `address`, which then reads as zeros.
+void discard(const void* address);
 
 Mappings current_mappings();
 bool is_device_memory(const Mappings& mappings, const void* address);

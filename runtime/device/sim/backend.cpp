@@ -62,6 +62,10 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
   Memory import_side_by_side(std::span<const ExportedMemory> parts) override {
     return sim::import_memory(parts.front().handle, parts.front().fd.get());
   }
+  void unmap(const Memory& memory) override { discard(memory.get()); }
+  // A file that has lost its pages gets new ones, in all its mappings, when they are touched.
+  void map_new(const Memory& /*unmapped*/, MemoryUse /*use*/) override {}
+  void map_imported(const Memory& /*unmapped*/, int /*fd*/) override {}
   AllocationRange allocation_of(const void* address) override {
     return sim::allocation_of(address);
   }

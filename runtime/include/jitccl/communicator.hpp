@@ -183,6 +183,14 @@ class Communicator {
   /// Gives back the buffers that all ranks have dropped. The two calls above do so too.
   void reclaim();
 
+  /// Collective: waits for the device, and gives back the communicator's own device memory. Until
+  /// `resume`, calls are refused and no graph that holds one may be replayed. Buffers from
+  /// `allocate` stay. It needs Transport::vmm and one node.
+  void suspend();
+  /// Collective: takes new memory at the old addresses, so graphs work again. If it throws, the
+  /// communicator stays suspended. It does nothing to one that is not.
+  void resume();
+
   /// Loads every kernel that `op` can need for this dtype, so that no later call waits for one.
   /// On separate GPUs it also tunes a collective, for up to 2 s; see docs/tuning.md.
   void prepare(Op op, DType dtype, const ReduceOptions& options = {});
@@ -196,7 +204,7 @@ class Communicator {
                   const ReduceOptions& options = {});
 
   /// all_reduce, then residual and RMSNorm over `tokens` rows of `hidden` elements, a multiple of 8
-  /// up to 16384. `output` may be `input`, or null if `residual_out` and `fp8_output` are given.
+  /// up to 32768. `output` may be `input`, or null if `residual_out` and `fp8_output` are given.
   void all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens, std::size_t hidden,
                           DType dtype, Stream stream, const RmsNorm& norm);
 

@@ -176,6 +176,8 @@ jitccl_status jitccl_register_buffer(jitccl_comm* comm, void* data, size_t bytes
 void* jitccl_buffer_data(const jitccl_buffer* buffer);
 void jitccl_buffer_drop(jitccl_buffer* buffer);
 jitccl_status jitccl_reclaim(jitccl_comm* comm);
+jitccl_status jitccl_suspend(jitccl_comm* comm);
+jitccl_status jitccl_resume(jitccl_comm* comm);
 
 jitccl_status jitccl_prepare(jitccl_comm* comm, jitccl_op op, jitccl_dtype dtype,
                              jitccl_reduce reduce);

@@ -228,6 +228,17 @@ class Member:
         """Collective: gives back what all ranks have dropped. `empty` does so too."""
         self._core.reclaim()
 
+    def suspend(self) -> None:
+        """Collective: gives back the communicator's own device memory. It needs `transport="vmm"`.
+
+        Until `resume`, calls raise and no graph that holds one may be replayed.
+        """
+        self._core.suspend()
+
+    def resume(self) -> None:
+        """Collective: takes new memory at the old addresses, so graphs work again."""
+        self._core.resume()
+
     @_calls.host_step("prepare")
     def prepare(
         self,
