@@ -49,6 +49,9 @@ struct Failure {
     lost,         ///< The culprit has died or closed its communicator.
     interrupted,  ///< The user pressed Ctrl-C.
     on_host,      ///< The reporter's host found it, and has the details.
+    expert_id,    ///< A token is routed to an expert that does not exist.
+    expert_row,   ///< A row of tokens that are grouped by expert lies outside their buffer.
+    lost_token,   ///< A combine has a result for a token that its source does not expect.
   };
   static constexpr u8 kSomePeer = 0xFF;  ///< A wait for several ranks at once timed out.
 

@@ -5,9 +5,11 @@ add_library(jitccl_harness STATIC EXCLUDE_FROM_ALL
   harness/elements.cpp
   harness/gemm_timing.cpp
   harness/gemm_workload.cpp
+  harness/moe_workload.cpp
   harness/norm_workload.cpp
   harness/own_kernel.cpp
   harness/ranks.cpp
+  harness/routing.cpp
   harness/stopwatch.cpp
   harness/sweep.cpp
   harness/timing.cpp

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 #include <jitccl/jitccl.h>
 
+#include <cstring>
 #include <jitccl/jitccl.hpp>
 
 // NOLINTBEGIN(readability-identifier-naming): the header names them.
@@ -19,6 +20,7 @@ static_assert(JITCCL_ABORTED == static_cast<int>(ErrorCode::aborted));
 static_assert(JITCCL_BOOLEAN == static_cast<int>(DType::boolean));
 static_assert(JITCCL_PREMUL_SUM == static_cast<int>(ReduceOp::premul_sum));
 static_assert(JITCCL_GEMM_ALL_REDUCE == static_cast<int>(Op::gemm_all_reduce));
+static_assert(JITCCL_MOE_ALL_REDUCE_RMSNORM == static_cast<int>(Op::moe_all_reduce_rmsnorm));
 static_assert(JITCCL_SILU == static_cast<int>(Activation::silu));
 
 inline thread_local std::string last_error;
@@ -52,11 +54,16 @@ jitccl_status with(jitccl_comm* comm, Work work) noexcept {
   return guarded([&] { work(given(comm, "communicator")); });
 }
 
-/// Null stands for all zeros.
+/// Null stands for all zeros, and so do the fields that a program of an earlier release lacks.
 template <class Options>
 Options read(const Options* options) {
   if (options == nullptr) return {};
-  if (options->size == sizeof(Options)) return *options;
+  const std::size_t size = options->size;
+  if (size > sizeof size && size <= sizeof(Options) && size % alignof(Options) == 0) {
+    Options all{};
+    std::memcpy(&all, options, size);
+    return all;
+  }
   throw Error(
       ErrorCode::invalid_argument,
       fmt::format(

@@ -49,6 +49,31 @@ void Communicator::all_reduce_rmsnorm(const void* input, void* output, std::size
                           norm});
 }
 
+void Communicator::moe_dispatch(const void* input, void* output, MoeShape shape, DType dtype,
+                                Stream stream, const MoeDispatch& routing) {
+  submit(engine(stream), {ops::kMoeDispatch, input, output, 0, dtype, stream, kUsualOptions,
+                          Routed<MoeDispatch>{shape, routing}});
+}
+
+void Communicator::moe_combine(const void* input, void* output, MoeShape shape, DType dtype,
+                               Stream stream, const MoeCombine& routing) {
+  submit(engine(stream), {ops::kMoeCombine, input, output, 0, dtype, stream, kUsualOptions,
+                          Routed<MoeCombine>{shape, routing}});
+}
+
+void Communicator::moe_all_reduce_rmsnorm(const void* input, void* output, MoeShape shape,
+                                          DType dtype, Stream stream, const ExpertSum& experts,
+                                          const RmsNorm& norm) {
+  submit(engine(stream), {ops::kMoeAllReduceRmsNorm,
+                          input,
+                          output,
+                          {shape.tokens, shape.hidden},
+                          dtype,
+                          stream,
+                          kUsualOptions,
+                          MoeNorm{norm, experts, shape.top_k}});
+}
+
 void Communicator::all_gather(const void* input, void* output, const Shape& shape, DType dtype,
                               Stream stream, const MoveOptions& options) {
   submit(engine(stream), {ops::kAllGather, input, output, shape, dtype, stream, widened(options)});
@@ -227,6 +252,24 @@ ReduceOptions reducing(jitccl_reduce reduce, double factor = 1) {
   return {.reduce = static_cast<ReduceOp>(reduce),
           .factor = reduce == JITCCL_PREMUL_SUM ? factor : 1};
 }
+RmsNorm converted(const jitccl_rmsnorm& it) {
+  return {it.weight,
+          it.residual,
+          it.residual_out,
+          it.epsilon,
+          it.one_plus_weight != 0,
+          it.fp8_output,
+          it.static_scale,
+          it.token_scales,
+          Algorithm::automatic,
+          it.weight_is_f32 != 0,
+          it.residual_is_f32 != 0,
+          it.block_scales};
+}
+MoeShape converted(const jitccl_moe_shape& it) {
+  return {it.tokens, it.capacity, it.hidden, it.top_k};
+}
+ExpertSum converted(const jitccl_expert_sum& it) { return {it.rows, it.weights, it.input_rows}; }
 /// A null pointer becomes an empty list, which the call refuses.
 Counts each_rank(const size_t* counts, const Communicator& comm) {
   return {counts, counts != nullptr ? static_cast<std::size_t>(comm.world_size()) : 0};
@@ -385,12 +428,42 @@ jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, vo
                                         size_t tokens, size_t hidden, jitccl_dtype dtype,
                                         const jitccl_rmsnorm* norm, jitccl_stream stream) {
   return with(comm, [&](Communicator& own) {
-    const jitccl_rmsnorm it = read(norm, own, Op::all_reduce_rmsnorm);
-    own.all_reduce_rmsnorm(
-        input, output, tokens, hidden, type(dtype), stream,
-        {it.weight, it.residual, it.residual_out, it.epsilon, it.one_plus_weight != 0,
-         it.fp8_output, it.static_scale, it.token_scales, Algorithm::automatic,
-         it.weight_is_f32 != 0, it.residual_is_f32 != 0, it.block_scales});
+    own.all_reduce_rmsnorm(input, output, tokens, hidden, type(dtype), stream,
+                           converted(read(norm, own, Op::all_reduce_rmsnorm)));
+  });
+}
+
+jitccl_status jitccl_moe_dispatch(jitccl_comm* comm, const void* input, void* output,
+                                  jitccl_moe_shape shape, jitccl_dtype dtype,
+                                  const jitccl_dispatch_options* routing, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    const jitccl_dispatch_options it = read(routing, own, Op::moe_dispatch);
+    own.moe_dispatch(
+        input, output, converted(shape), type(dtype), stream,
+        {it.experts, it.ids, it.ids_are_i64 != 0, it.received_ids, it.weights, it.received_weights,
+         it.scale_bytes, it.scales, it.received_scales, it.rows, it.expert_counts, it.grouped,
+         it.grouped_scales, it.grouped_rows, std::max<std::size_t>(it.alignment, 1)});
+  });
+}
+
+jitccl_status jitccl_moe_combine(jitccl_comm* comm, const void* input, void* output,
+                                 jitccl_moe_shape shape, jitccl_dtype dtype,
+                                 const int32_t* received_ids, const jitccl_expert_sum* grouped,
+                                 jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    own.moe_combine(input, output, converted(shape), type(dtype), stream,
+                    {received_ids, converted(read(grouped, own, Op::moe_combine))});
+  });
+}
+
+jitccl_status jitccl_moe_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, void* output,
+                                            jitccl_moe_shape shape, jitccl_dtype dtype,
+                                            const jitccl_expert_sum* experts,
+                                            const jitccl_rmsnorm* norm, jitccl_stream stream) {
+  return with(comm, [&](Communicator& own) {
+    const ExpertSum sum = converted(read(experts, own, Op::moe_all_reduce_rmsnorm));
+    own.moe_all_reduce_rmsnorm(input, output, converted(shape), type(dtype), stream, sum,
+                               converted(read(norm, own, Op::moe_all_reduce_rmsnorm)));
   });
 }
 

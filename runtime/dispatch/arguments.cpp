@@ -92,6 +92,18 @@ bool overlap(const void* one, std::size_t one_bytes, const void* other, std::siz
   return address(one) < address(other) + other_bytes && address(other) < address(one) + one_bytes;
 }
 
+void check_apart(OpName op, std::span<const NamedBuffer> all, std::size_t written) {
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const NamedBuffer& one = all[i];
+    if (one.bytes == 0) continue;
+    check_buffer(op, one.role, one.data, one.bytes, one.dtype);
+    for (const NamedBuffer& output : all.first(std::min(i, written))) {
+      if (output.bytes == 0 || !overlap(one.data, one.bytes, output.data, output.bytes)) continue;
+      refuse(op, fmt::format("the {} and the {} overlap", output.role, one.role));
+    }
+  }
+}
+
 void check_disjoint(OpName op, const void* input, std::size_t input_bytes, const void* output,
                     std::size_t output_bytes) {
   if (overlap(input, input_bytes, output, output_bytes)) {

@@ -48,6 +48,15 @@ void check_peers(OpName op, int to, int from, int rank, int world);
 std::size_t byte_count(OpName op, std::size_t count, DType dtype);
 void check_buffer(OpName op, std::string_view role, const void* data, std::size_t bytes,
                   DType dtype);
+/// One of the buffers of a call that has many.
+struct NamedBuffer {
+  std::string_view role;
+  const void* data;
+  std::size_t bytes;
+  DType dtype;
+};
+/// Checks each of them. The first `written` must overlap no other.
+void check_apart(OpName op, std::span<const NamedBuffer> all, std::size_t written);
 bool overlap(const void* one, std::size_t one_bytes, const void* other, std::size_t other_bytes);
 void check_disjoint(OpName op, const void* input, std::size_t input_bytes, const void* output,
                     std::size_t output_bytes);

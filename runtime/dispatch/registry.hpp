@@ -24,10 +24,13 @@ extern const Operation kSendRecv;
 extern const Operation kBarrier;
 extern const Operation kAllReduceRmsNorm;
 extern const Operation kUsersKernel;
+extern const Operation kMoeDispatch;
+extern const Operation kMoeCombine;
+extern const Operation kMoeAllReduceRmsNorm;
 
 inline constexpr auto kOperations = std::to_array<const Operation*>(
     {&kAllReduce, &kAllGather, &kReduceScatter, &kAllToAll, &kBroadcast, &kSendRecv, &kBarrier,
      &kAllReduceRmsNorm, &kGemm, &kAllGatherGemm, &kGemmReduceScatter, &kGemmAllToAll,
-     &kGemmAllReduce});
+     &kGemmAllReduce, &kMoeDispatch, &kMoeCombine, &kMoeAllReduceRmsNorm});
 
 }  // namespace jitccl

@@ -36,6 +36,20 @@ Error describe_in_job(const Failure& failure, const bootstrap::Group& group) {
   return {ErrorCode::peer_failed, fmt::format("a call across nodes has lost {}.", who), culprit};
 }
 
+/// It is empty for a failure that has nothing to do with experts.
+std::string_view problem_with_routing(Failure::Kind kind) {
+  switch (kind) {
+    case Failure::expert_id:
+      return "moe_dispatch met an expert id that is neither -1 nor one of the experts";
+    case Failure::expert_row:
+      return "the tokens that are grouped by expert need a row that their buffer does not have";
+    case Failure::lost_token:
+      return "moe_combine was sent results for more tokens than it was told of";
+    default:
+      return {};
+  }
+}
+
 }  // namespace
 
 Error describe(const Failure& failure, const bootstrap::Group& group) {
@@ -58,6 +72,10 @@ Error describe(const Failure& failure, const bootstrap::Group& group) {
                         "elements than their destination has (call {}).",
                         reporter, call),
             reporter};
+  }
+  if (const std::string_view problem = problem_with_routing(failure.kind); !problem.empty()) {
+    return {ErrorCode::invalid_argument,
+            fmt::format("on rank {}, {} (call {}).", reporter, problem, call), reporter};
   }
   if (failure.kind == Failure::mismatch) {
     return {ErrorCode::mismatch,

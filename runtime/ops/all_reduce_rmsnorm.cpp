@@ -4,7 +4,7 @@
 
 #include "runtime/dispatch/pieces.hpp"
 #include "runtime/ops/across_nodes.hpp"
-#include "templates/norm_abi.cuh"
+#include "runtime/ops/moe/tiles.hpp"
 
 namespace jitccl {
 namespace {
@@ -14,20 +14,50 @@ using enum Algorithm;
 /// The most positions that a launch has. It keeps NormArgs::row_reciprocal exact.
 constexpr std::size_t kMaxPositions = std::size_t{1} << 26;
 
-using Extents = std::array<Extent, 8>;
+using Extents = std::array<Extent, 10>;
+
+/// It is null unless the input is the results of experts.
+const MoeNorm* experts_of(const Call& call) { return std::get_if<MoeNorm>(&call.more); }
+
+const RmsNorm& norm_of(const Call& call) {
+  return experts_of(call) != nullptr ? experts_of(call)->norm : std::get<RmsNorm>(call.more);
+}
+
+const Operation& operation_of(const Call& call) {
+  return experts_of(call) != nullptr ? kMoeAllReduceRmsNorm : kAllReduceRmsNorm;
+}
+
+/// It has no terms unless the input is the results of experts.
+ExpertSumArgs expert_sum_of(const Call& call) {
+  if (experts_of(call) == nullptr) return {};
+  const Operation& op = kMoeAllReduceRmsNorm;
+  const auto& [norm, sum, top_k] = *experts_of(call);
+  const auto extents = call.shape.extents();
+  moe::check_top_k(op, top_k);
+  const std::size_t terms = std::min(extents[0], moe::kMaxEntries + 1) * top_k;
+  if (terms > moe::kMaxEntries) refuse(op, "tokens x top_k is above the limit of 2^28");
+  const std::size_t rows = sum.rows != nullptr ? sum.input_rows : terms;
+  moe::check_row_count(op, rows);
+  return {call.input,
+          sum.rows,
+          sum.weights,
+          static_cast<u32>(rows),
+          static_cast<u32>(extents[1] * size_of(call.dtype)),
+          static_cast<u32>(top_k)};
+}
 
 std::pair<std::size_t, std::size_t> sides_of(const Call& call) {
   return {call.shape.extents()[0], call.shape.extents()[1]};
 }
 
 DType residual_dtype(const Call& call) {
-  return std::get<RmsNorm>(call.more).residual_is_f32 ? DType::f32 : call.dtype;
+  return norm_of(call).residual_is_f32 ? DType::f32 : call.dtype;
 }
 
 /// The scales that the call writes, if any.
 Extent scales_of(const Call& call) {
   const auto [tokens, hidden] = sides_of(call);
-  const auto& norm = std::get<RmsNorm>(call.more);
+  const auto& norm = norm_of(call);
   if (norm.block_scales == nullptr) return {norm.token_scales, tokens * sizeof(float)};
   return {norm.block_scales, tokens * (hidden / kScaleBlock) * sizeof(float)};
 }
@@ -37,8 +67,8 @@ Extents check_tensors(const Call& call) {
   void* const output = call.output;
   const DType dtype = call.dtype;
   const auto [tokens, hidden] = sides_of(call);
-  const auto& norm = std::get<RmsNorm>(call.more);
-  const Operation& op = kAllReduceRmsNorm;
+  const auto& norm = norm_of(call);
+  const Operation& op = operation_of(call);
   if (hidden == 0 || hidden % 8 != 0 || hidden > kMaxHidden) {
     refuse(op, fmt::format("the hidden size must be a multiple of 8 from 8 to {}, not {}",
                            kMaxHidden, hidden));
@@ -56,11 +86,15 @@ Extents check_tensors(const Call& call) {
                            kScaleBlock, hidden));
   }
   const auto [written_scales, scale_bytes] = scales_of(call);
+  const ExpertSumArgs experts = expert_sum_of(call);
+  const std::size_t terms = tokens * experts.top_k;
+  const std::size_t input_bytes =
+      terms != 0 ? std::size_t{experts.row_count} * experts.row_bytes : bytes;
   if (bytes == 0) return {};
   if (output == nullptr && (norm.residual_out == nullptr || norm.fp8_output == nullptr)) {
     refuse(op, "the output may be null only if residual_out and fp8_output are given");
   }
-  check_buffer(op, "input", input, bytes, dtype);
+  check_buffer(op, "input", input, input_bytes, dtype);
   const DType of_weight = norm.weight_is_f32 ? DType::f32 : dtype;
   const DType of_residual = residual_dtype(call);
   const std::size_t residual_bytes = tokens * hidden * size_of(of_residual);
@@ -69,32 +103,29 @@ Extents check_tensors(const Call& call) {
   }
   check_buffer(op, "weight", norm.weight, bytes, of_weight);
 
-  struct Tensor {
-    std::string_view role;
-    const void* data;
-    std::size_t bytes;
-    DType dtype;
-  };
   // The written ones come first. Each of the first two may be one of the inputs of its size.
-  const std::array tensors{Tensor{"output", output, bytes, dtype},
-                           Tensor{"residual_out", norm.residual_out, residual_bytes, of_residual},
-                           Tensor{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
-                           Tensor{norm.block_scales != nullptr ? "block_scales" : "token_scales",
-                                  written_scales, scale_bytes, DType::f32},
-                           Tensor{"input", input, bytes, dtype},
-                           Tensor{"residual", norm.residual, residual_bytes, of_residual},
-                           Tensor{"weight", norm.weight, hidden * size_of(of_weight), of_weight},
-                           Tensor{"static_scale", norm.static_scale, sizeof(float), DType::f32}};
+  const std::array tensors{
+      NamedBuffer{"output", output, bytes, dtype},
+      NamedBuffer{"residual_out", norm.residual_out, residual_bytes, of_residual},
+      NamedBuffer{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
+      NamedBuffer{norm.block_scales != nullptr ? "block_scales" : "token_scales", written_scales,
+                  scale_bytes, DType::f32},
+      NamedBuffer{"input", input, input_bytes, dtype},
+      NamedBuffer{"residual", norm.residual, residual_bytes, of_residual},
+      NamedBuffer{"weight", norm.weight, hidden * size_of(of_weight), of_weight},
+      NamedBuffer{"static_scale", norm.static_scale, sizeof(float), DType::f32},
+      NamedBuffer{"rows", experts.rows, terms * sizeof(int), DType::i32},
+      NamedBuffer{"weights", experts.weights, terms * sizeof(float), DType::f32}};
   Extents extents;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor& one = tensors[i];
+    const NamedBuffer& one = tensors[i];
     if (one.data == nullptr) continue;
     extents[i] = {one.data, one.bytes};
     check_buffer(op, one.role, one.data, one.bytes, one.dtype);
     for (std::size_t j = i + 1; i < 4 && j < tensors.size(); ++j) {
-      const Tensor& other = tensors[j];
-      const bool in_place =
-          i < 2 && (j == 4 || j == 5) && one.data == other.data && one.bytes == other.bytes;
+      const NamedBuffer& other = tensors[j];
+      const bool in_place = i < 2 && ((j == 4 && terms == 0) || j == 5) && one.data == other.data &&
+                            one.bytes == other.bytes;
       if (other.data == nullptr || in_place ||
           !overlap(one.data, one.bytes, other.data, other.bytes))
         continue;
@@ -166,7 +197,7 @@ T* advanced(T* data, std::size_t bytes) {
 }
 
 u64 facts(const Call& call) {
-  const auto& norm = std::get<RmsNorm>(call.more);
+  const auto& norm = norm_of(call);
   return fingerprint({std::bit_cast<u32>(norm.epsilon), u64{norm.one_plus_weight},
                       u64{norm.residual != nullptr},
                       u64{norm.weight_is_f32 || call.dtype == DType::f32},
@@ -176,7 +207,7 @@ u64 facts(const Call& call) {
 Outputs outputs(const Engine& engine, const Call& call) {
   const jit::Family family = engine.topology.family;
   const auto [tokens, hidden] = sides_of(call);
-  const auto& norm = std::get<RmsNorm>(call.more);
+  const auto& norm = norm_of(call);
   const std::size_t bytes = part_of(kAllReduceRmsNorm, call.shape, 0, 1, call.dtype).total();
   return {poison_of(family, call.output, bytes, call.dtype),
           poison_of(family, norm.residual_out, tokens * hidden * size_of(residual_dtype(call)),
@@ -190,16 +221,19 @@ void within_node(Engine& engine, const Call& call) {
   void* const output = call.output;
   const DType dtype = call.dtype;
   const auto [tokens, hidden] = sides_of(call);
-  const auto& norm = std::get<RmsNorm>(call.more);
-  const Operation& op = kAllReduceRmsNorm;
+  const auto& norm = norm_of(call);
+  const Operation& op = operation_of(call);
   const Extents extents = check_tensors(call);
   Channel& channel = engine.workspace.all;
   const std::size_t row_bytes = hidden * size_of(dtype);
   const Row row(engine, row_bytes);
   Request request{tokens * row_bytes, BufferKind::plain, norm.algorithm};
-  RegisteredSlice source = engine.buffers.find(input, request.bytes);
+  // Peers cannot read a weighted sum in place, as it exists only in the kernel.
+  const ExpertSumArgs experts = expert_sum_of(call);
+  const bool is_plain = experts_of(call) == nullptr;
+  RegisteredSlice source = is_plain ? engine.buffers.find(input, request.bytes) : RegisteredSlice{};
   bool in_place = input == output || input == norm.residual_out;
-  if (!source) {
+  if (!source && is_plain) {
     const auto shared = engine.share_if_captured(
         {Extent{input, request.bytes}}, in_place, call.stream,
         [&] { return tokens != 0 && gains_from_sharing(op, engine.topology, request); });
@@ -240,7 +274,7 @@ void within_node(Engine& engine, const Call& call) {
     const std::size_t at = done * row_bytes;
     const std::size_t in_residual = done * hidden * size_of(residual_dtype(call));
     NormArgs args{
-        .sum = {.input = advanced(input, at),
+        .sum = {.input = is_plain ? advanced(input, at) : nullptr,
                 .output = advanced(output, at),
                 .bytes = static_cast<u32>(rows * row_bytes),
                 .sources = source ? source.region->window(source.offset + at) : staging,
@@ -270,7 +304,10 @@ void within_node(Engine& engine, const Call& call) {
     if (done + rows == tokens) std::copy_n(written.begin(), std::size(args.poison), args.poison);
     const Plan grid = divide(args, chosen, channel, row);
     engine.sequencer.fill_team_args(args.sum.team, channel, kernel, grid, mark, call.stream);
-    engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents);
+    const auto launch = [&](const auto& all) {
+      engine.sequencer.launch(kernel, grid.blocks, grid.threads, all, call.stream, extents);
+    };
+    is_plain ? launch(args) : launch(MoeNormArgs{args, experts, static_cast<u32>(done)});
     done += rows;
   } while (done < tokens);
 }
@@ -280,8 +317,7 @@ void over_rails(Engine& engine, const Call& call) {
   const Operation& op = kAllReduceRmsNorm;
   check_tensors(call);
   const Rows whole = part_of(op, call.shape, 0, 1, call.dtype);
-  across_nodes::begin(engine, op, call.dtype, {.algorithm = std::get<RmsNorm>(call.more).algorithm},
-                      call.stream);
+  across_nodes::begin(engine, op, call.dtype, {.algorithm = norm_of(call).algorithm}, call.stream);
   void* const sum = across_nodes::room_for_sum(engine, op, whole.bytes, call.stream);
   across_nodes::sum_to_all(engine, call.input, sum, whole.bytes, call.dtype, kUsualOptions,
                            nodes.mark_of(op, call.dtype, whole, sides_of(call).second),
@@ -305,5 +341,13 @@ Call trial(const Call& call, const void* zeros) {
 
 const Implementation ops::kAllReduceRmsNorm{
     Implementation::all_ranks, facts, outputs, within_node, over_rails, prepare_collective, trial};
+
+const Implementation ops::kMoeAllReduceRmsNorm{
+    Implementation::all_ranks,
+    facts,
+    outputs,
+    within_node,
+    [](Engine&, const Call& call) { moe::refuse_across_nodes(operation_of(call)); },
+    moe::prepare};
 
 }  // namespace jitccl

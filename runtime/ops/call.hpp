@@ -29,6 +29,16 @@ struct Parts {
   Counts inputs{};
   Counts outputs{};
 };
+template <class Routing>
+struct Routed {
+  MoeShape shape;
+  const Routing& routing;
+};
+struct MoeNorm {
+  const RmsNorm& norm;
+  const ExpertSum& experts;
+  int top_k;
+};
 struct GemmArguments {
   const GemmOperation* op;
   const void* weight;
@@ -57,7 +67,7 @@ struct Call {
   Stream stream = nullptr;
   const ReduceOptions& options = kUsualOptions;
   std::variant<std::monostate, Root, Link, Messages, Parts, RmsNorm, GemmArguments, KernelArguments,
-               OverlapArguments>
+               OverlapArguments, Routed<MoeDispatch>, Routed<MoeCombine>, MoeNorm>
       more{};
   int max_blocks = kMaxBlocks;  ///< It is lower for a collective that runs beside other work.
 
@@ -104,6 +114,9 @@ extern const Implementation kAllReduceRmsNorm;
 extern const Implementation kPlainGemm;
 extern const Implementation kGemmWithCollective;
 extern const Implementation kUsersKernel;
+extern const Implementation kMoeDispatch;
+extern const Implementation kMoeCombine;
+extern const Implementation kMoeAllReduceRmsNorm;
 extern const Implementation kBatch;
 extern const Implementation kAllGatherV;
 extern const Implementation kReduceScatterV;
@@ -130,7 +143,10 @@ inline constexpr std::array kAll{&kAllReduce,
                                  &kGemmWithCollective,
                                  &kGemmWithCollective,
                                  &kGemmWithCollective,
-                                 &kUsersKernel};
+                                 &kUsersKernel,
+                                 &kMoeDispatch,
+                                 &kMoeCombine,
+                                 &kMoeAllReduceRmsNorm};
 static_assert(kAll.size() == kOperations.size() + 1);
 
 }  // namespace ops

@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(jitccl_python NB_SUPPRESS_WARNINGS NOMINSIZE
                     core.cpp ctrl_c.cpp module.cpp operations.cpp ordinary.cpp tensor.cpp
-                    products.cpp uneven.cpp users_code.cpp)
+                    moe.cpp products.cpp uneven.cpp users_code.cpp)
 jitccl_expose(jitccl_python runtime/python)
 target_compile_options(jitccl_python PRIVATE ${JITCCL_WARNINGS})
 target_compile_definitions(jitccl_python PRIVATE JITCCL_VERSION="${PROJECT_VERSION}")

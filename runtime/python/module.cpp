@@ -216,6 +216,7 @@ void define_module(nb::module_& module) {
   define_core(core);
   define_users_code(module);
   define_operations(core);
+  define_moe(core);
   define_products(core);
   define_uneven_operations(core);
 }

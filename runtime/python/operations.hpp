@@ -56,6 +56,7 @@ void all_reduce(const Core& core, Handle handle, const Input& input, const Outpu
                 const Word& op, const Extras* extras);
 
 void define_operations(nanobind::class_<Core>& core);
+void define_moe(nanobind::class_<Core>& core);
 void define_products(nanobind::class_<Core>& core);
 void define_uneven_operations(nanobind::class_<Core>& core);
 

@@ -1,4 +1,4 @@
-// The fused norm and the GEMMs on tensors, with their fp8 scales.
+// The fused norms and the GEMMs on tensors, with their fp8 scales.
 
 #include "runtime/base/names.hpp"
 #include "runtime/dispatch/gemm/operations.hpp"
@@ -33,44 +33,96 @@ std::vector<std::size_t> blocks_of_rows(const Tensor& matrix) {
   return shape;
 }
 
+/// The arguments that both fused norms have after their input and output.
+struct NormTensors {
+  const Input& weight;
+  const Input& residual;
+  const Output& residual_out;
+  float eps;
+  bool one_plus_weight;
+  const Output& fp8_out;
+  const Input& static_scale;
+  const Output& token_scales;
+  const Output& block_scales;
+};
+
+/// `sum` has the shape and dtype of the sum.
+RmsNorm norm_of(const Communicator& comm, const Tensor& sum, const NormTensors& given) {
+  const auto like_sum = [&](Text role, const auto& array, DType dtype) {
+    const Tensor tensor(comm, role, array);
+    return tensor.expect(dtype).expect_native().expect(sum.extents()).optional_data();
+  };
+  const Tensor of_all(comm, "static_scale", given.static_scale);
+  const Tensor of_rows(comm, "token_scales", given.token_scales);
+  if (of_all.count() != 1) of_all.expect(std::array<std::size_t, 1>{1});
+  if (of_rows.count() != 1 || sum.rows() != 1) expect_one_per_row(of_rows, sum);
+  const Tensor of_blocks(comm, "block_scales", given.block_scales);
+  if (sum.columns() % kScaleBlock == 0) of_blocks.expect(blocks_of_rows(sum));
+  const Tensor row(comm, "weight", given.weight);
+  const auto is_f32 = [](const Tensor& it) { return it && it.dtype() == DType::f32; };
+  const bool residual_is_f32 =
+      is_f32({comm, "residual", given.residual}) ||
+      (!given.residual.view && is_f32({comm, "residual_out", given.residual_out}));
+  const DType of_residual = residual_is_f32 ? DType::f32 : sum.dtype();
+  return {row.expect(is_f32(row) ? DType::f32 : sum.dtype()).expect(1, sum.columns()).data(),
+          like_sum("residual", given.residual, of_residual),
+          like_sum("residual_out", given.residual_out, of_residual),
+          given.eps,
+          given.one_plus_weight,
+          like_sum("fp8_out", given.fp8_out, DType::f8_e4m3),
+          of_all.expect(DType::f32).optional_data<float>(),
+          of_rows.expect(DType::f32).optional_data<float>(),
+          Algorithm::automatic,
+          is_f32(row),
+          residual_is_f32,
+          of_blocks.expect(DType::f32).optional_data<float>()};
+}
+
 void all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input, const Output& out,
                         const Input& weight, const Input& residual, const Output& residual_out,
                         float eps, bool one_plus_weight, const Output& fp8_out,
                         const Input& static_scale, const Output& token_scales,
                         const Output& block_scales) {
-  call(core, "all_reduce_rmsnorm", handle, [&](Communicator& comm) {
+  call(core, kAllReduceRmsNorm, handle, [&](Communicator& comm) {
     const Tensor sum(comm, "input", input);
-    const auto like_input = [&](Text role, const auto& array, DType dtype) {
-      const Tensor tensor(comm, role, array);
-      return tensor.expect(dtype).expect_native().expect(sum.extents()).optional_data();
-    };
-    const Tensor of_all(comm, "static_scale", static_scale);
-    const Tensor of_rows(comm, "token_scales", token_scales);
-    if (of_all.count() != 1) of_all.expect(std::array<std::size_t, 1>{1});
-    if (of_rows.count() != 1 || sum.rows() != 1) expect_one_per_row(of_rows, sum);
-    const Tensor of_blocks(comm, "block_scales", block_scales);
-    if (sum.columns() % kScaleBlock == 0) of_blocks.expect(blocks_of_rows(sum));
-    const Tensor row(comm, "weight", weight);
-    const auto is_f32 = [](const Tensor& it) { return it && it.dtype() == DType::f32; };
-    const bool residual_is_f32 = is_f32({comm, "residual", residual}) ||
-                                 (!residual.view && is_f32({comm, "residual_out", residual_out}));
-    const DType of_residual = residual_is_f32 ? DType::f32 : sum.dtype();
-    const RmsNorm norm{
-        row.expect(is_f32(row) ? DType::f32 : sum.dtype()).expect(1, sum.columns()).data(),
-        like_input("residual", residual, of_residual),
-        like_input("residual_out", residual_out, of_residual),
-        eps,
-        one_plus_weight,
-        like_input("fp8_out", fp8_out, DType::f8_e4m3),
-        of_all.expect(DType::f32).optional_data<float>(),
-        of_rows.expect(DType::f32).optional_data<float>(),
-        Algorithm::automatic,
-        is_f32(row),
-        residual_is_f32,
-        of_blocks.expect(DType::f32).optional_data<float>()};
-    return [&, sum, norm, result = like_input("out", out, sum.dtype())](Stream stream) {
+    const RmsNorm norm = norm_of(comm, sum,
+                                 {weight, residual, residual_out, eps, one_plus_weight, fp8_out,
+                                  static_scale, token_scales, block_scales});
+    void* const result =
+        Tensor(comm, "out", out).expect(sum.dtype()).expect(sum.extents()).optional_data();
+    return [&, sum, norm, result](Stream stream) {
       comm.all_reduce_rmsnorm(sum.data(), result, sum.rows(), sum.columns(), sum.dtype(), stream,
                               norm);
+    };
+  });
+}
+
+void moe_all_reduce_rmsnorm(const Core& core, Handle handle, const Input& input,
+                            const Input& expert_weights, const Input& rows, const Output& out,
+                            const Input& weight, const Input& residual, const Output& residual_out,
+                            float eps, bool one_plus_weight, const Output& fp8_out,
+                            const Input& static_scale, const Output& token_scales,
+                            const Output& block_scales) {
+  call(core, kMoeAllReduceRmsNorm, handle, [&](Communicator& comm) {
+    const Tensor results(comm, "input", input);
+    const Tensor sum(comm, "out", out);
+    const Tensor factors(comm, "expert_weights", expert_weights);
+    const Tensor rows_of_terms(comm, "rows", rows);
+    const MoeShape shape{
+        .tokens = factors.rows(),
+        .hidden = results.columns(),
+        .top_k = static_cast<int>(std::min<std::size_t>(factors.columns(), INT_MAX))};
+    sum.expect(results.dtype()).expect(shape.tokens, shape.hidden);
+    if (!rows_of_terms) results.expect(factors.count(), shape.hidden);
+    const ExpertSum experts{
+        rows_of_terms.expect(DType::i32).expect(factors.extents()).data<std::int32_t>(),
+        factors.expect(DType::f32).data<float>(), results.rows()};
+    const RmsNorm norm = norm_of(comm, sum,
+                                 {weight, residual, residual_out, eps, one_plus_weight, fp8_out,
+                                  static_scale, token_scales, block_scales});
+    return [&, results, sum, shape, experts, norm](Stream stream) {
+      comm.moe_all_reduce_rmsnorm(results.data(), sum.optional_data(), shape, sum.dtype(), stream,
+                                  experts, norm);
     };
   });
 }
@@ -167,6 +219,7 @@ void multiply(const Core& core, Handle handle, const Input& input, const Output&
 
 void define_products(nanobind::class_<Core>& core) {
   define(core, "all_reduce_rmsnorm", all_reduce_rmsnorm);
+  define(core, "moe_all_reduce_rmsnorm", moe_all_reduce_rmsnorm);
   define_with_extras<multiply<Op::gemm>>(core, "gemm");
   define_with_extras<multiply<Op::all_gather_gemm>>(core, "all_gather_gemm");
   define_with_extras<multiply<Op::gemm_reduce_scatter>>(core, "gemm_reduce_scatter");

@@ -6,12 +6,12 @@
 namespace jitccl {
 
 /// Each rank reads every input whole, and normalises the sum.
-template <class T, int World>
+template <class Input, class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_one_stage(const NormArgs& args) {
   Team<World> team(args.sum.team, args.poison);
   const Window& sources = args.sum.sources;
 
-  if (!await_inputs<T>(team, args.sum, packs_of_share(args, team.block()))) return;
+  if (!await_inputs<T, Input>(team, args.sum, packs_of_share(args, team.block()))) return;
   normalize_share<T, (World <= 2 ? 2 : 1)>(
       team, args, team.block(),
       [&](u32 n) {

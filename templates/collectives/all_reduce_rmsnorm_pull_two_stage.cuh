@@ -6,10 +6,10 @@
 namespace jitccl {
 
 /// all_reduce_pull_two_stage, with the norm applied on every rank by the block that reads the sums.
-template <class T, int World>
+template <class Input, class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_pull_two_stage(const NormArgs& args) {
   Team<World> team(args.sum.team, args.poison);
-  PulledSums<T, Sum, World> sums(team, args.sum, packs_of_share(args, team.block()));
+  PulledSums<T, Sum, World, Input> sums(team, args.sum, packs_of_share(args, team.block()));
 
   sums.run([&] {
     normalize_share<T, kNormBatch>(

@@ -5,15 +5,15 @@
 namespace jitccl {
 
 /// all_reduce_push, with the norm applied by the thread that has the sum.
-template <class T, int World>
+template <class Input, class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
   const auto routes = early_routes<World>(args.sum);
   Team<World> team(args.sum.team, args.poison);
   MailboxOf<T, World> mailbox(team, routes);
-  SpreadNorm<T, World> norm(team, args);
+  SpreadNorm<T, World, Input> norm(team, args);
 
   team.each(
-      norm.positions(), [&](u32 i) { return norm.input(norm.spot(i).index); },
+      norm.positions(), [&](u32 i) { return norm.input(norm.spot(i)); },
       [&](u32 i, Pack pack) { mailbox.send_to_peers(i, pack); });
   team.handshake();
   team.each_in_step(
@@ -21,7 +21,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push(const NormArgs& args) {
       [&](u32 i) {
         const auto at = norm.spot(i);
         return WithResidual<Packs<World>>{norm.residual(at),
-                                          mailbox.receive_from_peers(i, norm.input(at.index))};
+                                          mailbox.receive_from_peers(i, norm.input(at))};
       },
       [&](u32 i, const WithResidual<Packs<World>>& all) {
         norm.accumulate(norm.spot(i), reduce_in_rank_order<T, Sum>(all.value), all.residual);

@@ -5,11 +5,11 @@
 namespace jitccl {
 
 /// all_reduce_push_two_stage, with the norm applied on every rank by the thread that has the sum.
-template <class T, int World>
+template <class Input, class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
   Team<World> team(args.sum.team, args.poison);
   MailboxOf<T, World> mailbox(team, args.sum.sources);
-  SpreadNorm<T, World> norm(team, args);
+  SpreadNorm<T, World, Input> norm(team, args);
   const u32 rows = ceil_div(norm.positions(), World * kWaveSize) * kWaveSize;
   const u32 own = team.rank() * rows;
   // The own slice is numbered first, and then the mailbox's cells.
@@ -19,8 +19,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
   };
 
   team.each(
-      World * rows,
-      [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n)).index); },
+      World * rows, [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n))); },
       [&](u32 n, Pack pack) {
         if (n >= rows) mailbox.send(cell(n).peer, cell(n).row, pack);
       });
@@ -30,7 +29,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
       [&](u32 i) {
         const auto at = norm.spot(own + i);
         return WithResidual<Packs<World>>{norm.residual(at),
-                                          mailbox.receive_from_peers(i, norm.input(at.index))};
+                                          mailbox.receive_from_peers(i, norm.input(at))};
       },
       [&](u32 i, const WithResidual<Packs<World>>& all) {
         const Pack sum = reduce_in_rank_order<T, Sum>(all.value);

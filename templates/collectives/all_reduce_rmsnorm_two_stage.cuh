@@ -7,10 +7,10 @@ namespace jitccl {
 
 /// Each rank sums a share of every piece into its own staging memory. Then every rank reads all
 /// sums from there and normalises them, so they never go to an output and back.
-template <class T, int World>
+template <class Input, class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_two_stage(const NormArgs& args) {
   Team<World> team(args.sum.team, args.poison);
-  StagedSums<T, Sum, World> sums(team, args.sum, args.block_rows * args.row_packs);
+  StagedSums<T, Sum, World, Input> sums(team, args.sum, args.block_rows * args.row_packs);
 
   sums.pipeline.run(
       [&](Piece piece) { sums.scatter(piece); },

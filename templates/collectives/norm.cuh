@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collectives/elements.cuh"
+#include "collectives/expert_sum.cuh"
 #include "collectives/pieces.cuh"
 #include "norm_abi.cuh"
 
@@ -49,9 +49,6 @@ class Norm {
     const auto row = static_cast<u32>(u64{position / kNormGroup * 2} * args_.row_reciprocal >> 32);
     const u32 column = position - row * width();
     return {row, column, column < args_.row_packs ? row * args_.row_packs + column : positions()};
-  }
-  [[nodiscard]] JITCCL_DEVICE Pack input(u32 index) const {
-    return rows(args_.sum.input).get(index);
   }
   // These two serve the usual dtype. What is in fp32 is loaded only where it is needed.
   [[nodiscard]] JITCCL_DEVICE Pack residual(Spot at) const {

@@ -14,6 +14,23 @@ inline constexpr int kRowsInFlight = World <= 4 ? 2 : 1;
 /// Whether a window is workspace, which data has to be copied into or out of.
 JITCCL_DEVICE bool is_staged(const Window& window) { return window.bank_packs != 0; }
 
+/// Where a reduction's terms come from: the caller's input as it is.
+struct PlainInput {
+  /// The packs to ask for at once, where there are registers for so many loads.
+  template <int Loads>
+  static constexpr int kPacks = Loads;
+
+  template <class T, int World>
+  static JITCCL_DEVICE SpanOf<T> of(Team<World>& /*team*/, const CollectiveArgs& args) {
+    return {args.input, args.bytes};
+  }
+  /// One pack, for a norm that knows its row and column.
+  template <class T, int World, class Args, class Spot>
+  static JITCCL_DEVICE Pack at(Team<World>& /*team*/, const Args& args, Spot spot) {
+    return SpanOf<T>(args.sum.input, args.sum.bytes, args.aligned_packs).get(spot.index);
+  }
+};
+
 /// The ranks own a stretch's packs in turn, a group of rows at a time.
 template <int World>
 struct Stripes {

@@ -7,11 +7,11 @@ namespace jitccl {
 
 /// Copies a block's stretch of the input to where peers will read it, unless they can reach it, and
 /// waits until theirs are there. Returns false after a failure.
-template <class T, int World>
+template <class T, class Input = PlainInput, int World>
 JITCCL_DEVICE bool await_inputs(Team<World>& team, const CollectiveArgs& args, Stretch stretch) {
   if (!is_staged(args.sources)) return team.early_barrier();
-  const SpanOf<T> input(args.input, args.bytes);
-  team.template each_of_first<4>(
+  const auto input = Input::template of<T>(team, args);
+  team.template each_of_first<Input::template kPacks<4>>(
       thread_count(), stretch.count, [&](u32 n) { return input.get(stretch.first + n); },
       [&](u32 n, Pack pack) {
         store(team.at(args.sources, team.rank(), stretch.first + n), pack);
@@ -24,7 +24,7 @@ JITCCL_DEVICE bool await_inputs(Team<World>& team, const CollectiveArgs& args, S
 /// The all-reduce of a block's stretch, which the ranks own in Stripes. Each reads its packs of
 /// every input, and publishes their results in its outbox. A result also says that its inputs have
 /// been read, so nothing needs a fence.
-template <class T, class Op, int World>
+template <class T, class Op, int World, class Input = PlainInput>
 class PulledSums {
  public:
   JITCCL_DEVICE PulledSums(Team<World>& team, const CollectiveArgs& args, Stretch stretch)
@@ -33,7 +33,7 @@ class PulledSums {
   /// Publishes this rank's results, and calls `use()`, which must await those of the whole stretch.
   template <class Use>
   JITCCL_DEVICE void run(Use use) {
-    if (!await_inputs<T>(team_, args_, stretch_)) return;
+    if (!await_inputs<T, Input>(team_, args_, stretch_)) return;
     team_.announce_exit();
     const u32 rows = Owners::rows_of(stretch_.count);
     const auto pack_of = [&](u32 row) { return Owners::pack_of({team_.rank(), row}); };

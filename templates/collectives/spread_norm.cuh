@@ -9,7 +9,7 @@ namespace jitccl {
 ///
 /// Groups publish their statistics in slots of the rank's own memory. A slot has many readers, so
 /// none can clear it; it carries the number of the call instead.
-template <class T, int World>
+template <class T, int World, class Input>
 class SpreadNorm : public Norm<T> {
  public:
   using Spot = Norm<T>::Spot;
@@ -27,6 +27,10 @@ class SpreadNorm : public Norm<T> {
     const bool is_used = (slot & (args_.statistic_slots - 1)) < args_.tokens * args_.row_groups &&
                          (slot < args_.statistic_slots || args_.token_scales != nullptr);
     if (!is_used) store_relaxed(args_.statistics + slot, u64{call_} << 32);
+  }
+
+  [[nodiscard]] JITCCL_DEVICE Pack input(Spot at) const {
+    return Input::template at<T>(team_, args_, at);
   }
 
   JITCCL_DEVICE void accumulate(Spot at, Pack sum, Pack residual) const {

@@ -6,7 +6,7 @@
 namespace jitccl {
 
 /// The stages of an all-reduce in a pipeline. The ranks own the packs of a piece in Stripes.
-template <class T, class Op, int World>
+template <class T, class Op, int World, class Input = PlainInput>
 class StagedSums {
  public:
   /// A piece has `span` packs of the message.
@@ -24,8 +24,8 @@ class StagedSums {
   JITCCL_DEVICE void scatter(Piece piece) const {
     if (!is_staged(args_.sources)) return;
     const Stretch all = stretch(piece);
-    const SpanOf<T> input(args_.input, args_.bytes);
-    pipeline.each_cell(
+    const auto input = Input::template of<T>(team_, args_);
+    pipeline.template each_cell<Input::template kPacks<kPacksInFlight>>(
         Owners::rows_of(all.count),
         [&](Cell to) { return input.get(all.first + Owners::pack_of(to)); },
         [&](Cell to, Pack pack) { pipeline.send(args_.sources, piece, to, pack); });
@@ -35,9 +35,9 @@ class StagedSums {
   template <class Put>
   JITCCL_DEVICE void reduce(Piece piece, Put put) const {
     const Stretch own = stretch(piece);
-    const SpanOf<T> input(args_.input, args_.bytes);
+    const auto input = Input::template of<T>(team_, args_);
     const auto pack_of = [&](u32 row) { return Owners::pack_of({team_.rank(), row}); };
-    pipeline.template each<kRowsInFlight<World>>(
+    pipeline.template each<Input::template kPacks<kRowsInFlight<World>>>(
         Owners::rows_of(own.count),
         [&](u32 row) {
           // Padding loads a pack that exists, and drops it.

@@ -58,11 +58,11 @@ class Pipeline {
   }
 
   /// Calls `put(cell, get(cell))` for `rows` of each peer.
-  template <class Get, class Put>
+  template <int Batch = kPacksInFlight, class Get, class Put>
   JITCCL_DEVICE void each_cell(u32 rows, Get get, Put put) const {
-    each<kPacksInFlight>((World - 1) * ceil_div(rows, kRowGroup) * kRowGroup,
-                         [&](u32 n) { return get(Cells<World>::at(n, team_.rank())); },
-                         [&](u32 n, Pack pack) { put(Cells<World>::at(n, team_.rank()), pack); });
+    each<Batch>((World - 1) * ceil_div(rows, kRowGroup) * kRowGroup,
+                [&](u32 n) { return get(Cells<World>::at(n, team_.rank())); },
+                [&](u32 n, Pack pack) { put(Cells<World>::at(n, team_.rank()), pack); });
   }
 
   /// Pack `index` of the piece's staging memory, on rank `peer`.

@@ -157,7 +157,7 @@ TEST_CASE("seeded random sequences of all operations give right results") {
               .algorithm = any(op.algorithms).algorithm,
               .rows = 1 + random() % 2 * (random() % 6)};
       if (!op.signature.has_dtype && !op.dtypes.empty()) call.dtype = any(op.dtypes);
-      const std::size_t step = op.id == Op::all_reduce_rmsnorm || random() % 2 == 0 ? 8 : 1;
+      const std::size_t step = harness::is_norm(op.id) || random() % 2 == 0 ? 8 : 1;
       call.count =
           call.rows * ranks.world * step * (1 + random() % (std::size_t{1} << random() % 8));
       call.buffers = static_cast<Buffers>(random() % 5);

@@ -215,14 +215,14 @@ TEST_CASE("a large call on plain memory is one launch, though it is many times t
   harness::run_ranks(ranks, [](Rank& rank) {
     for (const Operation* op : operations(Kind::collective)) {
       if (op->id == Op::barrier) continue;
-      const bool is_norm = op->id == Op::all_reduce_rmsnorm;
       Batch batch(rank,
                   {{.op = op->id,
                     .count = std::size_t{3} * 1000 * (op->id == Op::all_gather ? 64 : 96),
                     .dtype = DType::f32,
                     .algorithm = plan(*op, rank.engine.topology, {64 * kMiB}).method->algorithm,
                     .in_place = op->id == Op::all_to_all,
-                    .rows = is_norm ? 96U : 1U}});
+                    .rows = harness::takes_tokens(op->id) ? 96U : 1U,
+                    .moe = {.top_k = 2}}});
       const int before = watch(rank).launches;
       expect_none(batch.run(1));
       CHECK_MESSAGE(watch(rank).launches == before + 1, op->name);

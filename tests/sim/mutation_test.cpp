@@ -181,6 +181,19 @@ std::vector<Call> gemms(Op op, Buffers buffers = Buffers::plain) {
   return std::vector(is_plain ? 1 : 2, call);
 }
 
+/// A dispatch has enough ids for threads of two waves to sort them.
+std::vector<Call> exchanges(Op op, Buffers buffers) {
+  const bool is_dispatch = op == Op::moe_dispatch;
+  const std::size_t tokens = is_dispatch ? 12 : 3;
+  const Call call{.op = op,
+                  .count = tokens * (is_dispatch ? 8 : 1024),
+                  .algorithm = one_stage,
+                  .buffers = buffers,
+                  .rows = tokens,
+                  .moe = {.top_k = is_dispatch ? 32 : 2, .is_grouped = is_dispatch}};
+  return std::vector(is_dispatch ? 1 : 3, call);
+}
+
 std::vector<Call> with_and_without_bias() {
   std::vector<Call> calls = gemms(Op::gemm_all_reduce);
   calls[0].gemm.has_bias = true;
@@ -227,6 +240,10 @@ std::vector<Scenario> scenarios() {
       {"collectives/exchange_write.cuh",
        thrice({.op = all_gather, .algorithm = kWrite, .buffers = kRegistered}),
        using_outputs_first},
+      {"collectives/group_by_expert.cuh", exchanges(moe_dispatch, Buffers::plain)},
+      {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered),
+       making_inputs_late},
+      {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered)},
       {"collectives/pulled_sums.cuh", thrice({.algorithm = pull_two_stage})},
       {"collectives/pulled_sums.cuh", thrice({.algorithm = pull_two_stage, .buffers = kRegistered}),
        making_inputs_late},

@@ -106,6 +106,26 @@ TEST_CASE("so do the fused GEMMs, which behind a switch serve one peer after ano
   CHECK(load_of(LinkKind::nvswitch, fused(Op::gemm_reduce_scatter, kWide)).imbalance > 3);
 }
 
+TEST_CASE("a token crosses a link once for each rank that needs it, and all links are busy") {
+  for (const Op op : {Op::moe_dispatch, Op::moe_combine}) {
+    for (const Algorithm algorithm : algorithms(op)) {
+      // Each rank has one expert, and every token picks them all.
+      const Call call{.op = op,
+                      .count = 48 * kKiB,
+                      .algorithm = algorithm,
+                      .buffers = Buffers::registered,
+                      .rows = 24,
+                      .moe = {.top_k = kWorld, .experts = kWorld}};
+      INFO(describe(call));
+      const Load load = load_of(LinkKind::xgmi, call);
+      const double tokens = kPeers * 2 * static_cast<double>(call.count);
+      CHECK(load.bytes_a_rank >= tokens);
+      CHECK(load.bytes_a_rank <= 1.05 * tokens);  // The routing and the flags add to it.
+      CHECK(load.imbalance <= 1.25);
+    }
+  }
+}
+
 TEST_SUITE_END();
 
 }  // namespace

@@ -36,7 +36,8 @@ struct Bench {
     return check_kernel(jit, kernel_spec(target, canonical(specialization)),
                         {.has_data = has_data,
                          .mails = has_data && pushes && specialization.world > 1,
-                         .stores_fp8 = specialization.op == Op::all_reduce_rmsnorm});
+                         .stores_fp8 = specialization.op == Op::all_reduce_rmsnorm ||
+                                       specialization.op == Op::moe_all_reduce_rmsnorm});
   }
   /// A kernel that is quick to compile.
   [[nodiscard]] Findings kernel(Algorithm algorithm = Algorithm::one_stage) const {

@@ -52,6 +52,17 @@ Call random_gemm(Call call, Random& random, std::size_t world) {
   return call;
 }
 
+MoeCall random_routing(Random& random) {
+  return {.top_k = static_cast<int>(random.up_to(8)),
+          .experts = static_cast<int>(random.up_to(256)),
+          .is_skewed = random.one_in(2),
+          .is_ragged = random.one_in(2),
+          .is_grouped = random.one_in(2),
+          .alignment = random.up_to(4),
+          .has_scales = random.one_in(2),
+          .ids_are_i64 = random.one_in(2)};
+}
+
 Call random_collective(Call call, Random& random, std::size_t world) {
   const Operation& op = operation(call.op);
   if (!op.dtypes.empty()) call.dtype = random.among(op.dtypes);
@@ -62,11 +73,12 @@ Call random_collective(Call call, Random& random, std::size_t world) {
   call.offset = random.one_in(5) ? 1 : 0;
   call.peer = static_cast<int>(random.below(world));
   call.count = random.up_to(random.one_in(8) ? kLargestCount : kLargestCount / 32) - 1;
-  if (op.id == Op::all_reduce_rmsnorm) {
+  if (takes_tokens(op.id)) {
     call.rows = random.up_to(32);
-    call.count = call.rows * 8 * random.up_to(1024);
-    return call;
+    call.count = call.rows * (is_norm(op.id) || random.one_in(2) ? 8 : 1) * random.up_to(1024);
+    call.moe = random_routing(random);
   }
+  if (is_norm(op.id)) return call;
   if (random.one_in(3)) call.data = Data::awkward;
   if (splits_input(op.id)) call.count -= call.count % world;
   return call;

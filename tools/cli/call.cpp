@@ -53,12 +53,16 @@ Algorithm forced_algorithm(const Selection& selection, const Operation& op, Algo
 void plan_collective(Call& call, const Arguments& arguments, const Selection& selection) {
   const Operation& op = *call.op;
   const Specialization usual;
-  if (arguments.has("--shape")) usage_error(fmt::format("{} takes --bytes, not --shape", op.name));
+  const DType dtype = pick(selection.dtypes, op.dtypes, usual.dtype);
+  if (const auto shape = arguments.value("--shape", parse_shape)) {
+    if (arguments.has("--bytes")) usage_error("--bytes and --shape both give the size; choose one");
+    call.request.bytes = bytes_of(*shape, dtype);
+  }
   call.request.algorithm = forced_algorithm(selection, op, call.request.algorithm);
   call.plan = plan(op, call.topology, call.request);
   call.specialization = {.op = op.id,
                          .algorithm = call.plan.method->algorithm,
-                         .dtype = pick(selection.dtypes, op.dtypes, usual.dtype),
+                         .dtype = dtype,
                          .reduce = pick(selection.reductions, op.reductions, usual.reduce),
                          .world = call.topology.world,
                          .code = code_for(selection, op)};
@@ -119,7 +123,8 @@ constexpr ByKind<Steps> kSteps{Steps{plan_collective, [](const Call&, Json&) {}}
 std::vector<Option> call_options() {
   std::vector<Option> options = selector_options(Option::Kind::value);
   options.push_back({"--bytes", "Size of one rank's input, such as 8K or 64MiB (default 1M)"});
-  options.push_back({"--shape", "One rank's product in a GEMM, as MxNxK (default 4096x8192x8192)"});
+  options.push_back(
+      {"--shape", "One rank's input, such as 128x8192; of a GEMM, MxNxK (default 4096x8192x8192)"});
   options.push_back(
       {"--multiprocessors", "Those that a rank has to itself for a GEMM (default: the usual)"});
   options.push_back({"--buffers", "plain (default), registered or registered-in-place"});

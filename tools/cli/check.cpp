@@ -19,6 +19,12 @@ std::vector<harness::Call> forms_of(const harness::Call& call, bool buffers_name
   harness::GemmCall& gemm = forms[1].gemm;
   gemm.has_bias = gemm.keeps_input = true;
   if (gemm.scales == harness::Scales::tensor) gemm.scales = harness::Scales::vector;
+  harness::MoeCall& moe = forms[1].moe;
+  moe.is_ragged = moe.has_scales = moe.ids_are_i64 = true;
+  if (harness::is_moe(call.op) && !moe.is_grouped) {
+    forms.push_back(harness::Call(forms[1]));
+    forms.back().moe.is_grouped = true;
+  }
   if (!buffers_named) {
     vary(forms, &harness::Call::buffers, {harness::Buffers::plain, harness::Buffers::registered});
   }

@@ -216,6 +216,22 @@ Selection read_selection(const Arguments& arguments, const Operation* default_op
   return selection;
 }
 
+Extents parse_shape(std::string_view text) {
+  Extents shape =
+      text::parse_extents(text, "a dimension of a shape such as 128x8192", 0, kMaxElements);
+  std::size_t room = kMaxElements;
+  for (const std::size_t extent : shape) {
+    if (extent > room)
+      usage_error(fmt::format("{} has more than 2^36 elements", text::quote(text)));
+    room /= std::max<std::size_t>(extent, 1);
+  }
+  return shape;
+}
+
+std::size_t bytes_of(const Extents& shape, DType dtype) {
+  return std::accumulate(shape.begin(), shape.end(), size_of(dtype), std::multiplies());
+}
+
 custom::CodeRef code_for(const Selection& selection, const Operation& op) {
   if (!selection.activation) return selection.code;
   return custom::Access::code(op.dispatcher->activation(*selection.activation));

@@ -36,6 +36,12 @@ std::vector<Option> selector_options(Option::Kind kind);
 /// A value that none of the selected operations has is a usage error.
 Selection read_selection(const Arguments& arguments, const Operation* default_op = nullptr);
 
+inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 36;
+using Extents = std::vector<std::size_t>;
+/// A tensor's shape, such as 128x8192.
+Extents parse_shape(std::string_view text);
+std::size_t bytes_of(const Extents& shape, DType dtype);
+
 /// The user's code, or the activation as this operation's kernels take it.
 custom::CodeRef code_for(const Selection& selection, const Operation& op);
 

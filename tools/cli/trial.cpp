@@ -11,28 +11,15 @@
 #include "runtime/dispatch/arguments.hpp"
 #include "runtime/dispatch/gemm/operations.hpp"
 #include "runtime/dispatch/gemm/problem.hpp"
+#include "templates/moe_abi.cuh"
 #include "tools/cli/gemm_selection.hpp"
 
 namespace jitccl::cli {
 namespace {
 
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 36;
-
 using harness::kUsualHidden;
 using harness::splits_input;
-using Extents = std::vector<std::size_t>;
-
-Extents parse_shape(std::string_view text) {
-  Extents shape =
-      text::parse_extents(text, "a dimension of a shape such as 128x8192", 0, kMaxElements);
-  std::size_t room = kMaxElements;
-  for (const std::size_t extent : shape) {
-    if (extent > room)
-      usage_error(fmt::format("{} has more than 2^36 elements", text::quote(text)));
-    room /= std::max<std::size_t>(extent, 1);
-  }
-  return shape;
-}
+using harness::takes_tokens;
 
 harness::Buffers parse_buffers(std::string_view text) {
   if (text::fold(text) == "plain") return harness::Buffers::plain;
@@ -70,8 +57,7 @@ std::vector<Extents> shapes_of(const Arguments& arguments, const harness::Call& 
     }
     if (!named && splits_input(call.op)) count -= count % world;
     const std::size_t hidden = std::gcd(count, kUsualHidden);
-    shapes.push_back(call.op == Op::all_reduce_rmsnorm ? Extents{count / hidden, hidden}
-                                                       : Extents{count});
+    shapes.push_back(takes_tokens(call.op) ? Extents{count / hidden, hidden} : Extents{count});
   }
   return shapes;
 }
@@ -79,10 +65,10 @@ std::vector<Extents> shapes_of(const Arguments& arguments, const harness::Call& 
 harness::Call with_shape(harness::Call call, const Extents& extents, int dim, int world) {
   const Operation& op = operation(call.op);
   const Shape shape{std::span(extents)};
-  if (call.op == Op::all_reduce_rmsnorm) dim = -1;
+  if (takes_tokens(call.op)) dim = -1;
   call.count = part_of(op, shape, 0, 1, call.dtype).total() / size_of(call.dtype);
   call.rows = part_of(op, shape, dim, splits_input(call.op) ? world : 1, call.dtype).count;
-  if (call.op == Op::all_reduce_rmsnorm && call.count == 0 && extents.back() != 0) call.rows = 0;
+  if (takes_tokens(call.op) && call.count == 0 && extents.back() != 0) call.rows = 0;
   return call;
 }
 
@@ -94,10 +80,28 @@ std::vector<T> offered(const std::vector<T>& chosen, std::span<const T> valid) {
   return values;
 }
 
+harness::MoeCall routing_of(const Arguments& arguments, const Selection& selection, int world) {
+  for (const char* option : {"--top-k", "--experts", "--routing", "--grouped"}) {
+    if (arguments.has(option) &&
+        std::ranges::none_of(selection.ops, harness::is_moe, &Operation::id)) {
+      usage_error(fmt::format("{} is only for the operations of a mixture of experts", option));
+    }
+  }
+  const harness::MoeCall usual;
+  const int most_experts = world * static_cast<int>(kMaxLocalExperts);
+  return {.top_k = arguments.integer("--top-k", 1, kMaxTopK).value_or(usual.top_k),
+          .experts = arguments.integer("--experts", 1, most_experts).value_or(usual.experts),
+          .is_skewed = arguments.choice("--routing", {"even", "skewed"}) == 1U,
+          .is_grouped = arguments.has("--grouped"),
+          .has_scales = arguments.choice("--scales", {"none", "block"}) == 1U};
+}
+
 std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection& selection,
                                     const Operation& op, int world, const UsualSizes& usual) {
   if (selection.activation) usage_error("--activation is only for GEMMs here");
-  if (arguments.has("--scales")) usage_error("--scales is only for GEMMs");
+  if (arguments.has("--scales") && op.id != Op::moe_dispatch) {
+    usage_error("--scales is only for GEMMs and moe_dispatch");
+  }
   const int most = Shape::kMaxDims;
   const int dim = arguments.integer("--dim", -most, most - 1).value_or(0);
   std::vector<harness::Call> calls;
@@ -105,7 +109,8 @@ std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection&
                           ? std::vector{DType::bf16}
                           : offered(selection.dtypes, op.dtypes);
   for (const DType dtype : dtypes) {
-    const harness::Call call{.op = op.id, .dtype = dtype};
+    const harness::Call call{
+        .op = op.id, .dtype = dtype, .moe = routing_of(arguments, selection, world)};
     for (const Extents& shape : shapes_of(arguments, call, world, usual.bytes)) {
       calls.push_back(with_shape(call, shape, op.id == Op::barrier ? 0 : dim, world));
     }
@@ -117,7 +122,7 @@ std::vector<harness::Call> calls_of(const Arguments& arguments, const Selection&
   };
   if (std::ranges::any_of(calls, is_valid)) std::erase_if(calls, std::not_fn(is_valid));
   vary(calls, &harness::Call::buffers, arguments.list("--buffers", parse_buffers));
-  if (op.id == Op::all_reduce_rmsnorm) {
+  if (harness::is_norm(op.id)) {
     const auto fp8 = arguments.choice("--fp8", {"none", "static", "token", "block"});
     vary(calls, &harness::Call::fp8, {static_cast<harness::Fp8>(fp8.value_or(0))});
   }
@@ -173,8 +178,12 @@ std::vector<Option> trial_options() {
         Option::Kind::list},
        {"--bytes", "Size of one rank's input, such as 8K,64M", Option::Kind::list},
        {"--dim", "The dimension of --shape to join or split; -1 is the last (default 0)"},
-       {"--fp8", "For all_reduce_rmsnorm: none (default), static, token or block"},
-       {"--scales", "Of an fp8 GEMM: tensor (default), vector or block"},
+       {"--fp8", "For the fused norms: none (default), static, token or block"},
+       {"--scales", "Of an fp8 GEMM: tensor (default), vector or block; of moe_dispatch: block"},
+       {"--top-k", "The experts that each token picks (default 8)"},
+       {"--experts", "Of all ranks together (default 256)"},
+       {"--routing", "even (default), or skewed: a quarter of the experts get half of the picks"},
+       {"--grouped", "The experts' rows are grouped by expert", Option::Kind::flag},
        {"--buffers", "plain, registered", Option::Kind::list},
        {"--transport", "auto (default), ipc or vmm"}});
   return options;

@@ -27,14 +27,37 @@ std::vector<T> sorted_set(std::vector<T> values) {
   return values;
 }
 
-std::vector<std::size_t> sizes_of(const Arguments& arguments) {
-  std::vector<std::size_t> sizes = arguments.list("--bytes", [](std::string_view word) {
-    const std::size_t bytes = text::parse_size(word, "--bytes");
-    if (bytes >= harness::kLeastTunedBytes && bytes <= kMostTunedBytes) return bytes;
-    usage_error(fmt::format("{} is not from {} to {}", text::quote(word),
-                            text::format_size(harness::kLeastTunedBytes),
-                            text::format_size(kMostTunedBytes)));
+/// Those of --shape that have so many sides: 2 for tokens x hidden, and 3 for a GEMM's product.
+std::vector<Extents> shapes_with(std::size_t sides, const Arguments& arguments) {
+  std::vector<Extents> shapes = arguments.list("--shape", [](std::string_view word) -> Extents {
+    if (text::parse_extents(word, "a side of a shape", 0, kMaxElements).size() == 2) {
+      return parse_shape(word);
+    }
+    const GemmShape product = parse_gemm_shape(word);
+    return {product.m, product.n, product.k};
   });
+  std::erase_if(shapes, [&](const Extents& shape) { return shape.size() != sides; });
+  return shapes;
+}
+
+bool names_sizes(const Arguments& arguments) {
+  return arguments.has("--bytes") || !shapes_with(2, arguments).empty();
+}
+
+std::size_t tunable(std::size_t bytes, std::string_view given) {
+  if (bytes >= harness::kLeastTunedBytes && bytes <= kMostTunedBytes) return bytes;
+  usage_error(fmt::format("{} is not from {} to {}", text::quote(given),
+                          text::format_size(harness::kLeastTunedBytes),
+                          text::format_size(kMostTunedBytes)));
+}
+
+std::vector<std::size_t> sizes_of(const Arguments& arguments, DType dtype) {
+  std::vector<std::size_t> sizes = arguments.list("--bytes", [](std::string_view word) {
+    return tunable(text::parse_size(word, "--bytes"), word);
+  });
+  for (const Extents& shape : shapes_with(2, arguments)) {
+    sizes.push_back(tunable(bytes_of(shape, dtype), fmt::format("{}x{}", shape[0], shape[1])));
+  }
   if (!sizes.empty()) return sorted_set(sizes);
   // Choices change little once a message is far larger than the grid.
   for (std::size_t bytes = 4 * kKiB; bytes <= 64 * kMiB; bytes *= bytes < 4 * kMiB ? 2 : 4) {
@@ -57,12 +80,14 @@ std::vector<BufferKind> buffer_kinds_of(const Operation& op, const Arguments& ar
 std::string_view obstacle_to_collective(const Operation& op, const Arguments& arguments) {
   if (op.algorithms.size() < 2) return "has one form, so there is nothing to tune";
   if (buffer_kinds_of(op, arguments).empty()) return "has no rules for these --buffers";
-  if (arguments.has("--shape") && !arguments.has("--bytes")) return "takes --bytes, not --shape";
+  if (arguments.has("--shape") && !names_sizes(arguments)) {
+    return "takes --bytes, or a --shape of tokens x hidden";
+  }
   return {};
 }
 
 std::string_view obstacle_to_gemm(const Operation& /*op*/, const Arguments& arguments) {
-  return arguments.has("--shape") ? "" : "needs --shape MxNxK";
+  return shapes_with(3, arguments).empty() ? "needs --shape MxNxK" : "";
 }
 
 void add_collective(const Operation& op, const Arguments& arguments, TuneJob& job) {
@@ -72,7 +97,8 @@ void add_collective(const Operation& op, const Arguments& arguments, TuneJob& jo
 /// Adds a series for each N and K of --shape.
 void add_gemm(const Operation& op, const Arguments& arguments, TuneJob& job) {
   const std::size_t first = job.series.size();
-  for (const GemmShape& shape : arguments.list("--shape", parse_gemm_shape)) {
+  for (const Extents& sides : shapes_with(3, arguments)) {
+    const GemmShape shape{sides[0], sides[1], sides[2]};
     if (shape.m == 0) usage_error("--shape needs at least one row");
     const Product product{shape.n, shape.k, gemm::is_fp8(job.dtype)};
     const auto own = std::span(job.series).subspan(first);
@@ -104,8 +130,7 @@ std::string_view obstacle_to(const Operation& op, const Arguments& arguments, co
 }
 
 void choose_operations(const Arguments& arguments, const Selection& selection, TuneJob& job) {
-  // A mistake in these is an error even if no operation comes to read them.
-  static_cast<void>(arguments.list("--shape", parse_gemm_shape));
+  // A mistake in it is an error even if no operation comes to read it.
   static_cast<void>(named_buffer_kinds(arguments));
   for (const Operation* op : operations()) {
     const bool is_named = std::ranges::count(selection.ops, op) != 0;
@@ -176,7 +201,8 @@ std::vector<Option> tune_options() {
       options.end(),
       {{"--dtype", "The element type to time with (default bf16); the rules serve all"},
        {"--bytes", "Sizes of one rank's input, such as 8K,64M (default: 4K to 64M)", list},
-       {"--shape", "One rank's products in GEMMs, such as 4096x6144x12288", list},
+       {"--shape", "Tokens x hidden, such as 128x7168; of GEMMs, products such as 4096x6144x12288",
+        list},
        {"--buffers", "plain, registered, registered-in-place (default: the first two)", list},
        {"--threads", "Threads a block to try, such as 96,256,512", list},
        {"--blocks", "Bounds on the number of blocks to try, such as 16,32", list},
@@ -189,11 +215,12 @@ std::vector<Option> tune_options() {
 
 TuneJob read_tune_job(const Arguments& arguments, const Settings& settings) {
   const Selection selection = read_selection(arguments);
+  const DType dtype = selection.dtypes.empty() ? DType::bf16 : selection.dtypes.front();
   TuneJob job{.settings = settings,
               .membership = launched_as(selection.worlds),
-              .sizes = sizes_of(arguments),
-              .open_ended = !arguments.has("--bytes"),
-              .dtype = selection.dtypes.empty() ? DType::bf16 : selection.dtypes.front(),
+              .sizes = sizes_of(arguments, dtype),
+              .open_ended = !names_sizes(arguments),
+              .dtype = dtype,
               .space = {selection.algorithms, arguments.integers("--threads", 1, kMaxThreads),
                         arguments.integers("--blocks", 1, kMaxBlocks)},
               .output = output_of(arguments, settings)};

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t kGuardBytes = 256;
 constexpr std::size_t kPieceBytes = 4 * kMiB;  ///< Host and device trade this much at a time.
-constexpr std::uint32_t kPoison = 0x7B7B7B7B;  ///< Larger than any result of ordinary data.
+constexpr std::uint32_t kPoison = std::to_integer<std::uint32_t>(kUntouched) * 0x01010101;
 
 std::uint64_t seed_of(std::uint64_t batch_seed, std::size_t call, std::size_t calls) {
   return batch_seed * calls + call;
@@ -171,7 +171,7 @@ std::size_t Batch::count_touched_guards(const Plot& plot) {
   std::array<std::byte, 2 * kGuardBytes> guards{};
   download(std::span(guards).first(kGuardBytes), address(plot) - kGuardBytes);
   download(std::span(guards).last(kGuardBytes), address(plot) + plot.bytes);
-  return guards.size() - std::ranges::count(guards, static_cast<std::byte>(kPoison & 0xFF));
+  return guards.size() - std::ranges::count(guards, kUntouched);
 }
 
 std::size_t Batch::count_wrong(const Operand& output, const Content& content, const void* data,

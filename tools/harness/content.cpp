@@ -4,12 +4,10 @@
 #include <cstring>
 
 namespace jitccl::harness {
-namespace {
 
-/// Cuts a range at multiples of `length`, and calls `write(run, offset within it, piece)`.
-template <class Write>
-Content in_runs(std::size_t length, const Write& write) {
-  return [=](std::size_t offset, std::span<std::byte> part) {
+Content in_runs(std::size_t length,
+                std::function<void(std::size_t, std::size_t, std::span<std::byte>)> write) {
+  return [length, write = std::move(write)](std::size_t offset, std::span<std::byte> part) {
     while (!part.empty()) {
       const std::size_t size = std::min(part.size(), length - offset % length);
       write(offset / length, offset % length, part.first(size));
@@ -19,8 +17,6 @@ Content in_runs(std::size_t length, const Write& write) {
   };
 }
 
-}  // namespace
-
 Content repeating(const std::vector<Bits>& elements, std::size_t size) {
   std::vector<std::byte> period(elements.size() * size);
   for (std::size_t i = 0; i < elements.size(); ++i)
@@ -28,6 +24,12 @@ Content repeating(const std::vector<Bits>& elements, std::size_t size) {
   return in_runs(period.size(), [period](std::size_t, std::size_t at, std::span<std::byte> piece) {
     std::memcpy(piece.data(), &period[at], piece.size());
   });
+}
+
+Content periodic(std::size_t count, DType dtype, const std::function<Bits(std::size_t)>& at) {
+  std::vector<Bits> period(std::min(count, kPeriod));
+  for (std::size_t i = 0; i < period.size(); ++i) period[i] = at(i);
+  return repeating(period, size_of(dtype));
 }
 
 Content interleaved(std::vector<Content> parts, std::size_t row_bytes) {

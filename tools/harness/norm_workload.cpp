@@ -1,4 +1,4 @@
-// The reference for all_reduce_rmsnorm. It follows the documented order of operations, so results
+// The reference for the fused norms. It follows the documented order of operations, so results
 // are compared bit for bit.
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "templates/abi.cuh"
-#include "tools/harness/workload.hpp"
+#include "tools/harness/routing.hpp"
 
 namespace jitccl::harness {
 namespace {
@@ -46,7 +46,9 @@ struct Model {
   int world;
   bool fnuz;
 
-  [[nodiscard]] std::size_t hidden() const { return call.rows == 0 ? 8 : call.count / call.rows; }
+  [[nodiscard]] std::size_t hidden() const { return call.hidden(); }
+  /// The rows of the input that make one token.
+  [[nodiscard]] std::size_t terms() const { return is_moe(call.op) ? call.moe.top_k : 1; }
   [[nodiscard]] std::size_t rows() const { return std::min(call.rows, kDistinctRows); }
   [[nodiscard]] bool writes_scales() const { return call.fp8 >= Fp8::token_scales; }
   [[nodiscard]] std::size_t scaled_together() const {
@@ -62,17 +64,56 @@ struct Model {
   }
 
   [[nodiscard]] std::vector<Bits> tensor(int which, std::uint64_t seed) const {
-    std::vector<Bits> elements(hidden() * (which == kWeight ? 1 : rows()));
+    const std::size_t length = hidden() * (which < kResidual ? terms() : 1);
+    std::vector<Bits> elements(length * (which == kWeight ? 1 : rows()));
     for (std::size_t i = 0; i < elements.size(); ++i) {
-      if (call.data == Data::awkward && i / hidden() == kZeroRow) continue;
+      if (call.data == Data::awkward && i / length == kZeroRow) continue;
       elements[i] = element(seed * 2, which, i, dtype_of(which), Data::ordinary);
     }
     return elements;
   }
 
+  /// The row of each term. In a grouped input a token's rows are reversed, and some are skipped.
+  [[nodiscard]] std::vector<std::int32_t> rows_of_terms(std::size_t tokens) const {
+    std::vector<std::int32_t> all;
+    for (std::size_t token = 0; token < tokens; ++token) {
+      for (std::size_t k = 0; k < terms(); ++k) {
+        const std::size_t row = token * terms() + (call.moe.is_grouped ? terms() - 1 - k : k);
+        const bool is_skipped = call.moe.is_grouped && (token % kDistinctRows + k) % 3 == 0;
+        all.push_back(is_skipped ? -1 : static_cast<std::int32_t>(row));
+      }
+    }
+    return all;
+  }
+
+  [[nodiscard]] std::vector<float> weights_of_terms(int rank, std::uint64_t seed) const {
+    std::vector<float> all(rows() * terms());
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = routing_weight(seed, rank, i);
+    return all;
+  }
+
+  /// What a rank adds to the sum.
+  [[nodiscard]] std::vector<Bits> share(int rank, std::uint64_t seed) const {
+    std::vector<Bits> input = tensor(rank, seed);
+    if (!is_moe(call.op)) return input;
+    const std::vector<std::int32_t> row_of = rows_of_terms(rows());
+    const std::vector<float> weights = weights_of_terms(rank, seed);
+    std::vector<Bits> sums(rows() * hidden());
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      float sum = 0;
+      for (std::size_t k = 0; k < terms(); ++k) {
+        const std::size_t term = i / hidden() * terms() + k;
+        if (row_of[term] < 0) continue;
+        sum = std::fma(weights[term], value(input[row_of[term] * hidden() + i % hidden()]), sum);
+      }
+      sums[i] = from_double(sum, call.dtype);
+    }
+    return sums;
+  }
+
   [[nodiscard]] std::vector<Bits> sum_and_residual(std::uint64_t seed) const {
     std::vector<std::vector<Bits>> inputs(world);
-    for (int rank = 0; rank < world; ++rank) inputs[rank] = tensor(rank, seed);
+    for (int rank = 0; rank < world; ++rank) inputs[rank] = share(rank, seed);
     std::vector<Bits> result = tensor(kResidual, seed);
     std::vector<Bits> column(world);
     for (std::size_t i = 0; i < result.size(); ++i) {
@@ -142,17 +183,22 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
   };
 
   Workload work;
-  work.inputs = {input(rank, call.count),
+  const std::size_t terms = is_moe(call.op) ? call.rows * model.terms() : 0;
+  work.inputs = {input(rank, call.count * model.terms()),
                  input(kResidual, call.count),
                  input(kWeight, model.hidden()),
-                 {sizeof(float), DType::f32, scale}};
+                 {sizeof(float), DType::f32, scale},
+                 {terms * sizeof(std::int32_t), DType::i32,
+                  [=](auto) { return repeating(model.rows_of_terms(call.rows)); }},
+                 {terms * sizeof(float), DType::f32,
+                  [=](auto seed) { return repeating(model.weights_of_terms(rank, seed)); }}};
   work.outputs = {
       output(0, bytes, call.dtype), output(1, work.inputs[1].bytes, work.inputs[1].dtype),
       output(2, call.fp8 != Fp8::none ? call.count : 0, DType::f8_e4m3),
       output(3, model.writes_scales() ? call.count / model.scaled_together() * sizeof(float) : 0,
              DType::f32)};
   if (call.in_place) {
-    work.outputs[0].overlays = {0, 0};
+    if (!is_moe(call.op)) work.outputs[0].overlays = {0, 0};
     work.outputs[1].overlays = {1, 0};
   }
   work.enqueue = [=](Communicator& comm, auto in, auto out, Stream stream) {
@@ -169,9 +215,16 @@ Workload norm_workload(const Call& call, int rank, const Topology& topology) {
         .weight_is_f32 = call.weight_is_f32,
         .residual_is_f32 = call.residual_is_f32,
         .block_scales = call.fp8 == Fp8::block_scales ? static_cast<float*>(out[3]) : nullptr};
-    comm.all_reduce_rmsnorm(in[0], out[0], call.rows, model.hidden(), call.dtype, stream, norm);
+    if (!is_moe(call.op)) {
+      comm.all_reduce_rmsnorm(in[0], out[0], call.rows, model.hidden(), call.dtype, stream, norm);
+      return;
+    }
+    const ExpertSum experts{call.moe.is_grouped ? static_cast<std::int32_t*>(in[4]) : nullptr,
+                            static_cast<float*>(in[5]), terms};
+    comm.moe_all_reduce_rmsnorm(in[0], out[0], {call.rows, 0, model.hidden(), call.moe.top_k},
+                                call.dtype, stream, experts, norm);
   };
-  work.traffic = static_cast<double>(4 * bytes + work.outputs[2].bytes);
+  work.traffic = static_cast<double>((3 + model.terms()) * bytes + work.outputs[2].bytes);
   return work;
 }
 

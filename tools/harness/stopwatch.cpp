@@ -8,6 +8,7 @@
 namespace jitccl::harness {
 
 bool can_have(Op op, BufferKind buffer_kind) {
+  if (is_moe(op) && op != Op::moe_combine) return buffer_kind == BufferKind::plain;
   return buffer_kind != BufferKind::registered_in_place || op == Op::all_reduce ||
          op == Op::all_reduce_rmsnorm || op == Op::all_to_all || op == Op::broadcast;
 }
@@ -35,8 +36,7 @@ void DeviceStopwatch::load(std::size_t bytes) {
   const std::size_t unit =
       kLeastTunedBytes / kMaxRanks * (splits_input(op_.id) ? rank_.world() : 1);
   call_.count = bytes / unit * unit / size_of(call_.dtype);
-  if (op_.id == Op::all_reduce_rmsnorm)
-    call_.rows = call_.count / std::gcd(call_.count, kUsualHidden);
+  if (takes_tokens(op_.id)) call_.rows = call_.count / std::gcd(call_.count, kUsualHidden);
   call_.gemm.shape = {bytes, product_.n, product_.k};
   batch_.reset();
   batch_ = std::make_unique<Batch>(rank_, std::vector{call_});

@@ -12,16 +12,6 @@
 namespace jitccl::harness {
 namespace {
 
-/// Inputs repeat after this many elements, which makes gigabytes cheap to check. It is a prime, so
-/// data that lands a whole number of packs, blocks or slices astray still shows.
-constexpr std::size_t kPeriod = 30011;
-
-Content periodic(std::size_t count, DType dtype, const std::function<Bits(std::size_t)>& at) {
-  std::vector<Bits> period(std::min(count, kPeriod));
-  for (std::size_t i = 0; i < period.size(); ++i) period[i] = at(i);
-  return repeating(period, size_of(dtype));
-}
-
 /// One rank's view of a call.
 struct Scene {
   Call call;
@@ -136,8 +126,10 @@ Workload timed_collective(const Call& call, int rank, const Topology& topology) 
   // A graph has enough calls to hide its own launch, and few enough to be captured quickly.
   constexpr std::size_t kGraphBytes = 32 * kMiB;
   const std::size_t bytes = std::max<std::size_t>(call.count * size_of(call.dtype), 1);
-  Workload work = call.op == Op::all_reduce_rmsnorm ? norm_workload(call, rank, topology)
-                                                    : collective_workload(call, rank, topology);
+  auto* make = is_norm(call.op) ? norm_workload : collective_workload;
+  if (call.op == Op::moe_dispatch) make = dispatch_workload;
+  if (call.op == Op::moe_combine) make = combine_workload;
+  Workload work = make(call, rank, topology);
   work.quick_repeats = static_cast<int>(std::clamp<std::size_t>(kGraphBytes / bytes, 2, 48));
   return work;
 }
@@ -145,12 +137,18 @@ Workload timed_collective(const Call& call, int rank, const Topology& topology) 
 constexpr std::array kBuffers{"plain", "registered", "registered input", "registered output",
                               "plain VMM"};
 
+std::string describe_routing(const MoeCall& moe) {
+  return fmt::format("top {} of {}{}{}{}", moe.top_k, moe.experts, moe.is_skewed ? ", skewed" : "",
+                     moe.is_ragged ? ", ragged" : "", moe.is_grouped ? ", grouped" : "");
+}
+
 std::string describe_collective(const Call& call) {
-  return fmt::format(
-      "{} x {} {}, {}, {}, {}{}{}{}", call.rows, call.count / std::max<std::size_t>(call.rows, 1),
-      name(call.dtype), name(call.reduce), name(call.algorithm),
-      kBuffers[static_cast<int>(call.buffers)], call.in_place ? ", in place" : "",
-      call.offset != 0 ? ", unaligned" : "", call.data == Data::awkward ? ", special values" : "");
+  return fmt::format("{} x {} {}, {}, {}, {}{}{}{}", call.rows,
+                     call.count / std::max<std::size_t>(call.rows, 1), name(call.dtype),
+                     is_moe(call.op) ? describe_routing(call.moe) : name(call.reduce),
+                     name(call.algorithm), kBuffers[static_cast<int>(call.buffers)],
+                     call.in_place ? ", in place" : "", call.offset != 0 ? ", unaligned" : "",
+                     call.data == Data::awkward ? ", special values" : "");
 }
 
 std::string describe_gemm(const Call& call) {

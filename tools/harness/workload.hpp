@@ -27,6 +27,27 @@ inline constexpr int kCarefulFactor = 4;
 /// Whether its input has a part for each rank.
 inline bool splits_input(Op op) { return op == Op::reduce_scatter || op == Op::all_to_all; }
 
+inline bool is_norm(Op op) {
+  return op == Op::all_reduce_rmsnorm || op == Op::moe_all_reduce_rmsnorm;
+}
+inline bool is_moe(Op op) {
+  return op == Op::moe_dispatch || op == Op::moe_combine || op == Op::moe_all_reduce_rmsnorm;
+}
+/// Whether its rows are tokens.
+inline bool takes_tokens(Op op) { return is_norm(op) || is_moe(op); }
+
+/// The routing in a mixture of experts. Each token picks its experts at random.
+struct MoeCall {
+  int top_k = 8;
+  int experts = 256;
+  bool is_skewed = false;   ///< Half of all picks go to the first quarter of the experts.
+  bool is_ragged = false;   ///< Ranks have from no tokens to all, and some ids are -1.
+  bool is_grouped = false;  ///< The experts' rows are by expert, and otherwise by source.
+  std::size_t alignment = 1;
+  bool has_scales = false;  ///< A dispatch also moves an f32 for each 128 values.
+  bool ids_are_i64 = false;
+};
+
 struct GemmCall {
   GemmShape shape{};
   WeightLayout layout = WeightLayout::nk;
@@ -52,7 +73,7 @@ struct Call {
   /// Elements by which the buffers miss their alignment. Plain ones differ from rank to rank.
   std::size_t offset = 0;
   Data data = Data::ordinary;
-  /// The input is `rows` x `count / rows`: tokens for the norm; otherwise the second is split.
+  /// The input is `rows` x `count / rows`: tokens x hidden, or else the second is split.
   std::size_t rows = 1;
   int peer = 1;  ///< The root of a broadcast, or how far ahead a rank sends; modulo the world.
   bool has_residual = true;
@@ -61,6 +82,10 @@ struct Call {
   bool residual_is_f32 = false;
   Fp8 fp8 = Fp8::none;
   GemmCall gemm{};  ///< In place of `count` and `rows`.
+  MoeCall moe{};    ///< With it, `rows` is the capacity.
+
+  /// A call with no tokens still has a hidden size.
+  [[nodiscard]] std::size_t hidden() const { return rows == 0 ? 8 : count / rows; }
 };
 
 std::string describe(const Call& call);
@@ -96,6 +121,8 @@ struct Workload {
 
 Workload workload(const Call& call, int rank, const Topology& topology);
 Workload norm_workload(const Call& call, int rank, const Topology& topology);
+Workload dispatch_workload(const Call& call, int rank, const Topology& topology);
+Workload combine_workload(const Call& call, int rank, const Topology& topology);
 Workload gemm_workload(const Call& call, int rank, const Topology& topology);
 
 /// Accepts any NaN for a NaN.

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "runtime/dispatch/registry.hpp"
 #include "runtime/dispatch/usual_rules.hpp"
 
@@ -8,13 +10,14 @@ using enum Algorithm;
 
 constexpr std::array kAlgorithmRows{
     AlgorithmRow{push, 1, "all_reduce_rmsnorm_push", Work::message},
-    AlgorithmRow{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message,
-                 Path::direct_unless_in_place},
     AlgorithmRow{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message, Path::direct,
                  Path::staging, a_row_each, kMaxBlocks, false, /*has_long_pieces=*/true},
     AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
     AlgorithmRow{pull_two_stage, 2, "all_reduce_rmsnorm_pull_two_stage", Work::message,
                  Path::direct, Path::outbox, any_length, kMaxOutboxBlocks},
+    // It comes last, as it is of use only where peers can read the input in place.
+    AlgorithmRow{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message,
+                 Path::direct_unless_in_place},
 };
 
 constexpr auto published_rules(int threads, int blocks) {
@@ -47,23 +50,44 @@ constexpr std::array kSharedNvidiaRules{
 constexpr std::array kPcieRules{on_pcie(2, kAnySize, push), on_pcie(4, 32 * kKiB, push),
                                 on_pcie(8, 8 * kKiB, push), on_pcie(8, kAnySize, push_two_stage)};
 
+/// Those of some rules that serve buffers of this kind.
+template <const auto& Rules, BufferKind Kind>
+constexpr auto kServing = [] {
+  constexpr auto kServes = [](const Rule& rule) { return rule.needs <= Kind; };
+  std::array<Rule, std::ranges::count_if(Rules, kServes)> kept{};
+  std::ranges::copy_if(Rules, kept.begin(), kServes);
+  return kept;
+}();
+
+template <BufferKind Most>
 RuleTable rules(const Topology& topology) {
   static constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
-  static constexpr FamilyRules kNvidia{{kNvidiaRules, kOrigin}, kSharedNvidiaRules};
-  static constexpr FamilyRules kCdna{{kCdnaRules, kOrigin}};
-  static constexpr jit::ByFamily<FamilyRules> kAll{kNvidia, kNvidia, kCdna, kCdna,
-                                                   FamilyRules{{kGfx1250Rules, kOrigin}}};
+  static constexpr FamilyRules kNvidia{{kServing<kNvidiaRules, Most>, kOrigin},
+                                       kServing<kSharedNvidiaRules, Most>};
+  static constexpr FamilyRules kCdna{{kServing<kCdnaRules, Most>, kOrigin}};
+  static constexpr jit::ByFamily<FamilyRules> kAll{
+      kNvidia, kNvidia, kCdna, kCdna, FamilyRules{{kServing<kGfx1250Rules, Most>, kOrigin}}};
   return kAll[topology.family].table_for(topology, kPcieRules);
 }
 
 }  // namespace
 
-const Operation kAllReduceRmsNorm{Op::all_reduce_rmsnorm,
-                                  "all_reduce_rmsnorm",
-                                  kFloatDTypes,
-                                  {},
-                                  kAlgorithmRows,
-                                  rules,
-                                  {.args_type = "NormArgs", .has_dtype = true}};
+const Operation kAllReduceRmsNorm{
+    Op::all_reduce_rmsnorm,
+    "all_reduce_rmsnorm",
+    kFloatDTypes,
+    {},
+    kAlgorithmRows,
+    rules<BufferKind::registered>,
+    {.args_type = "NormArgs", .pattern = "PlainInput", .has_dtype = true}};
+
+const Operation kMoeAllReduceRmsNorm{
+    Op::moe_all_reduce_rmsnorm,
+    "moe_all_reduce_rmsnorm",
+    kFloatDTypes,
+    {},
+    std::span(kAlgorithmRows).first(kAlgorithmRows.size() - 1),
+    rules<BufferKind::plain>,
+    {.args_type = "MoeNormArgs", .pattern = "ExpertInput", .has_dtype = true}};
 
 }  // namespace jitccl

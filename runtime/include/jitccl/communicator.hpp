@@ -6,6 +6,7 @@
 #include <jitccl/counters.hpp>
 #include <jitccl/custom.hpp>
 #include <jitccl/gemm.hpp>
+#include <jitccl/moe.hpp>
 #include <jitccl/overlap.hpp>
 #include <jitccl/trace.hpp>
 #include <jitccl/types.hpp>
@@ -207,6 +208,19 @@ class Communicator {
   /// up to 32768. `output` may be `input`, or null if `residual_out` and `fp8_output` are given.
   void all_reduce_rmsnorm(const void* input, void* output, std::size_t tokens, std::size_t hidden,
                           DType dtype, Stream stream, const RmsNorm& norm);
+
+  // The next three serve a mixture of experts, within a node.
+  /// Sends each token once to every rank that has one of its experts. `output` takes the tokens by
+  /// source. Slots with no token for this rank are left as they were.
+  void moe_dispatch(const void* input, void* output, MoeShape shape, DType dtype, Stream stream,
+                    const MoeDispatch& routing);
+  /// `output` becomes, for each of this rank's tokens, the sum of the ranks' results for it.
+  void moe_combine(const void* input, void* output, MoeShape shape, DType dtype, Stream stream,
+                   const MoeCombine& routing);
+  /// all_reduce_rmsnorm of the weighted sums of rows of `input`. With no `experts.rows`, each token
+  /// has top_k consecutive rows. `shape.capacity` is not used, and `output` may not be `input`.
+  void moe_all_reduce_rmsnorm(const void* input, void* output, MoeShape shape, DType dtype,
+                              Stream stream, const ExpertSum& experts, const RmsNorm& norm);
 
   // In the next three, `shape` is the input's. The first two are in place if the smaller buffer is
   // this rank's part of the larger, which needs a part to be contiguous.

@@ -11,6 +11,7 @@
 
 /* NOLINTBEGIN: this is C. */
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -79,7 +80,10 @@ typedef enum jitccl_op {
   JITCCL_ALL_GATHER_GEMM,
   JITCCL_GEMM_REDUCE_SCATTER,
   JITCCL_GEMM_ALL_TO_ALL,
-  JITCCL_GEMM_ALL_REDUCE
+  JITCCL_GEMM_ALL_REDUCE,
+  JITCCL_MOE_DISPATCH = JITCCL_GEMM_ALL_REDUCE + 2,
+  JITCCL_MOE_COMBINE,
+  JITCCL_MOE_ALL_REDUCE_RMSNORM
 } jitccl_op;
 
 typedef enum jitccl_activation {
@@ -148,6 +152,39 @@ typedef struct jitccl_gemm_options {
   int gated;
   size_t shard_rows;
 } jitccl_gemm_options;
+
+typedef struct jitccl_moe_shape {
+  size_t tokens;
+  size_t capacity;
+  size_t hidden;
+  int top_k;
+} jitccl_moe_shape;
+
+typedef struct jitccl_dispatch_options {
+  size_t size;
+  int experts;
+  int ids_are_i64;
+  const void* ids;
+  int32_t* received_ids;
+  const float* weights;
+  float* received_weights;
+  size_t scale_bytes;
+  const void* scales;
+  void* received_scales;
+  int32_t* rows;
+  int32_t* expert_counts;
+  void* grouped;
+  void* grouped_scales;
+  size_t grouped_rows;
+  size_t alignment;
+} jitccl_dispatch_options;
+
+typedef struct jitccl_expert_sum {
+  size_t size;
+  const int32_t* rows;
+  const float* weights;
+  size_t input_rows;
+} jitccl_expert_sum;
 
 /* Gathers `bytes` from every rank into `all`, in rank order. Returns 0 on success. */
 typedef int (*jitccl_all_gather_callback)(void* context, const void* mine, void* all, size_t bytes);
@@ -227,7 +264,19 @@ jitccl_status jitccl_barrier(jitccl_comm* comm, jitccl_stream stream);
 jitccl_status jitccl_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, void* output,
                                         size_t tokens, size_t hidden, jitccl_dtype dtype,
                                         const jitccl_rmsnorm* norm, jitccl_stream stream);
-/* `op` is JITCCL_GEMM or one after it. */
+jitccl_status jitccl_moe_dispatch(jitccl_comm* comm, const void* input, void* output,
+                                  jitccl_moe_shape shape, jitccl_dtype dtype,
+                                  const jitccl_dispatch_options* routing, jitccl_stream stream);
+/* One of `received_ids` and `grouped` is null. */
+jitccl_status jitccl_moe_combine(jitccl_comm* comm, const void* input, void* output,
+                                 jitccl_moe_shape shape, jitccl_dtype dtype,
+                                 const int32_t* received_ids, const jitccl_expert_sum* grouped,
+                                 jitccl_stream stream);
+jitccl_status jitccl_moe_all_reduce_rmsnorm(jitccl_comm* comm, const void* input, void* output,
+                                            jitccl_moe_shape shape, jitccl_dtype dtype,
+                                            const jitccl_expert_sum* experts,
+                                            const jitccl_rmsnorm* norm, jitccl_stream stream);
+/* `op` is one from JITCCL_GEMM to JITCCL_GEMM_ALL_REDUCE. */
 jitccl_status jitccl_gemm(jitccl_comm* comm, jitccl_op op, const void* input, const void* weight,
                           void* output, size_t m, size_t n, size_t k, jitccl_dtype dtype,
                           const jitccl_gemm_options* options, jitccl_stream stream);

@@ -61,6 +61,9 @@ enum class Op {
   gemm_all_to_all,
   gemm_all_reduce,
   custom,  ///< A kernel of the caller's own.
+  moe_dispatch,
+  moe_combine,
+  moe_all_reduce_rmsnorm,
 };
 
 /// Every algorithm gives the same bits; they differ in speed alone.

@@ -4,12 +4,14 @@ from . import _core, _libraries, _registration
 from .communicator import Chunk, Communicator
 from .custom import CustomKernel, Epilogue
 from .errors import ArgumentError, Error, ErrorCode
+from .moe import Dispatched
 
 __all__ = [
     "ArgumentError",
     "Chunk",
     "Communicator",
     "CustomKernel",
+    "Dispatched",
     "Epilogue",
     "Error",
     "ErrorCode",

@@ -83,6 +83,50 @@ def empty_rows(input: Any, rows: int) -> Any:
     return _empty(input, [max(rows, 0), *_shape_of("input", input)[1:]], input.dtype)
 
 
+def rows(input: Any) -> int:
+    return math.prod(leading_extents(input))
+
+
+def columns(role: str, value: Any) -> int:
+    """The core refuses a scalar."""
+    return [1, *_shape_of(role, value)][-1]
+
+
+def widened(weights: Any) -> Any:
+    """In fp32, if they have a narrower float."""
+    is_narrow = is_torch(weights) and weights.is_floating_point() and weights.itemsize < 4
+    return weights.float() if is_narrow else weights
+
+
+def zero_rows(role: str, like: Any, count: int) -> Any:
+    shape = [count, columns(role, like)]
+    return like.new_zeros(shape) if is_torch(like) else _numpy().zeros(shape, like.dtype)
+
+
+def empty_by_token(results: Any, picks: Any) -> Any:
+    """A row like those of `results` for each row of `picks`."""
+    shape = [*_shape_of("the routing", picks)[:-1], columns("input", results)]
+    return _empty(results, shape, results.dtype)
+
+
+def arrivals(
+    input: Any, ids: Any, weights: Any, slots: int, grouped_rows: int | None, experts: int
+) -> tuple[Any, ...]:
+    """For a dispatch's tokens, ids, weights, rows and counts. Those that it lacks are empty.
+
+    The rows with no token are zero, so that no product or gradient meets a stray NaN there.
+    """
+    library = sys.modules["torch"] if is_torch(input) else _numpy()
+    entries = [slots, columns("ids", ids)]
+    return (
+        zero_rows("input", input, slots if grouped_rows is None else grouped_rows),
+        _empty(input, entries, library.int32),
+        _empty(input, [0] if weights is None else entries, library.float32),
+        _empty(input, [0] if grouped_rows is None else entries, library.int32),
+        _empty(input, [0 if grouped_rows is None else experts], library.int32),
+    )
+
+
 def is_transposed(layout: str) -> bool:
     """The core refuses what is no layout."""
     return str(layout).lower().lstrip("-_ ").startswith("k")

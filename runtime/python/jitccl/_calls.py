@@ -17,6 +17,12 @@ from .errors import Error
 F = TypeVar("F", bound=Callable[..., Any])
 SCHEMAS: dict[str, str] = {}
 """The parameters of each operation's operator, as torch.library spells them."""
+NORM = (
+    "Tensor(a!)? out, Tensor weight, Tensor? residual, Tensor(b!)? residual_out, "
+    "float eps, bool one_plus_weight, Tensor(c!)? fp8_out, Tensor? static_scale, "
+    "Tensor(d!)? token_scales, Tensor(e!)? block_scales"
+)
+"""Those that both fused norms end with."""
 _SHORTCUTS = {"all_reduce": _core.all_reduce_if_plain}
 _NO_RANK = -1
 _disabled: dict[Callable[..., Any], Any] = {}  # Dynamo would warn of functools.cache.
@@ -29,6 +35,15 @@ def uncompiled(function: Callable[..., Any], torch: Any) -> Any:
     if function not in _disabled:
         _disabled[function] = torch.compiler.disable(function)
     return _disabled[function]
+
+
+def admitted(name: str, role: str, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Admits tensors that a call gets within one of its arguments."""
+    torch = sys.modules.get("torch")
+    is_dynamo = torch is not None and torch.compiler.is_dynamo_compiling()
+    if is_dynamo or _core.are_ordinary(torch, tensors, {}):
+        return tensors
+    return _admission.admit(name, (role,) * len(tensors), tensors, {})
 
 
 def guarded(

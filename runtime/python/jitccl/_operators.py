@@ -114,9 +114,11 @@ def _define_returning(
     parameters: str,
     outputs: Callable[..., Any],
     arguments: Callable[..., tuple[Any, ...]],
+    keep: Callable[..., None] = _gradients.keep_options,
+    result: str = "Tensor",
 ) -> None:
-    """`outputs(world, *inputs)` allocates the result, and `arguments(result, *inputs)` lists the
-    core's."""
+    """`outputs(world, *inputs)` allocates the result, `arguments(result, *inputs)` lists the
+    core's, and `keep(ctx, result, *inputs)` saves what the gradient needs."""
     arity = len(parameters.split(", "))  # A token may follow these inputs.
 
     def fake(_comm: int, world: int, *inputs: Any) -> Any:
@@ -130,12 +132,7 @@ def _define_returning(
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.comm = inputs[:2]
-        ctx.options = [it for it in inputs[2:] if isinstance(it, int | str)]
-        if name == "all_gather_gemm":
-            ctx.mark_non_differentiable(output[1])
-        if "gemm" in name:
-            ctx.options = [inputs[5], inputs[2].shape[0]]
-            ctx.save_for_backward(output[1] if name == "all_gather_gemm" else inputs[2], inputs[3])
+        keep(ctx, output, *inputs[2 : 2 + arity])
 
     gradients = getattr(_gradients, name)
     counted_gradients = _guarded(lambda _comm, given: gradients(*given), name, "given")
@@ -148,7 +145,6 @@ def _define_returning(
         found = counted_gradients(ctx.comm[0], given) if is_call else gradients(*given)
         return None, None, *found, *[None] * len(ctx.needs_input_grad[2 + arity :])
 
-    result = "(Tensor, Tensor)" if name == "all_gather_gemm" else "Tensor"
     parameters = f"int world_size, {parameters}"
     in_forward = _define(name, "", f"{parameters}, Tensor token", result, run, fake)
     in_backward = _define(name, "_in_backward", parameters, result, run, fake)
@@ -166,6 +162,15 @@ def _gathering_outputs(
 def _of_product(x: Any, out: Any, weight: Any, bias: Any, layout: str, gathered: Any = None) -> Any:
     """The core's arguments for a GEMM."""
     return x, out, weight, bias, "none", layout, None, None, gathered, None, False
+
+
+def _of_dispatch(outs: Any, x: Any, ids: Any, weights: Any, *numbers: Any) -> tuple[Any, ...]:
+    """The core's arguments for a dispatch."""
+    _slots, grouped_rows, _local_experts, experts, alignment = numbers
+    grouping = (None, None) if grouped_rows is None else outs[3:]
+    received_weights = None if weights is None else outs[2]
+    payloads = (x, outs[0], ids, outs[1], weights, received_weights, None, None)
+    return *payloads, *grouping, experts, alignment
 
 
 def _product_sum(comm: int, x: Tensor, weight: Tensor, layout: str) -> Any:
@@ -201,12 +206,32 @@ _define_returning(
     "Tensor input, Tensor weight, Tensor? bias, str layout, SymInt first",
     _gathering_outputs,
     lambda outs, x, w, bias, layout, _: _of_product(x, outs[0], w, bias, layout, outs[1]),
+    _gradients.keep_gathered,
+    "(Tensor, Tensor)",
 )
 _define_returning(
     "gemm_reduce_scatter",
     "Tensor input, Tensor weight, Tensor? bias, str layout, SymInt first",
     lambda world, x, w, bias, layout, first: _arrays.empty_product(x, w, layout, first),
     lambda out, x, w, bias, layout, _: _of_product(x, out, w, bias, layout),
+    _gradients.keep_factors,
+)
+_define_returning(
+    "moe_dispatch",
+    "Tensor input, Tensor ids, Tensor? weights, SymInt slots, SymInt? grouped_rows, "
+    "int local_experts, int experts, int alignment",
+    lambda world, *inputs: _arrays.arrivals(*inputs[:6]),
+    _of_dispatch,
+    _gradients.keep_dispatch,
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+_define_returning(
+    "moe_combine",
+    "Tensor input, Tensor received_ids, Tensor? rows, Tensor? weights, Tensor ids, int experts, "
+    "int alignment, int local_experts",
+    lambda world, x, *routing: _arrays.empty_by_token(x, routing[3]),
+    lambda out, x, *routing: (x, out, *routing[:3]),
+    _gradients.keep_combine,
 )
 
 # jitccl.nn makes this call within a gradient, which has no gradient of its own.

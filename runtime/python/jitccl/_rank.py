@@ -36,11 +36,11 @@ class Rank(_operators.Target):
         """A call that has a gradient."""
         token = _order.usable(self.token, name)
         results = getattr(torch.ops.jitccl, name)(self.number(), self.world_size, *arguments, token)
-        result = results[0] if name == "all_gather_gemm" else results
+        first = results if isinstance(results, Tensor) else results[0]
         if _is_traced():
-            torch.ops.jitccl.follow(token, result.detach())
+            torch.ops.jitccl.follow(token, first.detach())
             torch.ops.jitccl.seal(token)
-        return result
+        return first if name == "all_gather_gemm" else results
 
     def reducing(self, name: str, input: Tensor, op: str, *arguments: Any) -> Any:
         reduction = _usual_spelling("reduction", op)

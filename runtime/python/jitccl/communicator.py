@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from . import _admission, _arrays, _products
-from ._calls import operation, traceable, uncompiled
-from ._member import Member
+from ._calls import NORM, operation, traceable, uncompiled
 from .custom import CustomKernel, Epilogue
+from .moe import MixtureOfExperts
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # `typing` lacks it in Python 3.10.
@@ -55,7 +55,7 @@ class GemmOptions(TypedDict, total=False):
     epilogue: Epilogue
 
 
-class Communicator(Member):
+class Communicator(MixtureOfExperts):
     """One rank of a group. All ranks make the same calls in the same order.
 
     An operation runs on the current stream. It writes into `out` and returns that, or else returns
@@ -229,11 +229,7 @@ class Communicator(Member):
         """Holds the stream, not the host, until every rank's stream has come to its barrier."""
         self._run("barrier", (), ())
 
-    @traceable(
-        "Tensor input, Tensor(a!)? out, Tensor weight, Tensor? residual, Tensor(b!)? residual_out, "
-        "float eps, bool one_plus_weight, Tensor(c!)? fp8_out, Tensor? static_scale, "
-        "Tensor(d!)? token_scales, Tensor(e!)? block_scales"
-    )
+    @traceable(f"Tensor input, {NORM}")
     def all_reduce_rmsnorm(
         self,
         input: T,

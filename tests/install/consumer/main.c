@@ -38,6 +38,22 @@ static jitccl_status normalise(jitccl_comm* comm, char* data, int is_sized) {
   return jitccl_all_reduce_rmsnorm(comm, data, data + 128, 1, 8, JITCCL_BF16, &norm, NULL);
 }
 
+/* Each rank has one token of eight ones in bf16, for both ranks' experts. */
+static void exchange_tokens(jitccl_comm* comm, char* ones, char* out) {
+  const int32_t picks[2] = {1, 0};
+  int32_t* const ids = (int32_t*)(out + 64);
+  MUST(jitccl_copy(comm, ids, picks, sizeof picks, NULL));
+  const jitccl_moe_shape shape = {.tokens = 1, .capacity = 1, .hidden = 8, .top_k = 2};
+  const jitccl_dispatch_options routing = {sizeof routing, .experts = 2, .ids = ids,
+                                           .received_ids = ids + 2};
+  MUST(jitccl_moe_dispatch(comm, ones, out + 16, shape, JITCCL_BF16, &routing, NULL));
+  MUST(jitccl_moe_combine(comm, out + 16, out, shape, JITCCL_BF16, ids + 2, NULL, NULL));
+  expect(comm, out, 0x40004000, 0x40004000);
+  const jitccl_rmsnorm norm = {sizeof norm, .weight = ones};
+  MUST(jitccl_moe_all_reduce_rmsnorm(comm, ones, out, shape, JITCCL_BF16, NULL, &norm, NULL));
+  expect(comm, out, 0x3F803F80, 0x3F803F80);
+}
+
 static jitccl_status multiply(jitccl_comm* comm, char* data, int is_sized) {
   const jitccl_gemm_options options = {is_sized ? sizeof options : 0};
   return jitccl_gemm(comm, JITCCL_GEMM_ALL_REDUCE, data, data, data + 128, 1, 8, 8, JITCCL_BF16,
@@ -125,6 +141,11 @@ static void* run(void* argument) {
   jitccl_rmsnorm norm = {sizeof norm, .weight = in};
   MUST(jitccl_all_reduce_rmsnorm(comm, in, out, 1, 8, JITCCL_BF16, &norm, NULL));
   expect(comm, out, 0x3F803F80, 0x3F803F80);
+  /* A program that was built with an earlier header has a shorter struct. */
+  norm.size = offsetof(jitccl_rmsnorm, block_scales);
+  norm.block_scales = in;
+  MUST(jitccl_all_reduce_rmsnorm(comm, in, out, 1, 8, JITCCL_BF16, &norm, NULL));
+  exchange_tokens(comm, in, out);
   jitccl_gemm_options biased = {sizeof biased, .bias = in};
   MUST(jitccl_gemm(comm, JITCCL_GEMM_ALL_REDUCE, in, in, out, 1, 8, 8, JITCCL_BF16, &biased, NULL));
   expect(comm, out, 0x41884188, 0x41884188);

@@ -1,0 +1,49 @@
+#include "runtime/dispatch/registry.hpp"
+#include "runtime/dispatch/usual_rules.hpp"
+
+namespace jitccl {
+namespace {
+
+using enum Algorithm;
+constexpr Algorithm kWrite = Algorithm::write;
+
+constexpr std::array kDispatchRows{
+    AlgorithmRow{kWrite, 1, "moe_dispatch_write", Work::copy_per_rank, Path::staging},
+    AlgorithmRow{one_stage, 1, "moe_dispatch_one_stage", Work::copy_per_rank, Path::staging}};
+constexpr std::array kCombineRows{
+    AlgorithmRow{kWrite, 1, "moe_combine_write", Work::copy_per_rank, Path::staging},
+    AlgorithmRow{one_stage, 1, "moe_combine_one_stage", Work::copy_per_rank, Path::direct}};
+
+// A size is that of `capacity` tokens. Writing spares the trip of a load over a link. Reading
+// spares copies: a dispatch stages a token once for all its ranks, and a combine may stage nothing.
+constexpr std::array kDispatchRules{Rule{8, 256 * kKiB, kWrite, 512, 128},
+                                    Rule{8, kAnySize, one_stage, 512, 128}};
+constexpr std::array kCombineRules{Rule{8, 256 * kKiB, kWrite, 512, 128},
+                                   Rule{8, kAnySize, one_stage, 512, 128, BufferKind::registered},
+                                   Rule{8, kAnySize, kWrite, 512, 64}};
+constexpr std::array kPcieRules{on_pcie(8, kAnySize, kWrite)};
+
+template <const auto& Rules>
+RuleTable rules(const Topology& topology) {
+  return FamilyRules{{Rules, "a model of the traffic"}}.table_for(topology, kPcieRules);
+}
+
+}  // namespace
+
+const Operation kMoeDispatch{Op::moe_dispatch,
+                             "moe_dispatch",
+                             kAllDTypes,
+                             {},
+                             kDispatchRows,
+                             rules<kDispatchRules>,
+                             {.args_type = "DispatchArgs"}};
+
+const Operation kMoeCombine{Op::moe_combine,
+                            "moe_combine",
+                            kFloatDTypes,
+                            {},
+                            kCombineRows,
+                            rules<kCombineRules>,
+                            {.args_type = "CombineArgs", .has_dtype = true}};
+
+}  // namespace jitccl

@@ -1,0 +1,98 @@
+#include "runtime/ops/moe/tiles.hpp"
+
+namespace jitccl::moe {
+namespace {
+
+const Routed<MoeCombine>& routed(const Call& call) {
+  return std::get<Routed<MoeCombine>>(call.more);
+}
+bool is_grouped(const Call& call) { return routed(call).routing.grouped.rows != nullptr; }
+
+/// The output comes first, and the input second.
+std::array<NamedBuffer, 4> arguments_of(const Engine& engine, const Call& call) {
+  const Operation& op = kMoeCombine;
+  const auto& [shape, it] = routed(call);
+  const std::size_t row = check_shape(op, shape, engine.topology.world, call.dtype);
+  check_row_count(op, it.grouped.input_rows);
+  const std::size_t slots = engine.topology.world * shape.capacity;
+  const std::size_t entries = slots * shape.top_k * sizeof(u32);
+  if (is_grouped(call) ? it.received_ids != nullptr : it.grouped.weights != nullptr) {
+    refuse(op, "it takes either received_ids, or the rows and weights of a grouped input");
+  }
+  return {
+      {{"output", call.output, shape.tokens * row, call.dtype},
+       {"input", call.input, (is_grouped(call) ? it.grouped.input_rows : slots) * row, call.dtype},
+       is_grouped(call) ? NamedBuffer{"rows", it.grouped.rows, entries, DType::i32}
+                        : NamedBuffer{"received_ids", it.received_ids, entries, DType::i32},
+       {"weights", it.grouped.weights, it.grouped.weights != nullptr ? entries : 0, DType::f32}}};
+}
+
+u64 facts(const Call& call) {
+  const MoeShape& shape = routed(call).shape;
+  return fingerprint(
+      {shape.capacity, shape.hidden, static_cast<u64>(shape.top_k), u64{is_grouped(call)}});
+}
+
+Outputs outputs(const Engine& engine, const Call& call) {
+  return one_output(engine, call, arguments_of(engine, call).front().bytes);
+}
+
+/// The input as the peers reach it, if they can and have a use for it.
+RegisteredSlice reach_input(Engine& engine, const Call& call, const CombineArgs& args, Extent input,
+                            const Request& request) {
+  // The flags of all tiles then wait in staging memory at once.
+  const std::size_t flags = std::size_t{args.capacity} * args.token_tiles + kMaxBlocks;
+  if (is_grouped(call) || input.bytes == 0 || args.experts.row_bytes % kPackBytes != 0 ||
+      flags * sizeof(u64) > std::size_t{args.flags.bank_packs} * kPackBytes) {
+    return {};
+  }
+  if (const RegisteredSlice found = engine.buffers.find(input.data, input.bytes)) return found;
+  const auto shared = engine.share_if_captured({input}, false, call.stream, [&] {
+    return gains_from_sharing(kMoeCombine, engine.topology, request);
+  });
+  return shared ? shared->slices[0] : RegisteredSlice{};
+}
+
+void within_node(Engine& engine, const Call& call) {
+  const auto& [shape, it] = routed(call);
+  const Operation& op = kMoeCombine;
+  const auto all = arguments_of(engine, call);
+  check_apart(op, all, 1);
+  const auto extents = extents_of(all);
+  Channel& channel = engine.workspace.all;
+  const std::size_t row_bytes = shape.hidden * size_of(call.dtype);
+  CombineArgs args{
+      tile_args(op, channel, shape, tiles_of(row_bytes)),
+      {call.input, it.grouped.rows, it.grouped.weights, static_cast<u32>(it.grouped.input_rows),
+       static_cast<u32>(row_bytes), static_cast<u32>(shape.top_k)},
+      is_grouped(call) ? it.grouped.rows : it.received_ids,
+      call.output,
+      {outputs(engine, call).front()}};
+
+  Request request{shape.capacity * row_bytes, BufferKind::plain, it.algorithm};
+  RegisteredSlice source = reach_input(engine, call, args, extents[1], request);
+  if (source) request.buffer_kind = BufferKind::registered;
+  Specialization wanted{op.id, {}, call.dtype, ReduceOp::sum, channel.world};
+  const Plan chosen = plan_call(engine, wanted, request);
+  wanted.algorithm = chosen.method->algorithm;
+  const Kernel& kernel = engine.kernels.get(wanted);
+  if (!chosen.method->can_be_direct()) source = {};
+  if (source) args.data = source.region->window(source.offset);
+
+  const Plan grid =
+      source ? cut_into_shares(args, chosen) : cut_into_pieces(args, chosen, channel.world);
+  engine.sequencer.fill_team_args(args.team, channel, kernel, grid,
+                                  fingerprint({source.buffer_id, source.offset}), call.stream);
+  engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents);
+}
+
+}  // namespace
+}  // namespace jitccl::moe
+
+const jitccl::Implementation jitccl::ops::kMoeCombine{
+    Implementation::all_ranks,
+    moe::facts,
+    moe::outputs,
+    moe::within_node,
+    [](Engine&, const Call&) { moe::refuse_across_nodes(jitccl::kMoeCombine); },
+    moe::prepare};

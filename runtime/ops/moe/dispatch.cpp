@@ -1,0 +1,145 @@
+#include <fmt/core.h>
+
+#include "runtime/ops/moe/tiles.hpp"
+
+namespace jitccl::moe {
+namespace {
+
+constexpr std::size_t kOutputs = std::extent_v<decltype(DispatchArgs::poison)>;
+constexpr std::size_t kMaxAlignment = 65536;
+
+const Routed<MoeDispatch>& routed(const Call& call) {
+  return std::get<Routed<MoeDispatch>>(call.more);
+}
+
+u32 first_expert(int experts, int world, int rank) {
+  return experts / world * rank + std::min(experts % world, rank);
+}
+
+void check_options(const MoeDispatch& routing, int world) {
+  const Operation& op = kMoeDispatch;
+  const int most = world * static_cast<int>(kMaxLocalExperts);
+  if (routing.experts < 1 || routing.experts > most) {
+    refuse(op, fmt::format("there are {} experts. Valid values: 1 to {}", routing.experts, most));
+  }
+  if (routing.alignment < 1 || routing.alignment > kMaxAlignment) {
+    refuse(op, fmt::format("the alignment is {}. Valid values: 1 to {}", routing.alignment,
+                           kMaxAlignment));
+  }
+  if (routing.scale_bytes > kMaxLaunchBytes) refuse(op, "scale_bytes is above the limit of 1 GiB");
+  check_row_count(op, routing.grouped_rows);
+  if (routing.rows == nullptr && (routing.grouped != nullptr || routing.expert_counts != nullptr)) {
+    refuse(op, "grouped and expert_counts need rows");
+  }
+  if (routing.scales != nullptr && routing.scale_bytes == 0) refuse(op, "scales need scale_bytes");
+}
+
+/// The first kOutputs are written. Those that the call does not have are empty.
+std::array<NamedBuffer, kOutputs + 4> arguments_of(const Engine& engine, const Call& call) {
+  const auto& [shape, it] = routed(call);
+  const int world = engine.topology.world;
+  const std::size_t row = check_shape(kMoeDispatch, shape, world, call.dtype);
+  check_options(it, world);
+  const std::size_t slots = world * shape.capacity;
+  const std::size_t by_source = call.output != nullptr || it.grouped == nullptr ? slots : 0;
+  const std::size_t grouped = it.grouped != nullptr ? it.grouped_rows : 0;
+  const std::size_t received = slots * shape.top_k * sizeof(u32);
+  const std::size_t sent = shape.tokens * shape.top_k * sizeof(u32);
+  const bool has_weights = it.received_weights != nullptr;
+  const int rank = engine.group.rank();
+  const std::size_t experts =
+      first_expert(it.experts, world, rank + 1) - first_expert(it.experts, world, rank);
+  return {
+      {{"output", call.output, by_source * row, call.dtype},
+       {"grouped", it.grouped, grouped * row, call.dtype},
+       {"received_scales", it.received_scales, by_source * it.scale_bytes, DType::u8},
+       {"grouped_scales", it.grouped_scales, grouped * it.scale_bytes, DType::u8},
+       {"received_ids", it.received_ids, received, DType::i32},
+       {"received_weights", it.received_weights, has_weights ? received : 0, DType::f32},
+       {"rows", it.rows, it.rows != nullptr ? received : 0, DType::i32},
+       {"expert_counts", it.expert_counts, it.rows != nullptr ? experts * sizeof(u32) : 0,
+        DType::i32},
+       {"input", call.input, shape.tokens * row, call.dtype},
+       {"scales", it.scales, shape.tokens * it.scale_bytes, DType::u8},
+       {"ids", it.ids, it.ids_are_i64 ? 2 * sent : sent, it.ids_are_i64 ? DType::i64 : DType::i32},
+       {"weights", it.weights, has_weights ? sent : 0, DType::f32}}};
+}
+
+u64 facts(const Call& call) {
+  const auto& [shape, it] = routed(call);
+  return fingerprint({shape.capacity, shape.hidden, static_cast<u64>(shape.top_k),
+                      static_cast<u64>(call.dtype), static_cast<u64>(it.experts), it.scale_bytes,
+                      u64{it.received_weights != nullptr}, u64{it.grouped != nullptr}});
+}
+
+Outputs outputs(const Engine& engine, const Call& call) {
+  const auto all = arguments_of(engine, call);
+  Outputs written{};
+  std::transform(all.begin(), all.begin() + kOutputs, written.begin(), [&](const NamedBuffer& one) {
+    return poison_of(engine.topology.family, const_cast<void*>(one.data), one.bytes, one.dtype);
+  });
+  return written;
+}
+
+void within_node(Engine& engine, const Call& call) {
+  const MoeShape& shape = routed(call).shape;
+  const MoeDispatch& it = routed(call).routing;
+  const Operation& op = kMoeDispatch;
+  const auto all = arguments_of(engine, call);
+  check_apart(op, all, kOutputs);
+  Channel& channel = engine.workspace.all;
+  const std::size_t row_bytes = shape.hidden * size_of(call.dtype);
+  Specialization wanted{op.id, {}, call.dtype, ReduceOp::sum, channel.world};
+  const Plan chosen =
+      plan_call(engine, wanted, {shape.capacity * row_bytes, BufferKind::plain, it.algorithm});
+  wanted.algorithm = chosen.method->algorithm;
+  const Kernel& kernel = engine.kernels.get(wanted);
+
+  const auto launch = [&](bool sends_routing, bool sends_tokens) {
+    const auto payload = [&](const void* input, std::size_t first_output, std::size_t bytes) {
+      const auto output = [&](const NamedBuffer& one) {
+        return one.bytes != 0 ? const_cast<void*>(one.data) : nullptr;
+      };
+      return Payload{input, output(all.at(first_output)), output(all.at(first_output + 1)),
+                     static_cast<u32>(bytes), static_cast<u32>(sends_tokens ? tiles_of(bytes) : 0)};
+    };
+    const std::size_t tiles = 1 + tiles_of(row_bytes) + tiles_of(it.scale_bytes);
+    DispatchArgs args{tile_args(op, channel, shape, tiles),
+                      {payload(call.input, 0, row_bytes), payload(it.scales, 2, it.scale_bytes)},
+                      it.ids,
+                      it.weights,
+                      it.received_ids,
+                      it.received_weights,
+                      it.rows,
+                      it.expert_counts};
+    args.token_tiles = u32{sends_routing} + args.payloads[0].tiles + args.payloads[1].tiles;
+    for (int rank = 0; rank <= channel.world; ++rank) {
+      args.first_experts[rank] = first_expert(it.experts, channel.world, rank);
+    }
+    args.grouped_rows = static_cast<u32>(it.grouped_rows);
+    args.alignment = static_cast<u32>(it.alignment);
+    args.has_wide_ids = it.ids_are_i64;
+    args.sends_routing = sends_routing;
+    // A failure lasts, so the last launch knows of any before it.
+    if (sends_tokens) std::copy_n(outputs(engine, call).begin(), kOutputs, args.poison);
+    const Plan grid =
+        cut_into_pieces(args, chosen, wanted.algorithm == Algorithm::write ? channel.world : 1);
+    engine.sequencer.fill_team_args(args.team, channel, kernel, grid, 0, call.stream);
+    engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents_of(all));
+  };
+  // A token can go straight to its rows only once all routing has arrived.
+  const bool routes_first = it.grouped != nullptr;
+  if (routes_first) launch(true, false);
+  launch(!routes_first, true);
+}
+
+}  // namespace
+}  // namespace jitccl::moe
+
+const jitccl::Implementation jitccl::ops::kMoeDispatch{
+    Implementation::all_ranks,
+    moe::facts,
+    moe::outputs,
+    moe::within_node,
+    [](Engine&, const Call&) { moe::refuse_across_nodes(jitccl::kMoeDispatch); },
+    moe::prepare};

@@ -1,0 +1,99 @@
+#pragma once
+
+#include "collectives/span.cuh"
+#include "moe_abi.cuh"
+#include "sync/team.cuh"
+
+namespace jitccl {
+
+/// Returns true in the one block that calls it last, which then sees what all have stored.
+template <int World>
+JITCCL_DEVICE bool is_last_to_arrive(Team<World>& team) {
+  if (!team.vote()) return false;
+  bool is_last = true;
+  if (thread_index() == 0) {
+    local_fence();
+    is_last = local_fetch_add(&team.signals().tickets, 1) + 1 == team.blocks();
+    if (is_last) store_relaxed(&team.signals().tickets, 0);
+    local_fence();
+  }
+  return block_all(is_last);
+}
+
+/// The packs of ids that a thread loads before it looks at the first.
+inline constexpr u32 kIdPacksInFlight = 4;
+
+/// Calls `use(entry, expert)` in order for the ids in some packs that are among `experts`. The
+/// number `expert` counts from the first of those.
+template <class Use>
+JITCCL_DEVICE void each_id(SpanOf<int> ids, u32 entries, Stretch packs, Stretch experts, Use use) {
+  constexpr u32 kIdsInPack = kPackBytes / sizeof(int);
+#pragma unroll 1
+  for (u32 done = 0; done < packs.count; done += kIdPacksInFlight) {
+    take_batch<kIdPacksInFlight>(
+        packs.first + done, 1, packs.first + packs.count, [&](u32 i) { return ids.get(i); },
+        [&](u32 i, Pack pack) {
+#pragma unroll
+          for (u32 k = 0; k < kIdsInPack; ++k) {
+            const u32 entry = i * kIdsInPack + k;
+            const u32 expert = pack.word[k] - experts.first;
+            if (entry < entries && expert < experts.count) use(entry, expert);
+          }
+        });
+  }
+}
+
+/// One block gives each received id its row, by a stable counting sort. So the rows are in the
+/// order of expert, source rank and token, in every run.
+template <int World>
+JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) {
+  constexpr u32 kCounters = 6 * kMaxLocalExperts;
+  JITCCL_SHARED u32 counters[kCounters];  // For each sorting thread, one for each expert.
+  JITCCL_SHARED u32 starts[kMaxLocalExperts];
+
+  const u32 first_expert = args.first_experts[team.rank()];
+  const u32 experts = args.first_experts[team.rank() + 1] - first_expert;
+  if (experts == 0) return;
+  const u32 entries = World * args.capacity * args.top_k;
+  const SpanOf<int> ids(args.received_ids, entries * sizeof(int));
+  // Each sorter has a stretch of the ids. More of them would only lengthen the scan below.
+  u32 sorters = ids.packs() / kIdPacksInFlight + 1;
+  if (sorters > thread_count()) sorters = thread_count();
+  if (sorters > kCounters / experts) sorters = kCounters / experts;
+  const Stretch own = Stretch::of(ids.packs(), ceil_div(ids.packs(), sorters), thread_index());
+  const u32 own_counters = thread_index() * experts;
+
+#pragma unroll 1
+  for (u32 i = thread_index(); i < sorters * experts; i += thread_count()) counters[i] = 0;
+  block_sync();
+  each_id(ids, entries, own, {first_expert, experts},
+          [&](u32 /*entry*/, u32 expert) { ++counters[own_counters + expert]; });
+  block_sync();
+#pragma unroll 1
+  for (u32 expert = thread_index(); expert < experts; expert += thread_count()) {
+    u32 total = 0;
+    for (u32 sorter = 0; sorter < sorters; ++sorter) {
+      u32& counter = counters[sorter * experts + expert];
+      total += counter;
+      counter = total - counter;
+    }
+    store(args.expert_counts + expert, static_cast<int>(total));
+    starts[expert] = ceil_div(total, args.alignment) * args.alignment;
+  }
+  block_sync();
+  if (thread_index() == 0) {
+    u32 end = 0;
+#pragma unroll 1
+    for (u32 expert = 0; expert < experts; ++expert) {
+      end += starts[expert];
+      starts[expert] = end - starts[expert];
+    }
+    if (end > args.grouped_rows) team.waiter().fail(Failure::expert_row, team.rank());
+  }
+  if (!team.vote()) return;
+  each_id(ids, entries, own, {first_expert, experts}, [&](u32 entry, u32 expert) {
+    store(args.rows + entry, static_cast<int>(starts[expert] + counters[own_counters + expert]++));
+  });
+}
+
+}  // namespace jitccl
