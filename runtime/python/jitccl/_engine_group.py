@@ -1,33 +1,53 @@
 """One group of an inference engine, on a communicator. The plugins of vLLM and SGLang share it."""
 
 import math
-import time
+import os
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _watchdog
+from . import _engine_trial, _watchdog
+from ._engine_trial import Collective
+from ._member import Options
 from ._plugins import report
 from .communicator import Communicator
 from .errors import Error
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_TRIAL_BYTES = (64 << 20, 16 << 20, 4 << 20)
-"""At smaller sizes, an eager trial would time the host and not the links."""
-_TRIAL_CALLS = 10
-_CLEAR_LEAD = 0.95
-_LARGEST_HIDDEN = 16384
-
-AllReduce = Callable[[Tensor], object]
+ALONE = "has one rank, so jitccl has nothing to do for it"
+ELASTIC = "stays with the engine, since it is elastic"
+_OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter")
 _groups: weakref.WeakValueDictionary[str, "EngineGroup"] = weakref.WeakValueDictionary()
+
+
+class Engine(NamedTuple):
+    """How the engine is set up, and the collectives that it would use without jitccl."""
+
+    all_reduce: Collective
+    all_gather: Collective
+    reduce_scatter: Collective
+    overwrites: bool
+    """Whether `all_reduce` may leave the sum in its argument."""
+    dtype: torch.dtype
+    """It is the model's."""
+    is_batch_invariant: bool
+    may_sleep: bool
 
 
 def find(name: str) -> "EngineGroup | None":
     return _groups.get(name)
+
+
+def named(name: str) -> "EngineGroup":
+    """The group of an operator in a compiled graph."""
+    group = find(name)
+    if group is None:
+        raise RuntimeError(f"jitccl: the group {name} has been destroyed")
+    return group
 
 
 def check_all() -> None:
@@ -36,84 +56,79 @@ def check_all() -> None:
         group.comm.check()
 
 
-def can_fuse(input: Tensor, residual: Tensor | None, weight: Tensor) -> bool:
-    """Whether the fused norm takes these. It reads only their dtypes and shapes."""
-    hidden = input.shape[-1]
-    return bool(
-        input.dtype in FLOATS
-        and weight.dtype == input.dtype
-        and weight.dim() == 1
-        and (residual is None or (residual.dtype, residual.dim()) == (input.dtype, input.dim()))
-        and hidden % 8 == 0
-        and hidden <= _LARGEST_HIDDEN
-    )
+def suspend_within(ranks: Collection[int]) -> None:
+    """Collective among `ranks`, which fall asleep together. A group with others stays awake."""
+    for group in list(_groups.values()):
+        if group.ranks.issubset(ranks):
+            group.suspend()
 
 
-def join(
-    name: str, cpu_group: Any, device: torch.device, engines_all_reduce: AllReduce | None
-) -> "EngineGroup | None":
-    """Collective. It keeps the large sizes at which `engines_all_reduce`, if given, is faster."""
+def resume_within(ranks: Collection[int]) -> None:
+    for group in list(_groups.values()):
+        if group.ranks.issubset(ranks):
+            group.resume()
 
-    def tell(line: str) -> None:
-        if dist.get_rank(cpu_group) == 0:
-            report(f"group {name} {line}")
 
+def tell(name: str, cpu_group: Any, line: str) -> None:
+    """The group's first rank speaks for it."""
+    if cpu_group.rank() == 0:
+        report(f"group {name} {line}")
+
+
+def join(name: str, cpu_group: Any, device: torch.device, engine: Engine) -> "EngineGroup | None":
+    """Collective. If it may, the engine keeps the large sizes at which it is faster."""
+    options = Options() if device.type == "cpu" else Options(device_index=device.index)
+    if engine.may_sleep and os.environ.get("JITCCL_TRANSPORT", "").strip() in ("", "auto"):
+        options["transport"] = "vmm"
     try:
-        if device.type == "cpu":
-            comm = Communicator.from_process_group(cpu_group)
-        else:
-            comm = Communicator.from_process_group(cpu_group, device_index=device.index)
+        comm = Communicator.from_process_group(cpu_group, **options)
     except Error as error:
-        tell(f"stays with the engine: {error}")
+        tell(name, cpu_group, f"stays with the engine: {error}")
         return None
     if comm.node_size != comm.world_size:
         comm.close()
-        tell("stays with the engine, since it spans nodes")
+        tell(name, cpu_group, "stays with the engine, since it spans nodes")
         return None
-    group = _groups[name] = EngineGroup(comm)
-    # The simulator's times say nothing.
-    if engines_all_reduce is not None and device.type != "cpu":
-        group.limit = first_lost_size(comm, cpu_group, engines_all_reduce, _TRIAL_BYTES)
-    sizes = "" if group.limit == math.inf else f" below {int(group.limit) >> 20} MiB"
-    tell(f"on {comm.device_name} uses jitccl for all-reduce{sizes}, all-gather and reduce-scatter")
+    group = _groups[name] = EngineGroup(comm, cpu_group, engine)
+    tell(name, cpu_group, group.summary())
     return group
 
 
-def first_lost_size(
-    comm: Communicator, cpu_group: Any, theirs: AllReduce, sizes: Sequence[int]
-) -> float:
-    """Collective: the least of the falling `sizes` from which on `theirs` is clearly faster."""
-
-    def seconds(all_reduce: AllReduce, tensor: Tensor) -> float:
-        for calls in (1, _TRIAL_CALLS):  # The first round loads the kernels.
-            dist.barrier(cpu_group)
-            start = time.perf_counter()
-            for _ in range(calls):
-                all_reduce(tensor)
-            comm.synchronize()
-        slowest = torch.tensor(time.perf_counter() - start, dtype=torch.float64, device="cpu")
-        dist.all_reduce(slowest, dist.ReduceOp.MAX, cpu_group)
-        return float(slowest)
-
-    limit = math.inf
-    for size in sizes:
-        tensor = torch.zeros(size // 2, dtype=torch.bfloat16, device=comm.device)
-        if seconds(theirs, tensor) > _CLEAR_LEAD * seconds(comm.all_reduce, tensor):
-            break
-        limit = size
-    return limit
-
-
 class EngineGroup:
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Communicator, cpu_group: Any, engine: Engine) -> None:
         self.comm = comm
-        self.limit = math.inf
-        """The engine keeps the all-reduces of this many bytes or more."""
+        self.engine = engine
+        self.ranks = frozenset(dist.get_process_group_ranks(cpu_group))
+        self.limits = dict.fromkeys(_OPERATIONS, math.inf)
+        """The engine keeps a call whose larger tensor has this many bytes or more."""
         self._device = torch.device(comm.device)
         self._prepared: set[torch.dtype] = set()
+        self._can_suspend = comm.transport == "vmm"
+        self._is_suspended = False
+        _watchdog.watch(comm)
+
         for operation in ("all_gather", "send_recv", "barrier"):
             comm.prepare(operation, torch.uint8)
-        _watchdog.watch(comm)
+        # Models and samplers add their statistics in f32, which a warm-up may never do.
+        for dtype in (engine.dtype, torch.float32):
+            self.ready_for(dtype)
+        if not engine.is_batch_invariant:
+            for operation in _OPERATIONS:
+                self.limits[operation] = _engine_trial.first_lost_size(
+                    comm, cpu_group, operation, getattr(engine, operation), engine.dtype
+                )
+
+    def summary(self) -> str:
+        taken = [
+            name.replace("_", "-") + ("" if limit == math.inf else f" below {limit / 2**20:g} MiB")
+            for name, limit in self.limits.items()
+        ]
+        line = f"on {self.comm.device_name} uses jitccl for {taken[0]}, {taken[1]} and {taken[2]}"
+        if self.engine.may_sleep and not self._can_suspend:
+            line += (
+                f", and keeps its memory while asleep, as the transport is {self.comm.transport}"
+            )
+        return line
 
     def close(self) -> None:
         for name in [name for name, group in _groups.items() if group is self]:
@@ -121,18 +136,46 @@ class EngineGroup:
         _watchdog.forget(self.comm)
         self.comm.close()
 
-    def moves(self, input: Tensor) -> bool:
-        return bool(input.device == self._device)
+    # The engines may ask for either of these twice, and only the first time meets the peers.
+    def suspend(self) -> None:
+        if self._can_suspend and not self._is_suspended:
+            self.comm.suspend()
+            self._is_suspended = True
+
+    def resume(self) -> None:
+        if self._is_suspended:
+            self.comm.resume()
+            self._is_suspended = False
 
     def reduces(self, input: Tensor) -> bool:
-        return self.moves(input) and input.dtype in FLOATS
+        """Whether jitccl can add such tensors. The next three also look at the size."""
+        return bool(input.device == self._device and input.dtype in FLOATS)
 
     def all_reduces(self, input: Tensor) -> bool:
-        # Without a limit, a compiler needs no guard on the size.
-        return self.reduces(input) and (self.limit == math.inf or input.nbytes < self.limit)
+        return self.reduces(input) and self._is_within("all_reduce", input.numel(), input)
+
+    def reduce_scatters(self, input: Tensor) -> bool:
+        return self.reduces(input) and self._is_within("reduce_scatter", input.numel(), input)
+
+    def all_gathers(self, input: Tensor, sizes: Sequence[int] | None = None) -> bool:
+        """It goes by the result's size, on which ranks with different parts agree."""
+        if sizes is None:
+            count = input.numel() * self.comm.world_size
+        else:
+            count = sum(sizes) * math.prod(input.shape[1:])
+        return input.device == self._device and self._is_within("all_gather", count, input)
+
+    def takes_sum_of(self, input: Tensor) -> bool:
+        """A compiled graph serves all sizes, so there an operator looks at the size as it runs."""
+        return self.reduces(input) if torch.compiler.is_compiling() else self.all_reduces(input)
+
+    def _is_within(self, operation: str, count: int, like: Tensor) -> bool:
+        """With no limit it does not look at the count, on which a compiler would then depend."""
+        limit = self.limits[operation]
+        return limit == math.inf or bool(count * like.element_size() < limit)
 
     def all_reduce(self, input: Tensor, out: Tensor | None = None) -> Tensor:
-        return self._ready_for(input).all_reduce(input.data.contiguous(), out)
+        return self.ready_for(input.dtype).all_reduce(input.data.contiguous(), out)
 
     def all_gather(
         self, input: Tensor, sizes: Sequence[int] | None, out: Tensor | None = None
@@ -146,30 +189,18 @@ class EngineGroup:
     def reduce_scatter(
         self, input: Tensor, sizes: Sequence[int] | None, out: Tensor | None = None
     ) -> Tensor:
-        comm, input = self._ready_for(input), input.data.contiguous()
+        comm, input = self.ready_for(input.dtype), input.data.contiguous()
         if sizes is None or len(set(sizes)) == 1:
             return comm.reduce_scatter(input, out)
         return comm.reduce_scatter_v(input, out, sizes=sizes)
 
-    def all_reduce_rmsnorm(
-        self, input: Tensor, residual: Tensor | None, weight: Tensor, eps: float, **more: Any
-    ) -> tuple[Tensor, Tensor]:
-        """The norm's result, and the new residual."""
-        input = input.data.contiguous()
-        residual = None if residual is None else residual.data.contiguous()
-        total = torch.empty_like(input)
-        out = self._ready_for(input).all_reduce_rmsnorm(
-            input, weight.data, residual=residual, residual_out=total, eps=eps, **more
-        )
-        return out, total
-
-    def _ready_for(self, input: Tensor) -> Communicator:
-        """The engine's warm-up is the first to use a dtype, so no request waits for a compile."""
-        if input.dtype not in self._prepared:
+    def ready_for(self, dtype: torch.dtype) -> Communicator:
+        """Loads and tunes the kernels that add `dtype`, the first time that it is asked for."""
+        if dtype not in self._prepared:
+            # The norm's kernels also serve all its forms with fp8.
             for operation in ("all_reduce", "reduce_scatter", "all_reduce_rmsnorm"):
-                self.comm.prepare(operation, input.dtype)
-            self.comm.reduce(
-                input.new_zeros(1)
-            )  # Uneven reductions get their memory at a first call.
-            self._prepared.add(input.dtype)
+                self.comm.prepare(operation, dtype)
+            # Uneven reductions get their memory at a first call, which a capture could not make.
+            self.comm.reduce(torch.zeros(1, dtype=dtype, device=self._device))
+            self._prepared.add(dtype)
         return self.comm

@@ -1,7 +1,7 @@
-"""The compiler pass that gives vLLM's all-reduce, residual and RMSNorm to one kernel."""
+"""The compiler pass that gives vLLM's all-reduce, residual, RMSNorm and fp8 to one kernel."""
 
 # vLLM is no dependency, so mypy does not know its types.
-# mypy: allow-subclassing-any, allow-untyped-decorators
+# mypy: allow-subclassing-any
 
 import inspect
 import operator
@@ -9,56 +9,24 @@ import sys
 from typing import Any
 
 import torch
-import vllm.ir
-from torch import Tensor
-from torch.fx import Graph, Node
-from vllm import envs
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, Node, map_arg
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.distributed import get_tp_group
 
-from . import _engine_group
+from . import _engine_group, _engine_norm, _vllm_quantisation
+from ._vllm_quantisation import FP8, Quantisation, is_call, part_of
 
 _aten = torch.ops.aten
 
 
-@torch.library.custom_op("jitccl::vllm_all_reduce_rmsnorm", mutates_args=())
-def _fused(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    one_plus_weight: bool,
-    group_name: str,
-) -> tuple[Tensor, Tensor]:
-    """The norm's result, and the new residual."""
-    group = _engine_group.find(group_name)
-    if group and group.all_reduces(input):
-        return group.all_reduce_rmsnorm(
-            input, residual, weight, eps, one_plus_weight=one_plus_weight
-        )
-    total = torch.ops.vllm.all_reduce(input.contiguous(), group_name)
-    weight = weight.float() + 1 if one_plus_weight else weight
-    if residual is None:
-        return vllm.ir.ops.rms_norm(total, weight, eps), total
-    return vllm.ir.ops.fused_add_rms_norm(total, residual.contiguous(), weight, eps)  # type: ignore[no-any-return]
-
-
-@_fused.register_fake
-def _fused_shapes(input: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return input.new_empty(input.shape), input.new_empty(input.shape)
-
-
-def _is(node: Any, target: object) -> bool:
-    return isinstance(node, Node) and node.op == "call_function" and node.target == target
-
-
 def _stored_weight(weight: Node) -> tuple[Node, bool]:
     """Gemma's norm passes `weight.float() + 1`, which the kernel works out itself."""
-    if not _is(weight, _aten.add.Tensor) or weight.args[1:] != (1,) or weight.kwargs:
+    if not is_call(weight, _aten.add.Tensor) or weight.args[1:] != (1,) or weight.kwargs:
         return weight, False
     widened = weight.args[0]
-    is_cast = _is(widened, torch.ops.prims.convert_element_type.default) or _is(
+    is_cast = is_call(widened, torch.ops.prims.convert_element_type.default) or is_call(
         widened, _aten._to_copy.default
     )
     return widened.args[0] if is_cast else widened, True
@@ -68,7 +36,7 @@ def _fuse(graph: Graph, norm: Node, has_residual: bool) -> None:
     names = [argument.name for argument in norm.target._schema.arguments]
     given = dict(zip(names, norm.args, strict=False)) | norm.kwargs
     total, residual = given["x"], given.get("x_residual")
-    if not _is(total, torch.ops.vllm.all_reduce.default) or given["weight"] is None:
+    if not is_call(total, torch.ops.vllm.all_reduce.default) or given["weight"] is None:
         return
     input, group_name = list(total.args) + list(total.kwargs.values())
     weight, one_plus_weight = _stored_weight(given["weight"])
@@ -81,44 +49,75 @@ def _fuse(graph: Graph, norm: Node, has_residual: bool) -> None:
         or given.get("variance_size") is not None
         or not _engine_group.find(group_name)
         or not total.meta["val"].is_contiguous()
-        or not _engine_group.can_fuse(*values)
+        or not _engine_norm.can_fuse(*values)
     ):
         return
 
-    def part(fused: Node, index: int) -> Node:
-        node = graph.call_function(operator.getitem, (fused, index))
-        node.meta["val"] = fused.meta["val"][index]
-        return node
+    place = norm if has_residual else total
+    normed, summed = (part_of(norm, 0), part_of(norm, 1)) if has_residual else (norm, total)
+    arguments = [input, residual, weight, given["epsilon"], one_plus_weight, group_name]
+    replaced = [normed, summed]
+    fp8 = normed and _quantisation_of(normed, place)
+    if fp8:
+        arguments += [FP8, fp8.static_scale, fp8.per_block, fp8.column_alignment]
+        replaced += [fp8.values, fp8.scales]
 
-    with graph.inserting_before(norm if has_residual else total):
-        arguments = (input, residual, weight, given["epsilon"], one_plus_weight, group_name)
-        fused = graph.call_function(torch.ops.jitccl.vllm_all_reduce_rmsnorm.default, arguments)
-        fused.meta["val"] = (
-            norm.meta["val"] if has_residual else (norm.meta["val"], total.meta["val"])
-        )
-        norm.replace_all_uses_with(fused if has_residual else part(fused, 0))
-        graph.erase_node(norm)
-        if not has_residual:
-            total.replace_all_uses_with(part(fused, 1))
-    graph.erase_node(total)
+    with graph.inserting_before(place):
+        fused = _call(graph, torch.ops.jitccl.engine_all_reduce_rmsnorm.default, *arguments)
+        for index, old in enumerate(replaced):
+            if old is not None:
+                new = _call(graph, operator.getitem, fused, index)
+                # Scales in columns already have their shape, and must keep their strides.
+                if index == 2 or (index == 3 and fp8 and not fp8.column_alignment):
+                    new = _call(graph, _aten.reshape.default, new, _static_shape(old))
+                old.replace_all_uses_with(new)
+    # vLLM's own clean-up removes what is left of the quantisation.
+    for node in (*norm.users, norm, total):
+        graph.erase_node(node)
+
+
+def _quantisation_of(normed: Node, place: Node) -> Quantisation | None:
+    """The first that a call at `place` can make."""
+    for it in _vllm_quantisation.find(normed):
+        results = [it.values] if it.scales is None else [it.values, it.scales]
+        is_ready = it.static_scale is None or it.static_scale < place
+        if is_ready and all(_static_shape(node).count(-1) <= 1 for node in results):
+            return it
+    return None
+
+
+def _static_shape(node: Node) -> list[int]:
+    """It has -1 for the number of tokens."""
+    return [extent if isinstance(extent, int) else -1 for extent in node.meta["val"].shape]
+
+
+def _call(graph: Graph, target: Any, *arguments: Any) -> Node:
+    node = graph.call_function(target, arguments)
+    values = map_arg(arguments, lambda it: it.meta["val"])
+    with detect_fake_mode(values):
+        node.meta["val"] = target(*values)
+    return node
 
 
 class AllReduceNormPass(InductorPass):
     def __call__(self, graph: Graph) -> None:
         for norm in list(graph.nodes):
-            if _is(norm, torch.ops.vllm_ir.fused_add_rms_norm.default):
+            if is_call(norm, torch.ops.vllm_ir.fused_add_rms_norm.default):
                 _fuse(graph, norm, has_residual=True)
-            elif _is(norm, torch.ops.vllm_ir.rms_norm.default):
+            elif is_call(norm, torch.ops.vllm_ir.rms_norm.default):
                 _fuse(graph, norm, has_residual=False)
 
     def uuid(self) -> str:
-        return str(self.hash_source(inspect.getsource(sys.modules[__name__])))
+        modules = (sys.modules[__name__], _vllm_quantisation, _engine_norm)
+        return str(self.hash_source(*map(inspect.getsource, modules)))
 
 
 class PassManager(PostGradPassManager):
     def configure(self, config: Any) -> None:
-        # The norm's sums are ordered by the size of the batch, which batch invariance rules out.
-        if envs.VLLM_BATCH_INVARIANT or not _engine_group.find(get_tp_group().unique_name):
+        group, parallel = _engine_group.find(get_tp_group().unique_name), config.parallel_config
+        # Microbatches take turns at each of vLLM's own all-reduces, so those have to stay.
+        overlaps = parallel.use_ubatching and parallel.dbo_schedule == "all-reduce-overlap"
+        if overlaps or not _engine_norm.is_offered(group):
             super().configure(config)
             return
         # This pass takes the place of vLLM's own, which would allocate a workspace.

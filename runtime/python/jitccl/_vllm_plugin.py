@@ -1,5 +1,6 @@
-"""Puts jitccl into vLLM: its communicator, its compiler pass, and a check of each step."""
+"""Puts jitccl into vLLM: its communicator, fused norms and sleep, and a check of each step."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
@@ -33,6 +34,44 @@ def install() -> None:
     WorkerWrapperBase.sample_tokens = lambda self, *args, **kwargs: _checked(
         self.worker.sample_tokens(*args, **kwargs)
     )
+    WorkerWrapperBase.init_device = _with_start_up(WorkerWrapperBase.init_device)
+    WorkerWrapperBase.sleep = _sleep
+    WorkerWrapperBase.wake_up = _wake_up
+
+
+def _with_start_up(init_device: Callable[[Any], None]) -> Callable[[Any], None]:
+    def start_up(wrapper: Any) -> None:
+        """vLLM makes its groups here, and loads the model afterwards."""
+        from vllm.distributed import get_tp_group
+
+        from . import _vllm_norm_helpers
+
+        init_device(wrapper)
+        group = get_tp_group()
+        if group.world_size == 1:
+            _engine_group.tell(group.unique_name, group.cpu_group, _engine_group.ALONE)
+        else:
+            _vllm_norm_helpers.install()
+
+    return start_up
+
+
+def _ranks_of_this_engine() -> Any:
+    """Under data parallelism, each engine may be put to sleep by a request of its own."""
+    from vllm.distributed import get_tp_group
+
+    return get_tp_group().ranks
+
+
+def _sleep(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    wrapper.worker.sleep(*args, **kwargs)
+    _engine_group.suspend_within(_ranks_of_this_engine())
+
+
+def _wake_up(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """Even a waking of the weights alone resumes, since loading them may take collectives."""
+    _engine_group.resume_within(_ranks_of_this_engine())
+    wrapper.worker.wake_up(*args, **kwargs)
 
 
 def _checked(output: Any) -> Any:
