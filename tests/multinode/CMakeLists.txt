@@ -15,7 +15,10 @@ if(MPI_FOUND)
   jitccl_test_program(test_mpi SOURCES mpi_test.cpp LIBRARIES multinode_cases MPI::MPI_CXX)
   set(run "${CMAKE_CURRENT_SOURCE_DIR}/mpirun.sh" "$<TARGET_FILE:test_mpi>")
   jitccl_test(mpi_sim ${run} 1 2 "--test-case=from_mpi*")
-  set_tests_properties(mpi_sim PROPERTIES LABELS sim ENVIRONMENT "JITCCL_DEVICE=sim:sm90;${cache}")
+  jitccl_test(soak_sim_processes "${CMAKE_CURRENT_SOURCE_DIR}/mpirun.sh"
+              "$<TARGET_FILE:benchmark_soak>" 1 3 48)
+  set_tests_properties(mpi_sim soak_sim_processes PROPERTIES LABELS sim
+                       ENVIRONMENT "JITCCL_DEVICE=sim:sm90;${cache}")
   foreach(size 1 2 4)
     jitccl_test(mpi_2x${size} ${run} 2 ${size})
     set_tests_properties(mpi_2x${size} PROPERTIES LABELS gpu RESOURCE_LOCK gpu

@@ -1,12 +1,13 @@
 // Usage: benchmark_soak [CALLS [RANKS [SEED]]]
 //
 // Runs random calls in random order, with random delays and cuBLASLt's kernels between them, and
-// checks every result bit for bit.
+// checks every result bit for bit. The ranks are threads, or else the processes that a launcher has
+// started, whose number then replaces RANKS.
 //
 // The host's reference is too slow for a million calls. So a pool of calls is run and checked
 // against it for a few sets of inputs, and the memory before and after is kept. A round restores
-// one of those sets, runs the pool in a new order, and compares all memory, guard bytes included,
-// on the device.
+// one of those sets, runs the pool in a new order or as a graph, and compares all memory, guard
+// bytes included, on the device.
 
 #include <fmt/core.h>
 
@@ -69,7 +70,8 @@ Call random_collective(Call call, Random& random, std::size_t world) {
   if (op.reductions.size() > 1 && random.one_in(4))
     call.reduce = random.among(op.reductions_of(call.dtype));
   if (random.one_in(2)) call.algorithm = random.among(op.algorithms).algorithm;
-  call.in_place = random.one_in(3);
+  call.has_counts = random.one_in(6);
+  call.in_place = !call.has_counts && random.one_in(3);
   call.offset = random.one_in(5) ? 1 : 0;
   call.peer = static_cast<int>(random.below(world));
   call.count = random.up_to(random.one_in(8) ? kLargestCount : kLargestCount / 32) - 1;
@@ -89,7 +91,7 @@ Call random_call(Random& random, std::size_t world) {
   constexpr ByKind<decltype(&random_gemm)> kFillers{&random_collective, &random_gemm};
   const Operation& op = *random.among(random.one_in(20) ? operations() : std::span(kCollectives));
   Call call{.op = op.id};
-  call.buffers = static_cast<Buffers>(random.below(static_cast<int>(Buffers::plain_vmm)));
+  call.buffers = static_cast<Buffers>(random.below(static_cast<int>(Buffers::plain_vmm) + 1));
   return kFillers[op.kind()](call, random, world);
 }
 
@@ -152,6 +154,7 @@ class Pool {
       for (const Mistake& mistake : batch_.verify()) throw std::runtime_error(mistake.text);
       after = snapshot();
     }
+    replay_ = rank.queue->capture([&] { batch_.enqueue(); });
   }
 
   /// `common` is the same on all ranks.
@@ -164,13 +167,7 @@ class Pool {
       comm.copy(memory.at(k).data(), before[k].data(), memory.at(k).size(), rank_.stream);
     }
     device.fill(verdict_.data(), 0, 1, rank_.stream);
-    std::ranges::shuffle(order_, common.engine);
-    for (const std::size_t call : order_) {
-      if (own.one_in(16)) device.fill(junk_.data(), 0, own.up_to(kDelayBytes / 4.0), rank_.stream);
-      if (own.one_in(1024)) std::this_thread::sleep_for(std::chrono::microseconds(own.up_to(2000)));
-      if (bystander.is_there() && own.one_in(16)) bystander.enqueue(own);
-      batch_.enqueue(call, rank_.stream);
-    }
+    common.one_in(4) ? replay_() : enqueue_shuffled(common, own, bystander);
     for (std::size_t k = 0; k < memory.size(); ++k) compare(memory.at(k), after[k]);
     int differs = 0;
     comm.synchronize(rank_.stream);
@@ -183,6 +180,17 @@ class Pool {
 
  private:
   using Snapshot = std::vector<Buffer>;
+
+  void enqueue_shuffled(Random& common, Random& own, Bystander& bystander) {
+    Device& device = *rank_.engine.device;
+    std::ranges::shuffle(order_, common.engine);
+    for (const std::size_t call : order_) {
+      if (own.one_in(16)) device.fill(junk_.data(), 0, own.up_to(kDelayBytes / 4.0), rank_.stream);
+      if (own.one_in(1024)) std::this_thread::sleep_for(std::chrono::microseconds(own.up_to(2000)));
+      if (bystander.is_there() && own.one_in(16)) bystander.enqueue(own);
+      batch_.enqueue(call, rank_.stream);
+    }
+  }
 
   Snapshot snapshot() {
     Snapshot copies;
@@ -208,6 +216,7 @@ class Pool {
   Buffer verdict_;
   Buffer junk_;
   std::array<std::pair<Snapshot, Snapshot>, kInputSets> sets_;
+  Queue::Replay replay_;
 };
 
 void soak(Rank& rank, std::size_t calls, std::uint64_t seed) {
@@ -215,6 +224,8 @@ void soak(Rank& rank, std::size_t calls, std::uint64_t seed) {
   Random own(seed * kMaxRanks + rank.index() + 1);
   const std::size_t pool_calls = std::clamp<std::size_t>(calls / 4, 1, kPoolCalls);
   Bystander bystander(rank);
+  for (const Op op : {Op::send_recv, Op::barrier})
+    rank.comm.prepare(op, DType::u8);  // For batches.
   std::size_t done = 0;
   while (done < calls) {
     std::vector<Call> pool(pool_calls);
@@ -241,8 +252,13 @@ int run(int count, char** words) {
   const auto world = static_cast<int>(number(2, "RANKS", kMaxRanks, kMaxRanks));
   const std::int64_t seed = number(3, "SEED", INT64_MAX, 1);
   allow_many_streams();
-  run_ranks({world, settings_for({.workspace_bytes = kWorkspaceBytes}), /*partition=*/true},
-            [&](Rank& rank) { soak(rank, calls, seed); });
+  const Settings settings = settings_for({.workspace_bytes = kWorkspaceBytes});
+  const auto body = [&](Rank& rank) { soak(rank, calls, seed); };
+  if (bootstrap::has_launcher(environment_variable)) {
+    run_launched_rank(settings, body);
+  } else {
+    run_ranks({world, settings, /*partition=*/true}, body);
+  }
   return 0;
 }
 

@@ -79,6 +79,16 @@ void run_ranks(const Setup& setup, const std::function<void(Rank&)>& body) {
   });
 }
 
+void run_launched_rank(const Settings& settings, const std::function<void(Rank&)>& body) {
+  const bootstrap::Membership membership = bootstrap::from_launcher(environment_variable);
+  const BackendChoice choice = choose_backend(settings.device, settings);
+  Rank rank(std::make_shared<Engine>(membership, settings, [&] {
+    return choice.backend->open(
+        {choice.family, membership.local_rank % choice.backend->device_count()});
+  }));
+  body(rank);
+}
+
 void allow_many_streams() {
   ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)
   ::setenv("GPU_MAX_HW_QUEUES", "32", /*replace=*/0);            // NOLINT(concurrency-mt-unsafe)

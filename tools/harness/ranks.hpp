@@ -45,6 +45,9 @@ void run_threads(int world, const std::function<void(int rank)>& body);
 /// Runs ranks as threads, on a GPU each if there are enough, and else sharing.
 void run_ranks(const Setup& setup, const std::function<void(Rank&)>& body);
 
+/// Runs the one rank that a launcher has started this process as.
+void run_launched_rank(const Settings& settings, const std::function<void(Rank&)>& body);
+
 /// Call before the driver starts. Streams beyond the driver's default of 8 share hardware queues,
 /// where a kernel can sit behind the one that waits for it.
 void allow_many_streams();

@@ -63,12 +63,38 @@ struct Scene {
 
   [[nodiscard]] int sender() const { return (rank + world - call.peer % world) % world; }
 
+  /// Returns false if the operation has no such form.
+  bool enqueue_with_counts(Communicator& comm, void* in, void* out, Stream stream,
+                           const ReduceOptions& reducing) const {
+    const std::vector counts(world, call.count / (splits_input(call.op) ? world : 1));
+    switch (call.op) {
+      case Op::all_gather:
+        comm.all_gather_v(in, out, counts, call.dtype, stream);
+        return true;
+      case Op::reduce_scatter:
+        comm.reduce_scatter_v(in, out, counts, call.dtype, stream,
+                              {.reduce = reducing.reduce, .factor = reducing.factor});
+        return true;
+      case Op::all_to_all:
+        comm.all_to_all_v(in, counts, out, counts, call.dtype, stream);
+        return true;
+      case Op::send_recv:
+        comm.send_recv_batch(
+            std::array{Send{in, call.count, call.dtype, (rank + call.peer) % world}},
+            std::array{Receive{out, call.count, call.dtype, sender()}}, stream);
+        return true;
+      default:
+        return false;
+    }
+  }
+
   void enqueue(Communicator& comm, void* in, void* out, Stream stream) const {
     const ReduceOptions reducing{.reduce = call.reduce,
                                  .algorithm = call.algorithm,
                                  .dim = 1,
                                  .factor = call.reduce == ReduceOp::premul_sum ? kFactor : 1};
     const MoveOptions moving{.dim = 1, .algorithm = call.algorithm};
+    if (call.has_counts && enqueue_with_counts(comm, in, out, stream, reducing)) return;
     switch (call.op) {
       case Op::all_reduce:
         comm.all_reduce(in, out, call.count, call.dtype, stream, reducing);

@@ -76,6 +76,8 @@ struct Call {
   /// The input is `rows` x `count / rows`: tokens x hidden, or else the second is split.
   std::size_t rows = 1;
   int peer = 1;  ///< The root of a broadcast, or how far ahead a rank sends; modulo the world.
+  /// With one row, it takes the form that has a count for each rank, or is a batch of messages.
+  bool has_counts = false;
   bool has_residual = true;
   bool one_plus_weight = false;
   bool weight_is_f32 = false;
