@@ -14,8 +14,10 @@ JITCCL_DEVICE bool is_last_to_arrive(Team<World>& team) {
   if (thread_index() == 0) {
     local_fence();
     is_last = local_fetch_add(&team.signals().tickets, 1) + 1 == team.blocks();
-    if (is_last) store_relaxed(&team.signals().tickets, 0);
-    local_fence();
+    if (is_last) {
+      store_relaxed(&team.signals().tickets, 0);
+      local_fence();
+    }
   }
   return block_all(is_last);
 }

@@ -72,7 +72,7 @@ class Combine {
 
   [[nodiscard]] JITCCL_DEVICE bool has_result(TileLane to) const {
     int all = -1;
-#pragma unroll 4
+#pragma unroll 2
     for (u32 k = 0; k < args_.top_k; ++k) all &= load(args_.routing + tiles.entries_of(to) + k);
     return all != -1;
   }

@@ -34,13 +34,16 @@ class Dispatch {
 
   /// The payload that a tile belongs to, and the token's tile at which that starts.
   struct Part {
-    const Payload& payload;
+    Payload payload;
     u32 first_tile;
   };
   [[nodiscard]] JITCCL_DEVICE Part part_of(TileLane at) const {
     const u32 first = args_.sends_routing ? 1 : 0;
     const u32 second = first + args_.payloads[0].tiles;
-    return {args_.payloads[at.part < second ? 0 : 1], at.part < second ? first : second};
+    const Part tokens{args_.payloads[0], first};
+    const Part scales{args_.payloads[1], second};
+    if (at.part < second) return tokens;
+    return scales;
   }
 
   /// Expert k of one of this rank's tokens. Beyond the tokens it is -1.
@@ -55,7 +58,7 @@ class Dispatch {
   [[nodiscard]] JITCCL_DEVICE u32 receivers_of(TileLane at) const {
     if (is_routing(at)) return kEveryRank;
     u32 ranks = 0;
-#pragma unroll 4
+#pragma unroll 1
     for (u32 k = 0; k < args_.top_k; ++k) {
       const auto id = static_cast<u32>(id_of(at.token, k));
       u32 owner = 1;

@@ -181,12 +181,12 @@ std::vector<Call> gemms(Op op, Buffers buffers = Buffers::plain) {
   return std::vector(is_plain ? 1 : 2, call);
 }
 
-/// A dispatch has enough ids for threads of two waves to sort them.
+/// A dispatch has two blocks, and enough ids for threads of two waves to sort them.
 std::vector<Call> exchanges(Op op, Buffers buffers) {
   const bool is_dispatch = op == Op::moe_dispatch;
   const std::size_t tokens = is_dispatch ? 12 : 3;
   const Call call{.op = op,
-                  .count = tokens * (is_dispatch ? 8 : 1024),
+                  .count = tokens * (is_dispatch ? 128 : 1024),
                   .algorithm = one_stage,
                   .buffers = buffers,
                   .rows = tokens,
@@ -241,6 +241,13 @@ std::vector<Scenario> scenarios() {
        thrice({.op = all_gather, .algorithm = kWrite, .buffers = kRegistered}),
        using_outputs_first},
       {"collectives/group_by_expert.cuh", exchanges(moe_dispatch, Buffers::plain)},
+      // A block must stop just before its ticket, which is rare, so there are many short calls.
+      {"collectives/group_by_expert.cuh",
+       std::vector(8, Call{.op = moe_dispatch,
+                           .count = 2048,
+                           .algorithm = one_stage,
+                           .rows = 2,
+                           .moe = {.top_k = 3, .experts = 3, .is_grouped = true}})},
       {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered),
        making_inputs_late},
       {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered)},
@@ -350,7 +357,8 @@ std::optional<std::string> symptom(const harness::Setup& setup, const Scenario& 
   try {
     harness::run_ranks(setup, body);
   } catch (const Error& error) {
-    constexpr std::array kSymptoms{ErrorCode::timeout, ErrorCode::mismatch, ErrorCode::device};
+    constexpr std::array kSymptoms{ErrorCode::timeout, ErrorCode::mismatch, ErrorCode::device,
+                                   ErrorCode::invalid_argument};
     if (std::ranges::count(kSymptoms, error.code()) == 0) throw;
     return error.what();
   }

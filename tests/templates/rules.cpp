@@ -81,13 +81,15 @@ void check_scopes(Findings& findings, const Code& code, Traits traits) {
 
 /// Ragged ends and counters move a unit at a time, but never a pack's worth in one go.
 void check_widths(Findings& findings, const Code& code, Traits traits) {
-  std::map<std::pair<Kind, std::string>, std::set<std::string>> moved;
+  std::map<std::pair<Kind, std::string>, std::map<std::string, int>> moved;
   for (const Instruction& it : code) {
     if (!it.routine.empty()) break;  // The cold paths, which read the arguments field by field.
     if ((it.kind == load || it.kind == store) && it.bytes < kPack && it.scope == Scope::none) {
-      auto& offsets = moved[{it.kind, it.base}];
-      offsets.insert(it.offset);
-      if (std::ssize(offsets) * it.bytes >= kPack) findings.emplace("width", it.text);
+      auto& bytes_at = moved[{it.kind, it.base}];
+      bytes_at[it.offset] = it.bytes;
+      int total = 0;
+      for (const auto& [offset, bytes] : bytes_at) total += bytes;
+      if (total >= kPack) findings.emplace("width", it.text);
     }
     if (it.next.size() != 1 || &code[it.next[0]] != &it + 1) moved.clear();
   }

@@ -103,7 +103,11 @@ struct Primitives {
     return memory().fetch_add(thread().history, counter, amount);
   }
 
-  static void fence(Fence kind) { memory().fence(thread().history, kind); }
+  /// It counts as an access, so that a turn can end between a fence and the access after it.
+  static void fence(Fence kind) {
+    if (block().accesses_left_ != 0) --block().accesses_left_;
+    memory().fence(thread().history, kind);
+  }
 
   static bool barrier(bool vote, Site site) {
     Block::Barrier& barrier = block().barrier_;
