@@ -64,14 +64,20 @@ def norms(config):
         first = plain(residual)
         second, residual = plain(group.all_reduce(x + 1), residual)
         third, residual = gemma(group.all_reduce(x + 2), residual)
-        return [first, second, third, residual]
+        # Models from Transformers add by themselves. A sum that is broadcast is not fused.
+        last = group.all_reduce(x + 3) + residual
+        unfused = plain(group.all_reduce(x[:1]) + residual)
+        return [first, second, third, residual, plain(last), last, unfused]
 
     inputs, own = every(5, HIDDEN)
     totals = [sum(inputs), 2 * sum(inputs) + 2, 3 * sum(inputs) + 6]
     expected = [normed(totals[0], plain.weight, 1e-5), normed(totals[1], plain.weight, 1e-5)]
     expected += [normed(totals[2], gemma.weight.float() + 1, 1e-3), totals[2]]
+    last = totals[2] + sum(inputs) + 6
+    expected += [normed(last, plain.weight, 1e-5), last]
+    expected += [normed(sum(inputs)[:1] + totals[2], plain.weight, 1e-5)]
     with compiling(config, model) as compiled:
-        with launching(all_reduce_rmsnorm=3):
+        with launching(all_reduce_rmsnorm=4, all_reduce=1):
             torch.testing.assert_close(compiled(own), expected)
         with at_the_engines_sizes():
             torch.testing.assert_close(compiled(own), expected)
@@ -89,9 +95,15 @@ def check_quantisations(config, cases):
     def model(x):
         results, residual = [], None
         for quantise, _ in cases:
-            total = group.all_reduce(x * len(results) + x)
-            out, residual = (norm(total), total) if residual is None else norm(total, residual)
-            results.append((out, *quantise(out.view(-1, HIDDEN))))  # So do the linear layers.
+            # Models from Transformers have a batch of one, and add by themselves.
+            total = group.all_reduce((x * len(results) + x)[None])
+            if len(results) % 2:
+                out, residual = norm(total, residual)
+            else:
+                residual = total if residual is None else residual + total
+                out = norm(residual)
+            rows = out.view(-1, HIDDEN)  # So do the linear layers.
+            results.append((rows, *quantise(rows)))
         return results
 
     def check(results):

@@ -1,4 +1,4 @@
-"""Generates text with vLLM's Llama, its weight loader and its compiler, but not its scheduler.
+"""Generates text with vLLM's model, its weight loader and its compiler, but not its scheduler.
 
 The wheel has no attention for the CPU, so that is plain PyTorch here.
 """

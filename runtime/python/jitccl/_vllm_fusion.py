@@ -16,7 +16,7 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.distributed import get_tp_group
 
 from . import _engine_group, _engine_norm, _vllm_quantisation
-from ._vllm_quantisation import FP8, Quantisation, is_call, part_of
+from ._vllm_quantisation import FP8, Quantisation, is_call, part_of, same_shape
 
 _aten = torch.ops.aten
 
@@ -32,29 +32,47 @@ def _stored_weight(weight: Node) -> tuple[Node, bool]:
     return widened.args[0] if is_cast else widened, True
 
 
-def _fuse(graph: Graph, norm: Node, has_residual: bool) -> None:
+def _is_sum(node: Any) -> bool:
+    return is_call(node, torch.ops.vllm.all_reduce.default)
+
+
+def _terms(x: Node) -> tuple[Node, Node | None]:
+    """The sum and the residual in `x`. Models from Transformers add them apart from the norm."""
+    if is_call(x, _aten.add.Tensor) and not x.kwargs:
+        for total, residual in (x.args, x.args[::-1]):
+            if _is_sum(total) and isinstance(residual, Node) and same_shape(total, residual):
+                return total, residual
+    return x, None
+
+
+def _fuse(graph: Graph, norm: Node) -> None:
     names = [argument.name for argument in norm.target._schema.arguments]
     given = dict(zip(names, norm.args, strict=False)) | norm.kwargs
-    total, residual = given["x"], given.get("x_residual")
-    if not is_call(total, torch.ops.vllm.all_reduce.default) or given["weight"] is None:
+    # The fused call comes in place of the node that makes the new residual.
+    if "x_residual" in given:
+        total, residual, place = given["x"], given["x_residual"], norm
+        normed, summed = part_of(norm, 0), part_of(norm, 1)
+    else:
+        (total, residual), place = _terms(given["x"]), given["x"]
+        normed, summed = norm, place
+    if not _is_sum(total) or given["weight"] is None:
         return
     input, group_name = list(total.args) + list(total.kwargs.values())
     weight, one_plus_weight = _stored_weight(given["weight"])
     values = [None if it is None else it.meta["val"] for it in (input, residual, weight)]
-    # With a residual, the fused call comes where the norm was and cannot give the sum itself.
-    # Without one it comes where the sum was, so the weight has to be there by then.
     if (
-        (len(total.users) > 1 if has_residual else total < weight)
+        # With a residual, the call cannot give the sum itself.
+        (residual is not None and len(total.users) > 1)
         or residual is total
+        or place < weight
         or given.get("variance_size") is not None
         or not _engine_group.find(group_name)
         or not total.meta["val"].is_contiguous()
+        or (summed is not None and not summed.meta["val"].is_contiguous())
         or not _engine_norm.can_fuse(*values)
     ):
         return
 
-    place = norm if has_residual else total
-    normed, summed = (part_of(norm, 0), part_of(norm, 1)) if has_residual else (norm, total)
     arguments = [input, residual, weight, given["epsilon"], one_plus_weight, group_name]
     replaced = [normed, summed]
     fp8 = normed and _quantisation_of(normed, place)
@@ -72,7 +90,7 @@ def _fuse(graph: Graph, norm: Node, has_residual: bool) -> None:
                     new = _call(graph, _aten.reshape.default, new, _static_shape(old))
                 old.replace_all_uses_with(new)
     # vLLM's own clean-up removes what is left of the quantisation.
-    for node in (*norm.users, norm, total):
+    for node in dict.fromkeys((*norm.users, norm, place, total)):
         graph.erase_node(node)
 
 
@@ -101,11 +119,10 @@ def _call(graph: Graph, target: Any, *arguments: Any) -> Node:
 
 class AllReduceNormPass(InductorPass):
     def __call__(self, graph: Graph) -> None:
+        norms = (torch.ops.vllm_ir.fused_add_rms_norm.default, torch.ops.vllm_ir.rms_norm.default)
         for norm in list(graph.nodes):
-            if is_call(norm, torch.ops.vllm_ir.fused_add_rms_norm.default):
-                _fuse(graph, norm, has_residual=True)
-            elif is_call(norm, torch.ops.vllm_ir.rms_norm.default):
-                _fuse(graph, norm, has_residual=False)
+            if any(is_call(norm, target) for target in norms):
+                _fuse(graph, norm)
 
     def uuid(self) -> str:
         modules = (sys.modules[__name__], _vllm_quantisation, _engine_norm)

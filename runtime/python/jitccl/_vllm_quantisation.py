@@ -64,7 +64,7 @@ def _by_kernel(call: Node, x: Node) -> Quantisation | None:
         return None
     name, columns = call.args[0].name(), given["input"].meta["val"].shape[-1]
     # The kernel's result has more rows than its input if they are padded.
-    if not _same_shape(values, given["input"]):
+    if not same_shape(values, given["input"]):
         return None
     if name == "_C::static_scaled_fp8_quant":
         return _static(values, given["scale"])
@@ -93,7 +93,7 @@ def _by_operators(scaled: Node, x: Node) -> Quantisation | None:
     unscaled = _narrow(scaled.args[0])
     if values is None or not isinstance(scale, Node) or _source(unscaled) is not x:
         return None
-    if not _same_shape(values, unscaled):
+    if not same_shape(values, unscaled):
         return None
     quotient = _operand(scale, _aten.clamp_min.default, LEAST_MAGNITUDE / _LARGEST)
     if quotient is None:
@@ -103,7 +103,7 @@ def _by_operators(scaled: Node, x: Node) -> Quantisation | None:
     if not is_call(largest, _aten.amax.default) or largest.args[1] != [-1]:
         return None
     measured = _operand(_with_nan(largest.args[0]), _aten.abs.default)
-    if _source(measured) is not x or not _same_shape(measured, unscaled):
+    if _source(measured) is not x or not same_shape(measured, unscaled):
         return None
     *rows, columns = unscaled.meta["val"].shape
     if not _are_equal(scale.meta["val"].shape, (*rows, 1)):
@@ -171,7 +171,7 @@ def _views(node: Node) -> Iterator[Node]:
         yield from _views(user)
 
 
-def _same_shape(one: Node, other: Node) -> bool:
+def same_shape(one: Node, other: Node) -> bool:
     return _are_equal(one.meta["val"].shape, other.meta["val"].shape)
 
 
