@@ -221,6 +221,7 @@ void read_all(Reader& read) {
   read(settings.log_level, "JITCCL_LOG", parse_log_level);
   read(settings.workspace_bytes, "JITCCL_WORKSPACE_SIZE", text::parse_size);
   read(settings.transport, "JITCCL_TRANSPORT", parse_transport_variable);
+  read(settings.has_uncached_buffers, "JITCCL_UNCACHED_BUFFERS", text::parse_flag);
   read(settings.device, "JITCCL_DEVICE", parse_word);
   read(settings.sim_seed, "JITCCL_SIM_SEED", parse_seed);
   read(settings.cuda_driver, "JITCCL_CUDA_DRIVER", expand_home);

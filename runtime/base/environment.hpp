@@ -44,6 +44,7 @@ struct Settings {
   std::string nccl_host;                                         ///< NCCL_HOSTID
   std::uint64_t sim_seed = 1;                                    ///< JITCCL_SIM_SEED
   TuningFile tuning;                                             ///< JITCCL_TUNING_FILE
+  bool has_uncached_buffers = false;                             ///< JITCCL_UNCACHED_BUFFERS
   bool trace = false;
   int max_blocks = std::numeric_limits<int>::max();
 };

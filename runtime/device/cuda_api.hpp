@@ -13,6 +13,9 @@ using gpu::Handle;
 inline constexpr int kAttributeMultiprocessors = 16;
 inline constexpr int kAttributeCapabilityMajor = 75;
 inline constexpr int kAttributeCapabilityMinor = 76;
+inline constexpr int kAttributeRdmaWithVmm = 110;
+/// The place of gpuDirectRDMACapable among the flags of an allocation.
+inline constexpr int kFlagRdmaCapable = 1;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
 inline constexpr unsigned kRegisterPortable = 1;
 inline constexpr unsigned kRegisterMapped = 2;

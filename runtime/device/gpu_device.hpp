@@ -121,10 +121,13 @@ class GpuDevice : public Device, public std::enable_shared_from_this<GpuDevice> 
   /// Null unless one of this device's own mappings starts there.
   std::shared_ptr<Mapping> mapping_at(const void* start);
 
- private:
-  [[nodiscard]] AllocationProperties properties() const {
+  [[nodiscard]] virtual AllocationProperties properties() const {
     return {.location = {.id = info_.index}};
   }
+
+ private:
+  /// Peer access does not cover VMM memory, so each GPU that could reach it is let in by name.
+  void open_to_other_devices(const Memory& memory, std::size_t bytes);
   Memory reserve(std::size_t bytes);
   /// Maps the whole of an allocation, and keeps it for as long.
   Memory map(AllocationHandle handle, std::size_t bytes);

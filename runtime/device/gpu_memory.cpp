@@ -53,7 +53,20 @@ Memory GpuDevice::allocate(std::size_t bytes, Transport transport, MemoryUse use
   std::size_t granularity = 0;
   api_->vmm_granularity(&granularity, &wanted, kGranularityRecommended);
   bytes = round_up(bytes, granularity);
-  return map(create_physical(bytes, wanted, use), bytes);
+  Memory memory = map(create_physical(bytes, wanted, use), bytes);
+  if (use == MemoryUse::data) open_to_other_devices(memory, bytes);
+  return memory;
+}
+
+void GpuDevice::open_to_other_devices(const Memory& memory, std::size_t bytes) {
+  int devices = 0;
+  api_->device_count(&devices);
+  for (int other = 0; other < devices; ++other) {
+    int can_reach = 0;
+    if (other != info_.index) api_->can_access_peer(&can_reach, other, info_.index);
+    const AccessDescription access{.location = {.id = other}};
+    if (can_reach != 0) api_->vmm_set_access(memory.get(), bytes, &access, 1);
+  }
 }
 
 Memory GpuDevice::reserve(std::size_t bytes) {

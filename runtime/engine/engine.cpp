@@ -58,7 +58,7 @@ Engine::Engine(const bootstrap::Membership& membership, Settings chosen, const O
                                topology.max_blocks,
                                transports_to_try(settings, topology, device->info()),
                                load_probe(group, *device, settings, topology))),
-      buffers(sharing()),
+      buffers(sharing(), settings.has_uncached_buffers ? MemoryUse::signals : MemoryUse::data),
       graph_buffers(sharing()),
       timeline(settings.trace ? std::make_unique<Timeline>(group, *device, buffers) : nullptr),
       kernels(group, *device, settings, timeline.get()),

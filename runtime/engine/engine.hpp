@@ -56,15 +56,15 @@ class Engine {
   using Lock = std::unique_lock<std::recursive_mutex>;
   /// Starts a call that an overlap's callback may make: keeps other threads out, and throws if the
   /// communicator has failed.
-  [[nodiscard]] Lock begin_local() {
+  [[nodiscard]] Lock begin_local(bool has_peers = false) {
     check();  // Before the lock, which in a forked child may be held for good.
     Lock lock(mutex_);
-    if (is_suspended_) refuse_call_while_suspended();
+    if (is_suspended_) refuse_call_while_suspended(has_peers);
     return lock;
   }
   /// Starts any other call.
   [[nodiscard]] Lock begin() {
-    Lock lock = begin_local();
+    Lock lock = begin_local(/*has_peers=*/true);
     if (is_in_callback_) refuse_call_from_callback();
     workspace.all.facts = 0;
     return lock;
@@ -148,7 +148,7 @@ class Engine {
 
  private:
   [[noreturn]] static void refuse_call_from_callback();
-  [[noreturn]] static void refuse_call_while_suspended();
+  [[noreturn]] void refuse_call_while_suspended(bool has_peers);
   /// Starts `suspend` or `resume`, and meets the peers in `step`.
   [[nodiscard]] Lock begin_change(std::string_view step);
   [[nodiscard]] Sharing sharing() { return {group, device, workspace.transport, heap_.get()}; }
@@ -157,6 +157,7 @@ class Engine {
 
   u64 collective_calls_ = 0;
   bool is_in_callback_ = false;
+  u64 refused_while_suspended_ = 0;
   bool is_suspended_ = false;
   std::atomic<bool> is_closed_ = false;
   std::atomic<bool> is_abandoned_ = false;  ///< `abort` has ended the wait in `close`.

@@ -8,7 +8,8 @@
 
 namespace jitccl {
 
-void Engine::refuse_call_while_suspended() {
+void Engine::refuse_call_while_suspended(bool has_peers) {
+  if (has_peers) ++refused_while_suspended_;
   throw Error(ErrorCode::invalid_argument, "the communicator is suspended; call resume first");
 }
 
@@ -35,7 +36,7 @@ void Engine::suspend() {
                             name(workspace.transport)));
   }
   const Lock lock = begin_change("suspend");
-  watchdog_.detach();
+  watchdog_.suspend();
   sequencer.forget_blocks();
   is_suspended_ = true;
   group.together("give memory back", [&] { unmap_own_memory(); });
@@ -44,10 +45,17 @@ void Engine::suspend() {
 void Engine::resume() {
   const Lock lock = begin_change("resume");
   if (!is_suspended_) return;
+  // A rank's next call must not pass for the one that it made too early, and its peers make now.
+  const u64 refused = std::exchange(refused_while_suspended_, 0);
+  for (const auto& answer : group.gather("resume", [&] { return bootstrap::encode(refused); })) {
+    if (bootstrap::decode<u64>(answer) == refused) continue;
+    group.fail({ErrorCode::mismatch,
+                "resume: the ranks disagree on the calls that they made while suspended"});
+  }
   try {
     remap_workspace(sharing(), workspace);
     for (const Region* region : scratch.regions(buffers)) {
-      sharing().remap("resume", *region, MemoryUse::data);
+      sharing().remap("resume", *region, buffers.use());
     }
   } catch (const Error&) {
     // All ranks throw together, perhaps for lack of memory, and may try again.

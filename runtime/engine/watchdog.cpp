@@ -94,12 +94,18 @@ void Watchdog::attach(std::shared_ptr<Device> device, const TeamArgs& team,
   std::ranges::for_each(workspace.from, add);
   device_ = std::move(device);
   team_ = team;
+  is_suspended_ = false;
 }
 
 void Watchdog::detach() {
   const std::scoped_lock lock(device_mutex_, status_mutex_);
   queue_.reset();
   device_.reset();
+}
+
+void Watchdog::suspend() {
+  is_suspended_ = true;
+  detach();
 }
 
 void Watchdog::run(const std::stop_token& stop) {
@@ -201,7 +207,7 @@ bool Watchdog::await_blocks(u64 blocks, milliseconds patience) try {
 /// waiting for the peer that waits for this answer.
 bool Watchdog::have_kernels_ended() try {
   std::unique_lock lock(device_mutex_);
-  if (!device_) return false;
+  if (!device_) return is_suspended_;
   const auto relaxed = device_->ignore_captures();
   if (!has_stopped_kernels_) {
     read(team_.finished);  // It throws if the device has faulted.

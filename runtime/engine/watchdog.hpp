@@ -24,6 +24,8 @@ class Watchdog {
   /// Watches the kernels that are launched with `team` too, until `detach`.
   void attach(std::shared_ptr<Device> device, const TeamArgs& team, const Workspace& workspace);
   void detach();
+  /// Detaches from a device on which no kernel of the communicator runs until the next `attach`.
+  void suspend();
 
   /// For a group that has failed: ends the waits of running kernels, and makes those that start
   /// after this returns only poison their outputs. Any thread may call it.
@@ -50,6 +52,7 @@ class Watchdog {
   Birthplace birthplace_;
   std::atomic<bool> has_reported_ = false;
   std::atomic<bool> has_stopped_kernels_ = false;
+  std::atomic<bool> is_suspended_ = false;
 
   std::mutex status_mutex_;  ///< Guards the next two, and is never held while waiting.
   std::shared_ptr<Device> device_;

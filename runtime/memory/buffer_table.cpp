@@ -69,13 +69,16 @@ struct BufferTable::Lease {
   std::list<std::uint64_t> id;  ///< It is a list already, so that the destructor cannot fail.
 };
 
-BufferTable::BufferTable(Sharing sharing)
-    : sharing_(std::move(sharing)), group_(sharing_.group), dropped_(std::make_shared<Dropped>()) {}
+BufferTable::BufferTable(Sharing sharing, MemoryUse use)
+    : sharing_(std::move(sharing)),
+      use_(use),
+      group_(sharing_.group),
+      dropped_(std::make_shared<Dropped>()) {}
 
 Buffer BufferTable::allocate(std::size_t bytes) {
   reclaim();
   group_.together("allocate", [&] { check_request(entries_.size(), bytes); });
-  return keep(sharing_.allocate("allocate", bytes, MemoryUse::data), bytes);
+  return keep(sharing_.allocate("allocate", bytes, use_), bytes);
 }
 
 Buffer BufferTable::add(const Memory& data, std::size_t bytes) {
@@ -109,7 +112,7 @@ Buffer BufferTable::keep(Region region, std::size_t bytes) {
 }
 
 std::byte* BufferTable::borrow(std::size_t bytes) {
-  Region region = sharing_.allocate("allocate", bytes, MemoryUse::data);
+  Region region = sharing_.allocate("allocate", bytes, use_);
   const Memory own = region.on[group_.rank()];
   list({++last_id_, std::move(region), own});
   return own.get();

@@ -24,7 +24,10 @@ struct RegisteredSlice {
 /// Buffer only marks it, and the ranks free it together, at a moment when all are on the host.
 class BufferTable {
  public:
-  explicit BufferTable(Sharing sharing);
+  BufferTable(Sharing sharing, MemoryUse use);
+
+  /// That of the memory that it allocates.
+  [[nodiscard]] MemoryUse use() const { return use_; }
 
   Buffer allocate(std::size_t bytes);
   /// Holds `data` until it is reclaimed.
@@ -64,6 +67,7 @@ class BufferTable {
   [[nodiscard]] std::vector<std::uint64_t> cells_of(const Entry& entry) const;
 
   Sharing sharing_;
+  MemoryUse use_;
   bootstrap::Group& group_;
   std::map<std::uint64_t, Entry> entries_;  ///< By id.
   /// A buffer of level L has at most 2^L bytes, so it touches one or two of the aligned cells of

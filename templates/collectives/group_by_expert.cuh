@@ -62,7 +62,8 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
   u32 sorters = ids.packs() / kIdPacksInFlight + 1;
   if (sorters > thread_count()) sorters = thread_count();
   if (sorters > kCounters / experts) sorters = kCounters / experts;
-  const Stretch own = Stretch::of(ids.packs(), ceil_div(ids.packs(), sorters), thread_index());
+  const u32 sorter_or_none = thread_index() < sorters ? thread_index() : sorters;
+  const Stretch own = Stretch::of(ids.packs(), ceil_div(ids.packs(), sorters), sorter_or_none);
   const u32 own_counters = thread_index() * experts;
 
 #pragma unroll 1

@@ -57,6 +57,8 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_VALUE(gpu::kGranularityRecommended, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
   SAME_VALUE(cuda::kAttributeMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   SAME_VALUE(cuda::kAttributeCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  SAME_VALUE(cuda::kAttributeRdmaWithVmm,
+             CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
   SAME_VALUE(cuda::kAttributeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   SAME_VALUE(cuda::kLaunchProgrammaticSerialization,
              CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
@@ -85,6 +87,9 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_FIELD(gpu::AllocationProperties, location, location);
   SAME_FIELD(gpu::AllocationProperties, win32_metadata, win32HandleMetaData);
   SAME_FIELD(gpu::AllocationProperties, flags, allocFlags);
+  SAME_VALUE(cuda::kFlagRdmaCapable,
+             offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable) -
+                 offsetof(CUmemAllocationProp, allocFlags));
   SAME_SIZE(gpu::AccessDescription);
   SAME_FIELD(gpu::AccessDescription, location, location);
   SAME_FIELD(gpu::AccessDescription, flags, flags);

@@ -29,6 +29,7 @@ struct Range {
   UniqueFd file;
   Physical* physical = nullptr;
   bool is_vmm = false;
+  std::set<int> admitted{};  ///< The devices that hipMemSetAccess has let in.
 };
 
 struct IpcTicket {
@@ -95,6 +96,7 @@ bool can_reach(const void* data, std::size_t bytes) {
   const auto& [base, range] = *found;
   return static_cast<const char*>(data) + bytes <= base + range.bytes &&
          (range.device == kEveryDevice || range.device == current_device() ||
+          range.admitted.contains(current_device()) ||
           (!range.is_vmm && state().peer_access.contains({current_device(), range.device})));
 }
 
@@ -233,7 +235,7 @@ int hipMemUnmap(void* data, std::size_t bytes) {
     Range& range = range_at(data, "range");
     forbid(range.physical == nullptr || range.bytes != bytes, "unmapping what is not mapped");
     release(*std::exchange(range.physical, nullptr));
-    range.device = kNoDevice;
+    range.admitted.clear();
   });
 }
 
@@ -241,7 +243,7 @@ int hipMemSetAccess(void* data, std::size_t /*bytes*/, const gpu::AccessDescript
                     std::size_t count) {
   return serve(__func__, [&] {
     require(count == 1 && access->flags == gpu::kAccessReadWrite && state().peers_reachable);
-    range_at(data, "range").device = access->location.id;
+    range_at(data, "range").admitted.insert(access->location.id);
   });
 }
 
@@ -251,7 +253,10 @@ int hipMemGetAccess(std::uint64_t* flags, const gpu::Location* location, void* d
     const auto found = range_holding(data);
     require(found != ranges.end());
     require(found->second.physical != nullptr || state().plain_follows_vmm);
-    *flags = found->second.device == location->id ? gpu::kAccessReadWrite : 0;
+    const Range& range = found->second;
+    *flags = range.device == location->id || range.admitted.contains(location->id)
+                 ? gpu::kAccessReadWrite
+                 : 0;
   });
 }
 

@@ -73,6 +73,31 @@ TEST_CASE("signals are uncached over both transports, where the release can do t
   }
 }
 
+TEST_CASE("buffers are uncached on request") {
+  for (const bool is_asked : {false, true}) {
+    FakeHip hip;
+    hip.options.transport = Transport::ipc;
+    if (is_asked) ::setenv("JITCCL_UNCACHED_BUFFERS", "on", 1);
+    hip.threads(1, [&](Communicator& comm) {
+      const Buffer buffer = comm.allocate(64);
+      CHECK(hip.count("uncached memory") == (is_asked ? 2 : 1));
+    });
+    ::unsetenv("JITCCL_UNCACHED_BUFFERS");
+  }
+}
+
+TEST_CASE("the process's other GPUs can reach a buffer of VMM memory") {
+  FakeHip hip;
+  hip.options.transport = Transport::vmm;
+  hip.threads(2, [&](Communicator& comm) {
+    const Buffer buffer = comm.allocate(64);
+    const gpu::Location other{.id = comm.rank() + 2};
+    std::uint64_t access = 0;
+    hip.api.vmm_get_access(&access, &other, buffer.data());
+    CHECK(access == gpu::kAccessReadWrite);
+  });
+}
+
 TEST_CASE("the communicators of a device share a module until the last one has ended") {
   if (!can_compile("gfx942")) return;
   FakeHip hip;

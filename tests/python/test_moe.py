@@ -100,7 +100,28 @@ def test_fp8_tokens_arrive_with_their_scales_and_an_earlier_result_is_reused(com
         filled = is_own.any(1)
         equal(got.tokens.float()[filled], tokens[filled])
         equal(got.scales[filled], tokens[filled, :3])
-        assert got.tokens is earlier.tokens if earlier else not got.scales[~filled].any()
+        assert got is earlier if earlier else not got.scales[~filled].any()
+
+
+@on_processes
+def test_a_reused_result_keeps_its_alignment_and_takes_the_new_number_of_tokens(comm):
+    tokens, ids = torch.ones(3, 8).to(comm.device), torch.tensor([[0, 1]] * 3).to(comm.device)
+    got = comm.moe_dispatch(tokens, ids, experts=4, grouped=True, alignment=8)
+    comm.moe_dispatch(tokens[:1], ids[:1], out=got, experts=4)
+    assert got.rows[0].tolist() == [[0, 8], [-1, -1]][comm.rank]
+    equal(comm.moe_combine(got.tokens, got), 2 * tokens[:1])
+    with pytest.raises(jitccl.ArgumentError, match="has none"):
+        comm.moe_combine(got.tokens.clone().requires_grad_(), got)
+
+
+@on_processes
+def test_a_gradient_needs_neither_the_old_ids_nor_the_last_padding(comm):
+    tokens, ids = torch.ones(1, 8).to(comm.device), torch.tensor([[0, 1]]).to(comm.device)
+    got = comm.moe_dispatch(tokens, ids, experts=2, grouped=True, alignment=8)
+    ids.fill_(-1)
+    results = got.tokens[:2].clone().requires_grad_()
+    comm.moe_combine(results, got).backward(tokens * (comm.rank + 3))
+    assert results.grad[:, 0].tolist() == [3, 4]
 
 
 @on_processes
@@ -132,6 +153,9 @@ def test_wrong_tensors_are_refused_and_the_ranks_stay_in_step(comm):
         ("weights has shape", (tokens, ids, weights[:3]), {}),
         ("scales has shape", (tokens, ids), {"scales": weights[:3]}),
         ("out.weights", (tokens, ids, weights, got), {}),
+        ("capacity is 9, but out has 4", (tokens, ids, None, got), {"capacity": 9}),
+        ("grouped is True, but out has False", (tokens, ids, None, got), {"grouped": True}),
+        ("float64 have no gradient", (tokens.double().requires_grad_(), ids), {}),
         ("there are 0 experts", (tokens, ids), {"experts": 0}),
         ("has none", (tokens.clone().requires_grad_(), ids, None, got), {}),
     ]:

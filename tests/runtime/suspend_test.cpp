@@ -1,3 +1,5 @@
+#include <future>
+
 #include "tests/runtime/gemm_test.hpp"
 
 namespace jitccl::test {
@@ -48,6 +50,34 @@ TEST_CASE("a suspended communicator can be aborted and closed") {
     rank.barrier();
     if (rank.index() == 0) rank.comm.abort();
     CHECK(mentions(error_of([&] { rank.comm.resume(); }), "rank 0 aborted"));
+  });
+}
+
+TEST_CASE("a call that one rank made while suspended does not pair with a later one") {
+  NEEDS_DEVICE();
+  harness::run_ranks(over(Transport::vmm, 2), [](Rank& rank) {
+    rank.comm.suspend();
+    if (rank.index() == 0) error_of([&] { rank.comm.barrier(rank.stream); });
+    CHECK(error_of([&] { rank.comm.resume(); }).code() == ErrorCode::mismatch);
+  });
+}
+
+TEST_CASE("after a failure, closing does not wait for a peer that is suspended") {
+  NEEDS_DEVICE();
+  const std::string group = Communicator::unique_group();
+  std::promise<void> closed;
+  harness::run_threads(2, [&](int rank) {
+    std::optional comm = Communicator::join(
+        group, rank, 2,
+        {.device_index = 0, .transport = Transport::vmm, .workspace_bytes = 4 * kMiB});
+    comm->suspend();
+    if (rank == 1) {
+      CHECK(closed.get_future().wait_for(std::chrono::minutes(1)) == std::future_status::ready);
+      return;
+    }
+    comm->abort();
+    comm.reset();
+    closed.set_value();
   });
 }
 

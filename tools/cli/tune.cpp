@@ -221,8 +221,8 @@ bool tune_world(const TuneJob& job, int world, Report& report) {
     report.add(world, setback);
   };
   const auto make_stopwatch = [&](harness::Rank& rank, const Series& series) {
-    return std::make_unique<harness::DeviceStopwatch>(rank, *series.op, job.dtype,
-                                                      series.buffer_kind, series.product);
+    return std::make_unique<harness::DeviceStopwatch>(
+        rank, *series.op, job.dtype, series.buffer_kind, series.product, job.hidden);
   };
   run_sweep({.sizes = job.sizes,
              .space = job.space,

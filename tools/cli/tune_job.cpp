@@ -226,6 +226,8 @@ TuneJob read_tune_job(const Arguments& arguments, const Settings& settings) {
               .output = output_of(arguments, settings)};
   if (std::ranges::count(selection.algorithms, Algorithm::automatic) != 0)
     job.space.algorithms = {};
+  for (const Extents& shape : shapes_with(2, arguments))
+    job.hidden[bytes_of(shape, dtype)] = shape[1];
   choose_operations(arguments, selection, job);
   job.settings.tuning = {};  // What it finds is measured against the built-in rules.
   if (!job.membership && settings.timeout == Settings().timeout) {

@@ -5,6 +5,7 @@
 #include "runtime/bootstrap/launcher.hpp"
 #include "runtime/device/device.hpp"
 #include "tools/cli/command.hpp"
+#include "tools/harness/stopwatch.hpp"
 #include "tools/harness/sweep.hpp"
 
 namespace jitccl::cli {
@@ -22,6 +23,7 @@ struct TuneJob {
   DType dtype = DType::bf16;
   tuning::Space space;
   std::optional<std::filesystem::path> output;
+  harness::HiddenSizes hidden{};
 };
 
 std::vector<Option> tune_options();

@@ -179,7 +179,7 @@ Workload dispatch_workload(const Call& call, int rank, const Topology& topology)
                         .weights = static_cast<float*>(in[3]),
                         .received_weights = static_cast<float*>(out[3]),
                         .scale_bytes = scales.row_bytes,
-                        .scales = moe.has_scales ? in[1] : nullptr,
+                        .scales = blocks != 0 ? in[1] : nullptr,
                         .algorithm = call.algorithm};
     (moe.is_grouped ? options.grouped_scales : options.received_scales) = out[1];
     if (moe.is_grouped) {

@@ -14,10 +14,11 @@ bool can_have(Op op, BufferKind buffer_kind) {
 }
 
 DeviceStopwatch::DeviceStopwatch(Rank& rank, const Operation& op, DType dtype,
-                                 BufferKind buffer_kind, Product product)
+                                 BufferKind buffer_kind, Product product, HiddenSizes hidden)
     : rank_(rank),
       op_(op),
       product_(product),
+      hidden_(std::move(hidden)),
       call_{.op = op.id,
             .dtype = dtype,
             .buffers = buffer_kind == BufferKind::plain ? Buffers::plain : Buffers::registered,
@@ -37,6 +38,10 @@ void DeviceStopwatch::load(std::size_t bytes) {
       kLeastTunedBytes / kMaxRanks * (splits_input(op_.id) ? rank_.world() : 1);
   call_.count = bytes / unit * unit / size_of(call_.dtype);
   if (takes_tokens(op_.id)) call_.rows = call_.count / std::gcd(call_.count, kUsualHidden);
+  if (takes_tokens(op_.id) && hidden_.contains(bytes)) {
+    call_.count = bytes / size_of(call_.dtype);
+    call_.rows = call_.count / hidden_.at(bytes);
+  }
   call_.gemm.shape = {bytes, product_.n, product_.k};
   batch_.reset();
   batch_ = std::make_unique<Batch>(rank_, std::vector{call_});

@@ -32,9 +32,9 @@ def count(value: Any) -> int:
     return math.prod(value.shape)
 
 
-def leading_extents(input: Any) -> list[int]:
+def leading_extents(value: Any, role: str = "input") -> list[int]:
     """All but the last."""
-    return _shape_of("input", input)[:-1]
+    return _shape_of(role, value)[:-1]
 
 
 def usual_dtype() -> Any:
@@ -103,10 +103,9 @@ def zero_rows(role: str, like: Any, count: int) -> Any:
     return like.new_zeros(shape) if is_torch(like) else _numpy().zeros(shape, like.dtype)
 
 
-def empty_by_token(results: Any, picks: Any) -> Any:
-    """A row like those of `results` for each row of `picks`."""
-    shape = [*_shape_of("the routing", picks)[:-1], columns("input", results)]
-    return _empty(results, shape, results.dtype)
+def empty_by_token(results: Any, tokens: Sequence[int]) -> Any:
+    """Rows like those of `results`, with these leading extents."""
+    return _empty(results, [*tokens, columns("input", results)], results.dtype)
 
 
 def arrivals(

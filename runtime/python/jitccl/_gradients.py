@@ -130,8 +130,9 @@ def moe_combine(ctx: Any, saved: Saved, grad: Tensor) -> tuple[Any, ...]:
     input, received_ids, rows, weights, ids = saved
     experts, alignment, local_experts = ctx.options
     count = math.prod(ctx.input_shape[:-1])
-    sizes = received_ids.shape[0], None if rows is None else count, local_experts
-    spread = _call(ctx, "moe_dispatch", grad, ids, None, *sizes, experts, alignment)[0]
+    # The input may lack the last expert's padding.
+    sizes = received_ids.shape[0], None if rows is None else count + alignment - 1, local_experts
+    spread = _call(ctx, "moe_dispatch", grad, ids, None, *sizes, experts, alignment)[0][:count]
     of_weights = None
     # A row of -1 stands for one more row at the end, which is zero or is dropped.
     if input is not None:

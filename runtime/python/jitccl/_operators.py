@@ -229,7 +229,7 @@ _define_returning(
     "moe_combine",
     "Tensor input, Tensor received_ids, Tensor? rows, Tensor? weights, Tensor ids, int experts, "
     "int alignment, int local_experts",
-    lambda world, x, *routing: _arrays.empty_by_token(x, routing[3]),
+    lambda world, x, *routing: _arrays.empty_by_token(x, routing[3].shape[:-1]),
     lambda out, x, *routing: (x, out, *routing[:3]),
     _gradients.keep_combine,
 )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from . import _arrays, _calls
 from ._calls import traceable
@@ -12,10 +13,12 @@ from .errors import ArgumentError
 T = TypeVar("T")
 """A PyTorch tensor, or on the simulator also a NumPy array."""
 
+_SUMMED = ("float32", "float16", "bfloat16")
 _NO_SIZE = "capacity and grouped_rows must not be negative, and alignment must be at least 1"
 
 
-class Dispatched(NamedTuple):
+@dataclass(eq=False)
+class Dispatched:
     """What a rank got from a dispatch. It has `capacity` slots for each source rank."""
 
     tokens: Any
@@ -30,10 +33,15 @@ class Dispatched(NamedTuple):
     """As `ids`, the row of `tokens` for each expert. It is None unless they are grouped."""
     expert_counts: Any
     """The tokens of each of this rank's experts. It is None unless they are grouped."""
-    sent_ids: Any
-    """This field and the next two are the call's arguments."""
     experts: int
     alignment: int
+    _sent_shape: list[int]
+    """The extents of this rank's tokens, without the last."""
+    _sent_ids: Any
+    """A copy, with which a combine's gradient finds its way. It is None once this is reused."""
+
+    def _tensors(self) -> tuple[Any, ...]:
+        return self.tokens, self.ids, self.weights, self.scales, self.rows, self.expert_counts
 
 
 class MixtureOfExperts(Member):
@@ -58,9 +66,9 @@ class MixtureOfExperts(Member):
         experts: int,
         capacity: int | None = None,
         scales: Any = None,
-        grouped: bool = False,
+        grouped: bool | None = None,
         grouped_rows: int | None = None,
-        alignment: int = 1,
+        alignment: int | None = None,
     ) -> Dispatched:
         """Sends each token once to every rank that has one of the experts in its row of `ids`.
 
@@ -68,27 +76,40 @@ class MixtureOfExperts(Member):
         result to write into, which then decides the capacity and the grouping.
         """
         weights = _arrays.widened(weights)
-        given = (ids, experts, alignment)
+        sent_shape, is_reused = _arrays.leading_extents(ids, "ids"), out is not None
         if out is None:
             capacity = _arrays.rows(input) if capacity is None else capacity
+            alignment = 1 if alignment is None else alignment
             slots, local = self.world_size * capacity, len(self.local_experts(experts))
             if grouped and grouped_rows is None:
                 grouped_rows = slots * _arrays.columns("ids", ids) + local * (alignment - 1)
             if capacity < 0 or alignment < 1 or (grouped_rows is not None and grouped_rows < 0):
                 raise ArgumentError(f"moe_dispatch: {_NO_SIZE}")
             operands = (input, ids, weights, slots, grouped_rows, local)
+            facts = (experts, alignment, sent_shape, ids.clone() if _arrays.is_torch(ids) else None)
             if scales is None and self._needs_gradient(input, weights):
+                if input.requires_grad and _arrays.dtype_name(input.dtype) not in _SUMMED:
+                    raise ArgumentError(f"moe_dispatch: tokens of {input.dtype} have no gradient")
                 made = self._for_torch().returning("moe_dispatch", *operands, experts, alignment)
-                return Dispatched(*_given_back(made, weights, None, grouped_rows), *given)
+                return Dispatched(*_given_back(made, weights, None, grouped_rows), *facts)
             made = _arrays.arrivals(*operands)
-            written = _given_back(made, weights, scales, grouped_rows)
+            out = Dispatched(*_given_back(made, weights, scales, grouped_rows), *facts)
         else:
-            written = _handle("moe_dispatch", "out", out)[:6]
-            _calls.admitted("moe_dispatch", "out", written)
-        out = Dispatched(*written, *given)
+            _calls.admitted("moe_dispatch", "out", _handle("moe_dispatch", "out", out)._tensors())
+            for name, given, has in (
+                ("experts", experts, out.experts),
+                ("capacity", capacity, out.ids.shape[0] // self.world_size),
+                ("grouped", grouped, out.rows is not None),
+                ("grouped_rows", grouped_rows, None if out.rows is None else out.tokens.shape[0]),
+                ("alignment", alignment, out.alignment),
+            ):
+                if given is not None and given != has:
+                    raise ArgumentError(f"moe_dispatch: {name} is {given}, but out has {has}")
         payloads = (input, out.tokens, ids, out.ids, weights, out.weights, scales, out.scales)
-        grouping = (out.rows, out.expert_counts, experts, alignment)
-        self._run("moe_dispatch", (*payloads, *grouping), written)
+        grouping = (out.rows, out.expert_counts, experts, out.alignment)
+        self._run("moe_dispatch", (*payloads, *grouping), out._tensors())
+        if is_reused:
+            out._sent_shape, out._sent_ids = sent_shape, None
         return out
 
     @traceable("Tensor input, Tensor(a!) out, Tensor received_ids, Tensor? rows, Tensor? weights")
@@ -102,11 +123,11 @@ class MixtureOfExperts(Member):
         weights = None if got.rows is None else got.weights
         routing = _calls.admitted("moe_combine", "dispatched", (got.ids, got.rows, weights))
         if out is None:
-            if self._needs_gradient(input, weights):
-                operands = (input, *routing, got.sent_ids, got.experts, got.alignment)
+            if got._sent_ids is not None and self._needs_gradient(input, weights):
+                operands = (input, *routing, got._sent_ids, got.experts, got.alignment)
                 local = len(self.local_experts(got.experts))
                 return self._for_torch().returning("moe_combine", *operands, local)  # type: ignore[no-any-return]
-            out = _arrays.empty_by_token(input, got.sent_ids)
+            out = _arrays.empty_by_token(input, got._sent_shape)
         self._run("moe_combine", (input, out, *routing), (out,))
         return out
 
@@ -132,7 +153,9 @@ class MixtureOfExperts(Member):
 
         `expert_weights` and `rows` are tokens x top_k. With no `rows`, a token's are consecutive.
         """
-        out = _arrays.empty_by_token(input, expert_weights) if out is None else out
+        if out is None:
+            tokens = _arrays.leading_extents(expert_weights, "expert_weights")
+            out = _arrays.empty_by_token(input, tokens)
         norm = (weight, residual, residual_out, eps, one_plus_weight)
         fp8 = (fp8_out, static_scale, token_scales, block_scales)
         self._run(
