@@ -51,15 +51,6 @@ class CudaDevice final : public gpu::GpuDevice {
                [this, pages](void* first) { cuda_.unregister_host(first); });
   }
 
-  /// NCCL can then register the memory with the network, as it does in graphs.
-  [[nodiscard]] gpu::AllocationProperties properties() const override {
-    int has_rdma = 0;
-    cuda_.device_attribute(&has_rdma, kAttributeRdmaWithVmm, info().index);
-    gpu::AllocationProperties wanted = GpuDevice::properties();
-    wanted.flags[kFlagRdmaCapable] = has_rdma != 0 ? 1 : 0;
-    return wanted;
-  }
-
   void enable_access_to(Device& peer) override {
     if (peer.info().index == info().index) return;
     const Current current(*this);
@@ -120,6 +111,15 @@ class CudaDevice final : public gpu::GpuDevice {
   }
 
  protected:
+  /// NCCL can then register the memory with the network, as it does in graphs.
+  [[nodiscard]] gpu::AllocationProperties properties() const override {
+    int has_rdma = 0;
+    cuda_.device_attribute(&has_rdma, kAttributeRdmaWithVmm, info().index);
+    gpu::AllocationProperties wanted = GpuDevice::properties();
+    wanted.flags[kFlagRdmaCapable] = has_rdma != 0 ? 1 : 0;
+    return wanted;
+  }
+
   void copy_rows_at_once(const RowCopy& what, Stream stream) override {
     const Copy2d copy{.from = {.address = what.from, .pitch = what.from_pitch},
                       .to = {.address = what.to, .pitch = what.to_pitch},

@@ -32,6 +32,7 @@ class Scratch {
   /// The present memory, and what was kept before it.
   [[nodiscard]] std::vector<const Region*> regions(const BufferTable& buffers) const {
     std::vector<const Region*> all;
+    all.reserve(kept_.size() + 1);
     for (const Buffer& kept : kept_) all.push_back(buffers.find(kept.data(), 1).region);
     if (size() != 0) all.push_back(buffers.find(data(), 1).region);
     return all;

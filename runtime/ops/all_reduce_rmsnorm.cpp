@@ -62,6 +62,29 @@ Extent scales_of(const Call& call) {
   return {norm.block_scales, tokens * (hidden / kScaleBlock) * sizeof(float)};
 }
 
+/// The four that are written come first, and then the input and the residual. Each of the first two
+/// may be one of those inputs, if it has its size.
+Extents check_overlaps(const Operation& op, std::span<const NamedBuffer> tensors,
+                       bool may_overwrite_input) {
+  Extents extents;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const NamedBuffer& one = tensors[i];
+    if (one.data == nullptr) continue;
+    extents[i] = {one.data, one.bytes};
+    check_buffer(op, one.role, one.data, one.bytes, one.dtype);
+    for (std::size_t j = i + 1; i < 4 && j < tensors.size(); ++j) {
+      const NamedBuffer& other = tensors[j];
+      const bool in_place = i < 2 && ((j == 4 && may_overwrite_input) || j == 5) &&
+                            one.data == other.data && one.bytes == other.bytes;
+      if (other.data == nullptr || in_place ||
+          !overlap(one.data, one.bytes, other.data, other.bytes))
+        continue;
+      refuse(op, fmt::format("the {} and the {} overlap", one.role, other.role));
+    }
+  }
+  return extents;
+}
+
 Extents check_tensors(const Call& call) {
   const void* const input = call.input;
   void* const output = call.output;
@@ -103,7 +126,6 @@ Extents check_tensors(const Call& call) {
   }
   check_buffer(op, "weight", norm.weight, bytes, of_weight);
 
-  // The written ones come first. Each of the first two may be one of the inputs of its size.
   const std::array tensors{
       NamedBuffer{"output", output, bytes, dtype},
       NamedBuffer{"residual_out", norm.residual_out, residual_bytes, of_residual},
@@ -116,23 +138,7 @@ Extents check_tensors(const Call& call) {
       NamedBuffer{"static_scale", norm.static_scale, sizeof(float), DType::f32},
       NamedBuffer{"rows", experts.rows, terms * sizeof(int), DType::i32},
       NamedBuffer{"weights", experts.weights, terms * sizeof(float), DType::f32}};
-  Extents extents;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const NamedBuffer& one = tensors[i];
-    if (one.data == nullptr) continue;
-    extents[i] = {one.data, one.bytes};
-    check_buffer(op, one.role, one.data, one.bytes, one.dtype);
-    for (std::size_t j = i + 1; i < 4 && j < tensors.size(); ++j) {
-      const NamedBuffer& other = tensors[j];
-      const bool in_place = i < 2 && ((j == 4 && terms == 0) || j == 5) && one.data == other.data &&
-                            one.bytes == other.bytes;
-      if (other.data == nullptr || in_place ||
-          !overlap(one.data, one.bytes, other.data, other.bytes))
-        continue;
-      refuse(op, fmt::format("the {} and the {} overlap", one.role, other.role));
-    }
-  }
-  return extents;
+  return check_overlaps(op, tensors, /*may_overwrite_input=*/terms == 0);
 }
 
 /// A token's row in the kernels' terms.
@@ -216,6 +222,24 @@ Outputs outputs(const Engine& engine, const Call& call) {
           poison_of(family, scales_of(call).data, scales_of(call).bytes, DType::f32)};
 }
 
+struct Reach {
+  RegisteredSlice source;
+  bool is_in_place = false;
+};
+
+/// The input as the peers reach it, if they can.
+Reach reach_input(Engine& engine, const Call& call, const Request& request) {
+  const Reach own{engine.buffers.find(call.input, request.bytes),
+                  call.input == call.output || call.input == norm_of(call).residual_out};
+  if (own.source) return own;
+  const auto shared = engine.share_if_captured(
+      {Extent{call.input, request.bytes}}, own.is_in_place, call.stream, [&] {
+        return request.bytes != 0 &&
+               gains_from_sharing(kAllReduceRmsNorm, engine.topology, request);
+      });
+  return shared ? Reach{shared->slices[0], shared->is_in_place} : own;
+}
+
 void within_node(Engine& engine, const Call& call) {
   const void* const input = call.input;
   void* const output = call.output;
@@ -231,14 +255,7 @@ void within_node(Engine& engine, const Call& call) {
   // Peers cannot read a weighted sum in place, as it exists only in the kernel.
   const ExpertSumArgs experts = expert_sum_of(call);
   const bool is_plain = experts_of(call) == nullptr;
-  RegisteredSlice source = is_plain ? engine.buffers.find(input, request.bytes) : RegisteredSlice{};
-  bool in_place = input == output || input == norm.residual_out;
-  if (!source && is_plain) {
-    const auto shared = engine.share_if_captured(
-        {Extent{input, request.bytes}}, in_place, call.stream,
-        [&] { return tokens != 0 && gains_from_sharing(op, engine.topology, request); });
-    if (shared) std::tie(source, in_place) = std::pair(shared->slices[0], shared->is_in_place);
-  }
+  auto [source, in_place] = is_plain ? reach_input(engine, call, request) : Reach{};
   if (source) {
     request.buffer_kind = in_place ? BufferKind::registered_in_place : BufferKind::registered;
   }

@@ -34,7 +34,7 @@ JITCCL_DEVICE Pack weighted_sum(Team<World>& team, const ExpertSumArgs& args, u3
             has_bad_row |= row != -1;
             return Term{{}, -0.0F};  // Adding its product changes nothing.
           }
-          using Unit = typename UnitOf<sizeof(T)>::Type;
+          using Unit = UnitOf<sizeof(T)>::Type;
           return Term{row_of<Unit>(args.results, row, args.row_bytes).get(column),
                       args.weights != nullptr ? load(args.weights + term) : 1};
         },

@@ -68,7 +68,7 @@ class Combine {
   Tiles tiles;
 
  private:
-  using Unit = typename UnitOf<sizeof(T)>::Type;
+  using Unit = UnitOf<sizeof(T)>::Type;
 
   [[nodiscard]] JITCCL_DEVICE bool has_result(TileLane to) const {
     int all = -1;

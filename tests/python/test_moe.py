@@ -176,7 +176,7 @@ def test_arrays_work_and_an_id_out_of_range_fails_every_rank():
         got = comm.moe_dispatch(tokens, ids, experts=2, grouped=True)
         assert got.expert_counts.tolist() == [2 * (1 + comm.rank)]
         assert comm.moe_combine(got.tokens, got)[:, 0].tolist() == [2, 1]
-        with pytest.raises(jitccl.Error, match="rank 1.* expert"):
+        with pytest.raises(jitccl.Error, match=r"rank 1.* expert"):
             comm.moe_dispatch(tokens, ids + comm.rank * 2**32, experts=2)
 
     on_threads(2, body)

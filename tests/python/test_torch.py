@@ -226,6 +226,10 @@ def test_the_vllm_adapter_reduces_or_declines(comm):
     adapter.close()
     assert adapter.disabled
     assert adapter.custom_all_reduce(xs[0]) is None
+    usual = CustomAllreduce(dist.group.WORLD, comm.device)
+    large = torch.empty(2 << 20, device=comm.device)
+    assert usual.should_custom_ar(large[1:]) and not usual.should_custom_ar(large)
+    usual.close()
     alone = [dist.new_group([rank]) for rank in range(WORLD)][comm.rank]
     assert CustomAllreduce(alone, comm.device, symm_mem_enabled=True).disabled
 

@@ -22,8 +22,9 @@ std::vector<harness::Call> forms_of(const harness::Call& call, bool buffers_name
   harness::MoeCall& moe = forms[1].moe;
   moe.is_ragged = moe.has_scales = moe.ids_are_i64 = true;
   if (harness::is_moe(call.op) && !moe.is_grouped) {
-    forms.push_back(harness::Call(forms[1]));
-    forms.back().moe.is_grouped = true;
+    harness::Call grouped = forms[1];
+    grouped.moe.is_grouped = true;
+    forms.push_back(grouped);
   }
   if (!buffers_named) {
     vary(forms, &harness::Call::buffers, {harness::Buffers::plain, harness::Buffers::registered});

@@ -15,7 +15,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 import jitccl
 
 
-class ExpertParallel(nn.Module):
+class ExpertParallel(nn.Module):  # type: ignore[misc]
     """Has the router of a whole layer, and this rank's share of its experts."""
 
     def __init__(self, comm: jitccl.Communicator, whole: nn.Module, capacity: int) -> None:

@@ -50,23 +50,26 @@ constexpr std::array kSharedNvidiaRules{
 constexpr std::array kPcieRules{on_pcie(2, kAnySize, push), on_pcie(4, 32 * kKiB, push),
                                 on_pcie(8, 8 * kKiB, push), on_pcie(8, kAnySize, push_two_stage)};
 
-/// Those of some rules that serve buffers of this kind.
-template <const auto& Rules, BufferKind Kind>
+/// Those of some rules that apply. Only where peers can read the input in place do all.
+template <const auto& Rules, bool ReadsInPlace>
 constexpr auto kServing = [] {
-  constexpr auto kServes = [](const Rule& rule) { return rule.needs <= Kind; };
+  constexpr auto kServes = [](const Rule& rule) {
+    return ReadsInPlace || rule.needs == BufferKind::plain;
+  };
   std::array<Rule, std::ranges::count_if(Rules, kServes)> kept{};
   std::ranges::copy_if(Rules, kept.begin(), kServes);
   return kept;
 }();
 
-template <BufferKind Most>
+template <bool ReadsInPlace>
 RuleTable rules(const Topology& topology) {
   static constexpr std::string_view kOrigin = "AITER's and MSCCL++'s published thresholds";
-  static constexpr FamilyRules kNvidia{{kServing<kNvidiaRules, Most>, kOrigin},
-                                       kServing<kSharedNvidiaRules, Most>};
-  static constexpr FamilyRules kCdna{{kServing<kCdnaRules, Most>, kOrigin}};
+  static constexpr FamilyRules kNvidia{{kServing<kNvidiaRules, ReadsInPlace>, kOrigin},
+                                       kServing<kSharedNvidiaRules, ReadsInPlace>};
+  static constexpr FamilyRules kCdna{{kServing<kCdnaRules, ReadsInPlace>, kOrigin}};
   static constexpr jit::ByFamily<FamilyRules> kAll{
-      kNvidia, kNvidia, kCdna, kCdna, FamilyRules{{kServing<kGfx1250Rules, Most>, kOrigin}}};
+      kNvidia, kNvidia, kCdna, kCdna,
+      FamilyRules{{kServing<kGfx1250Rules, ReadsInPlace>, kOrigin}}};
   return kAll[topology.family].table_for(topology, kPcieRules);
 }
 
@@ -78,7 +81,7 @@ const Operation kAllReduceRmsNorm{
     kFloatDTypes,
     {},
     kAlgorithmRows,
-    rules<BufferKind::registered>,
+    rules</*ReadsInPlace=*/true>,
     {.args_type = "NormArgs", .pattern = "PlainInput", .has_dtype = true}};
 
 const Operation kMoeAllReduceRmsNorm{
@@ -87,7 +90,7 @@ const Operation kMoeAllReduceRmsNorm{
     kFloatDTypes,
     {},
     std::span(kAlgorithmRows).first(kAlgorithmRows.size() - 1),
-    rules<BufferKind::plain>,
+    rules</*ReadsInPlace=*/false>,
     {.args_type = "MoeNormArgs", .pattern = "ExpertInput", .has_dtype = true}};
 
 }  // namespace jitccl

@@ -31,11 +31,11 @@ class CustomAllreduce:
         self,
         group: Any,
         device: int | str | torch.device,
-        max_size: int | None = None,
+        max_size: int | None = 8 << 20,
         symm_mem_enabled: bool = False,
         **_about_vllms_buffers: object,
     ) -> None:
-        """It takes tensors below `max_size` bytes, and by default all."""
+        """It takes tensors below `max_size` bytes, or with None all. The default is vLLM's."""
         self.group = group
         self.device = torch.device(device)
         self.max_size = max_size
