@@ -37,6 +37,8 @@ for device in cuda cuda:sm80; do
     --op all_reduce,broadcast,send_recv,barrier
   start $device jitccl check --algo $algorithms,pull_two_stage --world 2,3 --shape 6x1032,300x264 --fp8 token \
     --op all_gather,reduce_scatter,all_to_all,all_reduce_rmsnorm
+  start $device jitccl check --algo $algorithms,pull_two_stage --world 3 --shape 6x1032,70x264 --top-k 3 \
+    --op moe_dispatch,moe_combine,moe_all_reduce_rmsnorm
   start $device jitccl check --world 2 --op "gemm,$fused" --layout nk,kn
   start $device test_runtime --test-case="every tiling multiplies ragged*"
 done

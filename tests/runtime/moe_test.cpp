@@ -1,5 +1,6 @@
 #include "tests/runtime/device_test.hpp"
 #include "tests/support/device_array.hpp"
+#include "tools/harness/stopwatch.hpp"
 
 namespace jitccl::test {
 namespace {
@@ -109,6 +110,19 @@ TEST_CASE("the fused norm takes the weighted sum of grouped rows, with each kind
                      .moe = {.top_k = 5, .is_grouped = true}});
   }
   expect_right(setup(3), calls, /*in_graph=*/true);
+}
+
+TEST_CASE("the tuner can run each of these operations in a grid of its own") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(3), [](Rank& rank) {
+    for (const Op op : {Op::moe_dispatch, Op::moe_combine, Op::moe_all_reduce_rmsnorm}) {
+      constexpr std::size_t kBytes = std::size_t{3} * 56 * 2;
+      harness::DeviceStopwatch stopwatch(rank, operation(op), DType::bf16, BufferKind::plain, {},
+                                         {{kBytes, 56}});
+      stopwatch.load(kBytes);
+      CHECK(stopwatch.gives_right_results({algorithms(op).front(), 128, 2}));
+    }
+  });
 }
 
 TEST_CASE("an expert id out of range fails every rank, and names the one that had it") {

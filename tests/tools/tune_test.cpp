@@ -47,6 +47,11 @@ TEST_CASE("warm covers what a tuning file can pick") {
   CHECK(has(sandbox.run(warm).out, "all_reduce_read_push"));
 }
 
+TEST_CASE("explain takes a rank's tokens x hidden") {
+  const Json call = Sandbox().json(words("explain --arch sm90 --op moe_dispatch --shape 128x7168"));
+  CHECK(call["bytes"] == 128 * 7168 * 2);
+}
+
 TEST_CASE("tune refuses what it cannot time") {
   const Sandbox sandbox;
   for (const char* line : {"tune --op barrier", "tune --bytes 1", "tune --buffers some",
