@@ -8,9 +8,7 @@ namespace jitccl {
 namespace {
 
 /// An all-to-all cuts its input into a part for each rank, and an all-gather's is one part.
-constexpr Split split_of(const Operation& op) {
-  return {.input = &op == &kAllToAll, .output = true};
-}
+Split split_of(const Operation& op) { return {.input = &op == &kAllToAll, .output = true}; }
 
 Rows own_part(const Operation& op, const Call& call, int world) {
   return part_of(op, call.shape, call.options.dim, split_of(op).input ? world : 1, call.dtype);
@@ -45,14 +43,14 @@ void over_rails(Engine& engine, const Call& call) {
 
   // In an all-to-all each rank first collects what its node sends to its rail, so a pair of nodes
   // needs one message a rail. An all-gather crosses the rail first.
-  constexpr bool kTransposes = split_of(Which).input;
+  const bool transposes = split_of(Which).input;
   using across_nodes::StagedPiece;
   const std::size_t size = nodes.layout().node_size();
   const auto own_of = [&](const StagedPiece& piece) {
     return piece.stage[1] + nodes.node() * piece.step;
   };
   const auto collect = [&](const StagedPiece& piece) {
-    if (kTransposes) {
+    if (transposes) {
       nodes.rearrange(piece.stage[0], call.input, part, piece, false, stream);
       exchange_in_node(piece.stage[0], piece.stage[1], size * piece.step);
     } else {
@@ -62,11 +60,11 @@ void over_rails(Engine& engine, const Call& call) {
     }
   };
   const auto cross = [&](const StagedPiece& piece, Stream on) {
-    kTransposes ? nodes.all_to_all_on_rail(piece.stage[1], piece.stage[0], size * piece.step, on)
-                : nodes.rail().all_gather(own_of(piece), piece.stage[1], piece.step, on);
+    transposes ? nodes.all_to_all_on_rail(piece.stage[1], piece.stage[0], size * piece.step, on)
+               : nodes.rail().all_gather(own_of(piece), piece.stage[1], piece.step, on);
   };
   const auto deliver = [&](const StagedPiece& piece) {
-    if (!kTransposes) exchange_in_node(piece.stage[1], piece.stage[0], piece.step);
+    if (!transposes) exchange_in_node(piece.stage[1], piece.stage[0], piece.step);
     nodes.rearrange(piece.stage[0], call.output, part, piece, true, stream);
   };
   nodes.in_pieces(part, mark, stream, {std::cref(collect), std::cref(cross), std::cref(deliver)});

@@ -39,3 +39,10 @@ int main(int argc, char** argv) {
   if (!jitccl::test::check_filters(std::span(argv, argc)) || skipped_in_ci) return EXIT_FAILURE;
   return skipped ? kSkippedStatus : EXIT_SUCCESS;
 }
+
+#ifdef __SANITIZE_ADDRESS__
+/// The LLVM in hipRTC gives a thread a signal stack from the heap, which ASan would try to unmap.
+extern "C" const char* __asan_default_options() { return "use_sigaltstack=0"; }
+/// hipRTC keeps 408 bytes for a thread that has called it, and never frees them.
+extern "C" const char* __lsan_default_suppressions() { return "leak:libhiprtc.so"; }
+#endif
