@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
-from . import _admission, _arrays, _products
+from . import _arrays, _calls, _products
 from ._calls import NORM, operation, traceable, uncompiled
 from .custom import CustomKernel, Epilogue
 from .moe import MixtureOfExperts
@@ -353,7 +353,7 @@ class Communicator(MixtureOfExperts):
             tensors = tuple(tensor for tensor, _ in messages)
             if "torch" in sys.modules:
                 self._for_torch().refuse_gradient("send_recv_batch", tensors)
-            tensors = _admission.admit("send_recv_batch", (role,) * len(tensors), tensors, {})
+            tensors = _calls.admitted("send_recv_batch", role, tensors)
             return [
                 (_arrays.exported(it), peer)
                 for it, (_, peer) in zip(tensors, messages, strict=True)
