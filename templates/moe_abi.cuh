@@ -19,8 +19,8 @@ inline constexpr u32 kMaxLocalExperts = 1024;
 /// and slot t is for that rank's token t.
 struct TileArgs {
   TeamArgs team;
-  Window data;   ///< Staging memory, or a combine's inputs themselves.
-  Window flags;  ///< Staging memory, with a word for each tile.
+  Window data;   ///< Staging memory, or else a dispatch's outputs or a combine's inputs.
+  Window flags;  ///< Staging memory for a word for each tile, or for a direct dispatch's routing.
   u32 tokens;    ///< This rank's.
   u32 capacity;
   u32 top_k;
@@ -39,6 +39,7 @@ struct Payload {
 
 struct DispatchArgs : TileArgs {
   Payload payloads[2];
+  Window scale_outputs;  ///< It goes with `data`, where that is not staged.
   const void* ids;
   const float* weights;
   int* received_ids;

@@ -97,7 +97,9 @@ void check_apart(OpName op, std::span<const NamedBuffer> all, std::size_t writte
     const NamedBuffer& one = all[i];
     if (one.bytes == 0) continue;
     check_buffer(op, one.role, one.data, one.bytes, one.dtype);
-    for (const NamedBuffer& output : all.first(std::min(i, written))) {
+    for (std::size_t k = 0; k < std::min(i, written); ++k) {
+      const NamedBuffer& output = all[k];
+      if (k < one.in_place_with && one.data == output.data && one.bytes == output.bytes) continue;
       if (output.bytes == 0 || !overlap(one.data, one.bytes, output.data, output.bytes)) continue;
       refuse(op, fmt::format("the {} and the {} overlap", output.role, one.role));
     }

@@ -54,6 +54,7 @@ struct NamedBuffer {
   const void* data;
   std::size_t bytes;
   DType dtype;
+  std::size_t in_place_with = 0;  ///< It may be the very same as any of the first so many.
 };
 /// Checks each of them. The first `written` must overlap no other.
 void check_apart(OpName op, std::span<const NamedBuffer> all, std::size_t written);

@@ -62,29 +62,6 @@ Extent scales_of(const Call& call) {
   return {norm.block_scales, tokens * (hidden / kScaleBlock) * sizeof(float)};
 }
 
-/// The four that are written come first, and then the input and the residual. Each of the first two
-/// may be one of those inputs, if it has its size.
-Extents check_overlaps(const Operation& op, std::span<const NamedBuffer> tensors,
-                       bool may_overwrite_input) {
-  Extents extents;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const NamedBuffer& one = tensors[i];
-    if (one.data == nullptr) continue;
-    extents[i] = {one.data, one.bytes};
-    check_buffer(op, one.role, one.data, one.bytes, one.dtype);
-    for (std::size_t j = i + 1; i < 4 && j < tensors.size(); ++j) {
-      const NamedBuffer& other = tensors[j];
-      const bool in_place = i < 2 && ((j == 4 && may_overwrite_input) || j == 5) &&
-                            one.data == other.data && one.bytes == other.bytes;
-      if (other.data == nullptr || in_place ||
-          !overlap(one.data, one.bytes, other.data, other.bytes))
-        continue;
-      refuse(op, fmt::format("the {} and the {} overlap", one.role, other.role));
-    }
-  }
-  return extents;
-}
-
 Extents check_tensors(const Call& call) {
   const void* const input = call.input;
   void* const output = call.output;
@@ -126,19 +103,23 @@ Extents check_tensors(const Call& call) {
   }
   check_buffer(op, "weight", norm.weight, bytes, of_weight);
 
-  const std::array tensors{
-      NamedBuffer{"output", output, bytes, dtype},
-      NamedBuffer{"residual_out", norm.residual_out, residual_bytes, of_residual},
-      NamedBuffer{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
-      NamedBuffer{norm.block_scales != nullptr ? "block_scales" : "token_scales", written_scales,
-                  scale_bytes, DType::f32},
-      NamedBuffer{"input", input, input_bytes, dtype},
-      NamedBuffer{"residual", norm.residual, residual_bytes, of_residual},
-      NamedBuffer{"weight", norm.weight, hidden * size_of(of_weight), of_weight},
-      NamedBuffer{"static_scale", norm.static_scale, sizeof(float), DType::f32},
-      NamedBuffer{"rows", experts.rows, terms * sizeof(int), DType::i32},
-      NamedBuffer{"weights", experts.weights, terms * sizeof(float), DType::f32}};
-  return check_overlaps(op, tensors, /*may_overwrite_input=*/terms == 0);
+  // The four that are written come first. The input or the residual may be one of the first two.
+  std::array tensors{NamedBuffer{"output", output, bytes, dtype},
+                     NamedBuffer{"residual_out", norm.residual_out, residual_bytes, of_residual},
+                     NamedBuffer{"fp8_output", norm.fp8_output, tokens * hidden, DType::u8},
+                     NamedBuffer{norm.block_scales != nullptr ? "block_scales" : "token_scales",
+                                 written_scales, scale_bytes, DType::f32},
+                     NamedBuffer{"input", input, input_bytes, dtype, terms == 0 ? 2U : 0U},
+                     NamedBuffer{"residual", norm.residual, residual_bytes, of_residual, 2},
+                     NamedBuffer{"weight", norm.weight, hidden * size_of(of_weight), of_weight},
+                     NamedBuffer{"static_scale", norm.static_scale, sizeof(float), DType::f32},
+                     NamedBuffer{"rows", experts.rows, terms * sizeof(int), DType::i32},
+                     NamedBuffer{"weights", experts.weights, terms * sizeof(float), DType::f32}};
+  for (NamedBuffer& optional : tensors) {
+    if (optional.data == nullptr) optional.bytes = 0;
+  }
+  check_apart(op, tensors, /*written=*/4);
+  return extents_of(tensors);
 }
 
 /// A token's row in the kernels' terms.

@@ -4,6 +4,7 @@
 
 #include <variant>
 
+#include "runtime/dispatch/arguments.hpp"
 #include "runtime/dispatch/registry.hpp"
 #include "runtime/engine/engine.hpp"
 #include "templates/custom_abi.cuh"
@@ -181,6 +182,13 @@ Plan plan_call(const Engine& engine, Specialization kernel, Request request);
 u64 shape_facts(const Call& call);
 inline u64 gemm_facts(GemmShape shape, DType dtype) {
   return fingerprint({shape.m, shape.n, shape.k, static_cast<u64>(dtype)});
+}
+template <std::size_t Count>
+std::array<Extent, Count> extents_of(const std::array<NamedBuffer, Count>& all) {
+  std::array<Extent, Count> extents;
+  std::ranges::transform(all, extents.begin(),
+                         [](const NamedBuffer& one) { return Extent{one.data, one.bytes}; });
+  return extents;
 }
 inline Outputs one_output(const Engine& engine, const Call& call, std::size_t bytes) {
   return {poison_of(engine.topology.family, call.output, bytes, call.dtype)};

@@ -51,8 +51,7 @@ void dispatch(const Core& core, Handle handle, const Input& input, const Output&
     expect_both(sent_scales, arrived_scales);
     const Tensor counts(comm, "out.expert_counts", expert_counts);
     expect_both(rows_of_picks, counts);
-    const int world = comm.world_size();
-    if (experts > 0) counts.expect(1, experts / world + (comm.rank() < experts % world ? 1 : 0));
+    if (experts > 0) counts.expect(1, local_experts(experts, comm.world_size(), comm.rank()));
 
     MoeDispatch routing{
         .experts = experts,

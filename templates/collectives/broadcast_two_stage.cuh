@@ -40,8 +40,8 @@ JITCCL_DEVICE void broadcast_through_staging(Team<World>& team, const Collective
       });
 }
 
-/// Each peer reads one slice of the root's input, and writes it to every peer's output. That
-/// spreads the work over all ranks, and the traffic over all links that do not end at the root.
+/// Each peer reads one slice of the root's input, and writes it to every output that lacks it. That
+/// spreads the work over the peers, and the traffic over all links.
 template <int World>
 JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   Team<World> team(args);
@@ -56,14 +56,17 @@ JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   if (!team.barrier(Phase::entry, stages ? Ordering::release : Ordering::relaxed)) return;
   const int slice = team.rank() > args.root ? team.rank() - 1 : team.rank();
   const u32 start = is_root ? 0 : slices.start(slice);
-  const bool has_output = args.sources.base[args.root] == args.sinks.base[args.root];
+  const bool root_has_output = args.sources.base[args.root] == args.sinks.base[args.root];
+  // A root with no peers is its own owner.
+  const u32 count = World == 1 ? (root_has_output ? 0 : slices.total)
+                    : is_root  ? 0
+                               : slices.count(slice);
   team.template each<4>(
-      is_root ? (has_output ? 0 : slices.total) : slices.count(slice),
-      [&](u32 i) { return load_once(team.at(args.sources, args.root, start + i)); },
+      count, [&](u32 i) { return load_once(team.at(args.sources, args.root, start + i)); },
       [&](u32 i, Pack pack) {
 #pragma unroll
         for (int rank = 0; rank < World; ++rank) {
-          if ((rank == args.root) == is_root) store(args.sinks.base[rank] + start + i, pack);
+          if (rank != args.root || !root_has_output) store(args.sinks.base[rank] + start + i, pack);
         }
       });
   // No rank may read its output, or reuse its input, until all have finished.

@@ -99,4 +99,12 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
   });
 }
 
+/// A dispatch's last step, once the block has written its part of the received ids.
+template <int World>
+JITCCL_DEVICE void group_if_asked(Team<World>& team, const DispatchArgs& args) {
+  if (args.sends_routing && args.rows != nullptr && is_last_to_arrive(team)) {
+    group_by_expert(team, args);
+  }
+}
+
 }  // namespace jitccl

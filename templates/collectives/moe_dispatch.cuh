@@ -1,35 +1,29 @@
 #pragma once
 
 #include "collectives/group_by_expert.cuh"
+#include "collectives/token_routes.cuh"
 #include "collectives/token_tiles.cuh"
 
 namespace jitccl {
 
-/// Sends each token once to every rank that has one of its experts. If it `Writes`, the sender
-/// stores a copy with each such rank. Otherwise it keeps one copy, which they read.
+/// Sends each token through staging memory, once to every rank that has one of its experts. If it
+/// `Writes`, the sender stores a copy with each such rank. Otherwise it keeps one, which they read.
 template <int World, bool Writes>
 class Dispatch {
  public:
   JITCCL_DEVICE Dispatch(Team<World>& team, const DispatchArgs& args)
-      : team_(team), args_(args), tiles_(team, args) {}
+      : team_(team), args_(args), routes_(team, args), tiles_(team, args) {}
 
   JITCCL_DEVICE void run() {
     tiles_.pipeline.run([&](Piece piece) { send(piece); }, [&](Piece piece) { receive(piece); });
-    if (args_.sends_routing && args_.rows != nullptr && is_last_to_arrive(team_)) {
-      group_by_expert(team_, args_);
-    }
   }
 
  private:
   using Tiles = TokenTiles<World, Writes, Writes ? World : 1>;
   using Data = Packs<kTileDepth>;
-  static constexpr u32 kEveryRank = (1U << World) - 1;
 
   [[nodiscard]] JITCCL_DEVICE bool is_routing(TileLane at) const {
     return args_.sends_routing && at.part == 0;
-  }
-  [[nodiscard]] JITCCL_DEVICE bool is_of(int rank, u32 id) const {
-    return id >= args_.first_experts[rank] && id < args_.first_experts[rank + 1];
   }
 
   /// The payload that a tile belongs to, and the token's tile at which that starts.
@@ -46,40 +40,9 @@ class Dispatch {
     return scales;
   }
 
-  /// Expert k of one of this rank's tokens. Beyond the tokens it is -1.
-  [[nodiscard]] JITCCL_DEVICE i64 id_of(u32 token, u32 k) const {
-    if (token >= args_.tokens) return -1;
-    const u32 entry = token * args_.top_k + k;
-    if (args_.has_wide_ids) return load(static_cast<const i64*>(args_.ids) + entry);
-    return load(static_cast<const int*>(args_.ids) + entry);
-  }
-
   /// A bit for each rank that needs a tile. All need the routing, to learn which slots are empty.
   [[nodiscard]] JITCCL_DEVICE u32 receivers_of(TileLane at) const {
-    if (is_routing(at)) return kEveryRank;
-    u32 ranks = 0;
-#pragma unroll 1
-    for (u32 k = 0; k < args_.top_k; ++k) {
-      const auto id = static_cast<u32>(id_of(at.token, k));
-      u32 owner = 1;
-#pragma unroll
-      for (int rank = 1; rank <= World; ++rank) {
-        if (id >= args_.first_experts[rank]) owner = 1U << rank;
-      }
-      ranks |= owner;
-    }
-    return ranks & kEveryRank;
-  }
-
-  /// The lane's id and weight.
-  [[nodiscard]] JITCCL_DEVICE Pack routing_of(TileLane at) const {
-    const i64 id = at.lane < args_.top_k ? id_of(at.token, at.lane) : -1;
-    if ((id < -1 || id >= args_.first_experts[World]) && team_.waiter().healthy()) {
-      team_.waiter().fail(Failure::expert_id, team_.rank());
-    }
-    const bool has_weight = id != -1 && args_.received_weights != nullptr;
-    const float weight = has_weight ? load(args_.weights + at.token * args_.top_k + at.lane) : 0;
-    return {{static_cast<u32>(id), bit_cast<u32>(weight)}};
+    return is_routing(at) ? TokenRoutes<World>::kEveryRank : routes_.receivers_of(at.token);
   }
 
   /// Calls `work(depth)` for those of the thread's packs that the tile has.
@@ -96,14 +59,14 @@ class Dispatch {
   }
 
   JITCCL_DEVICE void send(Piece piece) const {
-    tiles_.announce(piece, [&](TileLane to) { return (receivers_of(to) >> to.peer & 1) != 0; });
     tiles_.template each<1, kTileLanes>(
         piece,
         [&](TileLane at) {
           Data data = {};
-          if (is_routing(at)) {
-            data.of[0] = routing_of(at);
-          } else if (at.token < args_.tokens) {
+          if (is_routing(at) && at.lane < args_.top_k) {
+            const Route route = routes_.sent(at.token * args_.top_k + at.lane);
+            data.of[0] = {{route.id, bit_cast<u32>(route.weight)}};
+          } else if (!is_routing(at) && at.token < args_.tokens) {
             const Part part = part_of(at);
             const auto row = row_of<u8>(part.payload.input, at.token, part.payload.row_bytes);
             each_depth(at, [&](u32 k) { data.of[k] = row.get(at.column(k, part.first_tile)); });
@@ -122,6 +85,7 @@ class Dispatch {
             each_depth(at, [&](u32 k) { store(to + k * kTileLanes, data.of[k]); });
           }
         });
+    tiles_.announce(piece, [&](TileLane to) { return (receivers_of(to) >> to.peer & 1) != 0; });
   }
 
   JITCCL_DEVICE void receive(Piece piece) const {
@@ -145,16 +109,10 @@ class Dispatch {
         });
   }
 
-  /// Other ranks' experts become -1.
   JITCCL_DEVICE void keep_routing(TileLane from, Pack routing) const {
     if (from.lane >= args_.top_k) return;
-    const u32 entry = tiles_.entries_of(from) + from.lane;
-    const bool is_own = is_of(team_.rank(), routing.word[0]);
-    store(args_.received_ids + entry, is_own ? static_cast<int>(routing.word[0]) : -1);
-    if (args_.received_weights != nullptr) {
-      store(args_.received_weights + entry, is_own ? bit_cast<float>(routing.word[1]) : 0.0F);
-    }
-    if (args_.rows != nullptr && !is_own) store(args_.rows + entry, -1);
+    routes_.keep(tiles_.entries_of(from) + from.lane,
+                 {routing.word[0], bit_cast<float>(routing.word[1])});
   }
 
   JITCCL_DEVICE void keep(TileLane from, const Data& data) const {
@@ -176,6 +134,7 @@ class Dispatch {
 
   Team<World>& team_;
   const DispatchArgs& args_;
+  TokenRoutes<World> routes_;
   Tiles tiles_;
 };
 

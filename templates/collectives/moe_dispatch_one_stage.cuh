@@ -9,6 +9,7 @@ template <int World>
 JITCCL_DEVICE void moe_dispatch_one_stage(const DispatchArgs& args) {
   Team<World> team(args.team, args.poison);
   Dispatch<World, /*Writes=*/false>(team, args).run();
+  group_if_asked(team, args);
 }
 
 }  // namespace jitccl

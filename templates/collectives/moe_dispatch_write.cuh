@@ -4,11 +4,97 @@
 
 namespace jitccl {
 
-/// Each rank writes its tokens into the staging memory of the ranks that need them.
+/// Stores each of this rank's rows in its slot of the `outputs` that need it.
+template <int World>
+JITCCL_DEVICE void write_rows(Team<World>& team, const DispatchArgs& args, const Payload& payload,
+                              const Window& outputs) {
+  struct Tile {
+    Packs<kTileDepth> data;
+    u32 token;
+    u32 column;  ///< Of the thread's first pack.
+  };
+  team.each(
+      args.tokens * payload.tiles * kTileLanes,
+      [&](u32 n) {
+        const u32 token = n / kTileLanes / payload.tiles;
+        const u32 part = n / kTileLanes - token * payload.tiles;
+        Tile tile{{}, token, part * kTilePacks + n % kTileLanes};
+        const auto row = row_of<u8>(payload.input, token, payload.row_bytes);
+#pragma unroll
+        for (u32 k = 0; k < kTileDepth; ++k)
+          tile.data.of[k] = row.get(tile.column + k * kTileLanes);
+        return tile;
+      },
+      [&](u32 n, const Tile& tile) {
+        const u32 receivers = TokenRoutes<World>(team, args).receivers_of(tile.token);
+        const u32 slot = team.rank() * args.capacity + tile.token;
+#pragma unroll 1
+        for (u32 turn = 0; turn < World; ++turn) {
+          // Neighbouring waves start at different peers, which keeps all links busy.
+          const u32 peer = (turn + n / kTileLanes + team.rank()) % World;
+          if ((receivers >> peer & 1) == 0) continue;
+          const auto row = row_of<u8>(outputs.base[peer], slot, payload.row_bytes);
+#pragma unroll
+          for (u32 k = 0; k < kTileDepth; ++k)
+            row.put(tile.column + k * kTileLanes, tile.data.of[k]);
+        }
+      });
+}
+
+/// Only the routing passes through staging memory.
+template <int World>
+JITCCL_DEVICE void dispatch_to_outputs(Team<World>& team, const DispatchArgs& args) {
+  const TokenRoutes<World> routes(team, args);
+  const u32 entries = args.capacity * args.top_k;
+  const auto staged = [&](int sender, int receiver, u32 entry) {
+    return reinterpret_cast<u64*>(team.at(args.flags, receiver, 0)) + (sender * entries + entry);
+  };
+  team.each(
+      entries, [&](u32 entry) { return routes.sent(entry); },
+      [&](u32 entry, Route route) {
+#pragma unroll
+        for (int peer = 0; peer < World; ++peer) {
+          store(staged(team.rank(), peer, entry), bit_cast<u64>(route));
+        }
+      });
+  // Peers may still be reading their outputs.
+  if (!team.early_barrier()) return;
+#pragma unroll 1
+  for (u32 k = 0; k < 2; ++k) {
+    write_rows(team, args, args.payloads[k], k == 0 ? args.data : args.scale_outputs);
+  }
+  // Every peer's tokens and routing must have landed.
+  team.exit_barrier(Ordering::release);
+  if (!team.vote()) return;
+  struct Arrivals {
+    u64 from[World];
+  };
+  team.each(
+      entries,
+      [&](u32 entry) {
+        Arrivals arrivals;
+#pragma unroll
+        for (int peer = 0; peer < World; ++peer) {
+          arrivals.from[peer] = load(staged(peer, team.rank(), entry));
+        }
+        return arrivals;
+      },
+      [&](u32 entry, const Arrivals& arrivals) {
+#pragma unroll
+        for (int peer = 0; peer < World; ++peer) {
+          routes.keep(peer * entries + entry, bit_cast<Route>(arrivals.from[peer]));
+        }
+      });
+}
+
+/// Each rank writes its tokens into the outputs of the ranks that need them, or into their staging
+/// memory.
 template <int World>
 JITCCL_DEVICE void moe_dispatch_write(const DispatchArgs& args) {
   Team<World> team(args.team, args.poison);
-  Dispatch<World, /*Writes=*/true>(team, args).run();
+  is_staged(args.data) ? Dispatch<World, /*Writes=*/true>(team, args).run()
+                       : dispatch_to_outputs(team, args);
+  group_if_asked(team, args);
 }
 
 }  // namespace jitccl

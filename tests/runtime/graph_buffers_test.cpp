@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "templates/gemm_abi.cuh"
+#include "templates/moe_abi.cuh"
 #include "tests/runtime/gemm_test.hpp"
 #include "tests/runtime/workers.hpp"
 
@@ -189,6 +190,24 @@ TEST_CASE("ranks agree on a captured call where only one is in place, or cannot 
       watch(rank).refuses = refuses && rank.index() == 1;
       expect_sum(rank, capture_sum(rank, input, output), input, output, 3);
       CHECK(watch(rank).was_staged() == refuses);
+    }
+  });
+}
+
+TEST_CASE("a captured dispatch writes its peers' plain outputs, and a combine reads their inputs") {
+  NEEDS_DEVICE();
+  harness::run_ranks(watched(setup(3)), [](Rank& rank) {
+    for (const auto& [op, algorithm] :
+         {std::pair(Op::moe_dispatch, Algorithm::write), {Op::moe_combine, Algorithm::one_stage}}) {
+      const Call call{.op = op,
+                      .count = std::size_t{5} * 1064,
+                      .algorithm = algorithm,
+                      .rows = 5,
+                      .moe = {.top_k = 2, .is_ragged = true, .has_scales = true}};
+      for (const bool in_graph : {false, true}) {
+        expect_right(rank, {call}, in_graph);
+        CHECK((watch(rank).args<TileArgs>().data.bank_packs == 0) == in_graph);
+      }
     }
   });
 }

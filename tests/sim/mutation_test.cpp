@@ -194,6 +194,16 @@ std::vector<Call> exchanges(Op op, Buffers buffers) {
   return std::vector(is_dispatch ? 1 : 3, call);
 }
 
+/// Every token goes to every rank, so no slot keeps what was there before.
+std::vector<Call> direct_dispatches() {
+  return std::vector(3, Call{.op = Op::moe_dispatch,
+                             .count = std::size_t{3} * 1024,
+                             .algorithm = Algorithm::write,
+                             .buffers = Buffers::registered,
+                             .rows = 3,
+                             .moe = {.top_k = 3, .experts = 3}});
+}
+
 std::vector<Call> with_and_without_bias() {
   std::vector<Call> calls = gemms(Op::gemm_all_reduce);
   calls[0].gemm.has_bias = true;
@@ -251,6 +261,8 @@ std::vector<Scenario> scenarios() {
       {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered),
        making_inputs_late},
       {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered)},
+      {"collectives/moe_dispatch_write.cuh", direct_dispatches(), using_outputs_first},
+      {"collectives/moe_dispatch_write.cuh", direct_dispatches(), checking_at_once},
       {"collectives/pulled_sums.cuh", thrice({.algorithm = pull_two_stage})},
       {"collectives/pulled_sums.cuh", thrice({.algorithm = pull_two_stage, .buffers = kRegistered}),
        making_inputs_late},

@@ -76,7 +76,7 @@ TEST_CASE("on a mesh, collectives send what the manual says, and over all links 
                          Row{Op::reduce_scatter, one_stage, 64, kPeers / kWorld},
                          Row{Op::all_gather, Algorithm::write, 8, kPeers},
                          Row{Op::all_to_all, Algorithm::write, 512, kPeers / kWorld},
-                         Row{Op::broadcast, two_stage, 224, kPeers / kWorld}}) {
+                         Row{Op::broadcast, two_stage, 224, 1}}) {
     const Call call{.op = row.op,
                     .count = row.kibibytes * kKiB / 2,
                     .algorithm = row.algorithm,

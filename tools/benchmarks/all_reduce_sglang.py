@@ -68,7 +68,6 @@ class Cell:
         self.inputs = [it.clone() for it in self.values]
         self.scratch: list[torch.Tensor] = []
         """It is cleared before each candidate."""
-        self._graphs: list[Any] = []  # They own the arguments of SGLang's launches.
 
     def reset(self) -> None:
         torch.cuda.synchronize()
@@ -146,12 +145,7 @@ class Cell:
                 comms[rank], self.inputs[rank], algorithm, graph_params=pointers
             )
 
-        def captured_launch(rank: int) -> Any:
-            self._graphs.append(graph := ranks.capture(rank, call))
-            nodes, _ = checked(driver.cuGraphGetNodes(graph, 1))
-            return checked(driver.cuGraphKernelNodeGetParams(nodes[0]))
-
-        nodes = ranks.each(captured_launch)
+        nodes = [launches[0] for launches in ranks.launches_of(call)]
         is_sliced = algorithm is sglang.AllReduceAlgo.TWO_SHOT_PULL
         packs = self.size // PACK // (ranks.world if is_sliced else 1)
         units = ranks.multiprocessors

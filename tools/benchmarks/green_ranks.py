@@ -35,6 +35,7 @@ class GreenRanks:
             parts, made, _ = checked(split)
             if made == world:
                 break
+        self._graphs: list[Any] = []  # They own the arguments of captured launches.
         self._threads = [ThreadPoolExecutor(1) for _ in range(world)]
         self.streams = self._in_turn(lambda rank: _enter(device, parts[rank]))
         self._events = self.each(lambda _: [checked(driver.cuEventCreate(0)) for _ in range(2)])
@@ -78,7 +79,20 @@ class GreenRanks:
         self._synchronize()
         self._destroy(graphs)
 
-    def launcher(self, rank: int, kernel: Any, blocks: int, threads: int, pdl: bool) -> Any:
+    def launches_of(self, enqueue: Enqueue) -> list[list[Any]]:
+        """The parameters of each rank's kernels, with which `launcher` can give them other shapes."""
+
+        def captured(rank: int) -> list[Any]:
+            self._graphs.append(graph := self.capture(rank, enqueue))
+            _, count = checked(driver.cuGraphGetNodes(graph, 0))
+            nodes, _ = checked(driver.cuGraphGetNodes(graph, count))
+            return [checked(driver.cuGraphKernelNodeGetParams(it)) for it in nodes]
+
+        return self.each(captured)
+
+    def launcher(
+        self, rank: int, kernel: Any, blocks: int, threads: int, pdl: bool, shared_bytes: int = 0
+    ) -> Any:
         """A function that takes the kernel's arguments, and launches it."""
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -86,6 +100,7 @@ class GreenRanks:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
         config.hStream, config.attrs, config.numAttrs = self.streams[rank], [early], 1
         return lambda arguments: checked(driver.cuLaunchKernelEx(config, kernel, arguments, 0))
 

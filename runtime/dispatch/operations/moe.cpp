@@ -8,7 +8,7 @@ using enum Algorithm;
 constexpr Algorithm kWrite = Algorithm::write;
 
 constexpr std::array kDispatchRows{
-    AlgorithmRow{kWrite, 1, "moe_dispatch_write", Work::copy_per_rank, Path::staging},
+    AlgorithmRow{kWrite, 1, "moe_dispatch_write", Work::copy_per_rank, Path::none, Path::direct},
     AlgorithmRow{one_stage, 1, "moe_dispatch_one_stage", Work::copy_per_rank, Path::staging}};
 constexpr std::array kCombineRows{
     AlgorithmRow{kWrite, 1, "moe_combine_write", Work::copy_per_rank, Path::staging},
@@ -16,7 +16,8 @@ constexpr std::array kCombineRows{
 
 // A size is that of `capacity` tokens. Writing spares the trip of a load over a link. Reading
 // spares copies: a dispatch stages a token once for all its ranks, and a combine may stage nothing.
-constexpr std::array kDispatchRules{Rule{8, 256 * kKiB, kWrite, 512, 128},
+constexpr std::array kDispatchRules{Rule{8, kAnySize, kWrite, 512, 128, BufferKind::registered},
+                                    Rule{8, 256 * kKiB, kWrite, 512, 128},
                                     Rule{8, kAnySize, one_stage, 512, 128}};
 constexpr std::array kCombineRules{Rule{8, 256 * kKiB, kWrite, 512, 128},
                                    Rule{8, kAnySize, one_stage, 512, 128, BufferKind::registered},

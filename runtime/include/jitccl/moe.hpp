@@ -19,10 +19,18 @@ struct MoeShape {
   int top_k = 1;  ///< From 1 to 32.
 };
 
+/// The ranks have consecutive experts, up to 1024 each. The first `experts % world_size` ranks have
+/// one more than the others.
+constexpr int first_expert(int experts, int world_size, int rank) {
+  const int rest = experts % world_size;
+  return experts / world_size * rank + (rank < rest ? rank : rest);
+}
+constexpr int local_experts(int experts, int world_size, int rank) {
+  return first_expert(experts, world_size, rank + 1) - first_expert(experts, world_size, rank);
+}
+
 struct MoeDispatch {
-  /// The ranks have consecutive experts, up to 1024 each. The first `experts % world_size` ranks
-  /// have one more than the others.
-  int experts = 0;
+  int experts = 0;            ///< Those of all ranks.
   const void* ids = nullptr;  ///< tokens x top_k. An id of -1 is skipped.
   bool ids_are_i64 = false;   ///< Otherwise they are i32.
   /// top_k for each slot. It takes the ids of this rank's experts, and -1 for all others.

@@ -42,15 +42,11 @@ RegisteredSlice reach_input(Engine& engine, const Call& call, const CombineArgs&
                             const Request& request) {
   // The flags of all tiles then wait in staging memory at once.
   const std::size_t flags = std::size_t{args.capacity} * args.token_tiles + kMaxBlocks;
-  if (is_grouped(call) || input.bytes == 0 || args.experts.row_bytes % kPackBytes != 0 ||
-      flags * sizeof(u64) > std::size_t{args.flags.bank_packs} * kPackBytes) {
+  if (is_grouped(call) || args.experts.row_bytes % kPackBytes != 0 ||
+      !fits_bank(args.flags, flags)) {
     return {};
   }
-  if (const RegisteredSlice found = engine.buffers.find(input.data, input.bytes)) return found;
-  const auto shared = engine.share_if_captured({input}, false, call.stream, [&] {
-    return gains_from_sharing(kMoeCombine, engine.topology, request);
-  });
-  return shared ? shared->slices[0] : RegisteredSlice{};
+  return reach(engine, kMoeCombine, {input}, call.stream, request)[0];
 }
 
 void within_node(Engine& engine, const Call& call) {

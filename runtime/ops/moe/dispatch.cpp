@@ -12,10 +12,6 @@ const Routed<MoeDispatch>& routed(const Call& call) {
   return std::get<Routed<MoeDispatch>>(call.more);
 }
 
-u32 first_expert(int experts, int world, int rank) {
-  return experts / world * rank + std::min(experts % world, rank);
-}
-
 void check_options(const MoeDispatch& routing, int world) {
   const Operation& op = kMoeDispatch;
   const int most = world * static_cast<int>(kMaxLocalExperts);
@@ -46,9 +42,7 @@ std::array<NamedBuffer, kOutputs + 4> arguments_of(const Engine& engine, const C
   const std::size_t received = slots * shape.top_k * sizeof(u32);
   const std::size_t sent = shape.tokens * shape.top_k * sizeof(u32);
   const bool has_weights = it.received_weights != nullptr;
-  const int rank = engine.group.rank();
-  const std::size_t experts =
-      first_expert(it.experts, world, rank + 1) - first_expert(it.experts, world, rank);
+  const std::size_t experts = local_experts(it.experts, world, engine.group.rank());
   return {
       {{"output", call.output, by_source * row, call.dtype},
        {"grouped", it.grouped, grouped * row, call.dtype},
@@ -81,6 +75,20 @@ Outputs outputs(const Engine& engine, const Call& call) {
   return written;
 }
 
+/// The outputs by source as the peers reach them, if they can and have a use for them.
+Reached reach_outputs(Engine& engine, const Call& call, const GraphBuffers::Buffers& outputs,
+                      const Request& request) {
+  const auto& [shape, it] = routed(call);
+  const Channel& channel = engine.workspace.all;
+  // All routing then waits in staging memory at once, and threads count their tiles in 32 bits.
+  const std::size_t row_bytes = std::max(shape.hidden * size_of(call.dtype), it.scale_bytes);
+  if (it.grouped != nullptr || shape.capacity * tiles_of(row_bytes) * kTileLanes > kMaxEntries ||
+      !fits_bank(channel.sinks, channel.world * shape.capacity * shape.top_k)) {
+    return {};
+  }
+  return reach(engine, kMoeDispatch, outputs, call.stream, request);
+}
+
 void within_node(Engine& engine, const Call& call) {
   const MoeShape& shape = routed(call).shape;
   const MoeDispatch& it = routed(call).routing;
@@ -89,11 +97,15 @@ void within_node(Engine& engine, const Call& call) {
   check_apart(op, all, kOutputs);
   Channel& channel = engine.workspace.all;
   const std::size_t row_bytes = shape.hidden * size_of(call.dtype);
+  const auto extents = extents_of(all);
+  Request request{shape.capacity * row_bytes, BufferKind::plain, it.algorithm};
+  Reached sinks = reach_outputs(engine, call, {extents[0], extents[2]}, request);
+  if (sinks[0]) request.buffer_kind = BufferKind::registered;
   Specialization wanted{op.id, {}, call.dtype, ReduceOp::sum, channel.world};
-  const Plan chosen =
-      plan_call(engine, wanted, {shape.capacity * row_bytes, BufferKind::plain, it.algorithm});
+  const Plan chosen = plan_call(engine, wanted, request);
   wanted.algorithm = chosen.method->algorithm;
   const Kernel& kernel = engine.kernels.get(wanted);
+  if (!chosen.method->can_be_direct()) sinks = {};
 
   const auto launch = [&](bool sends_routing, bool sends_tokens) {
     const auto payload = [&](const void* input, std::size_t first_output, std::size_t bytes) {
@@ -106,6 +118,7 @@ void within_node(Engine& engine, const Call& call) {
     const std::size_t tiles = 1 + tiles_of(row_bytes) + tiles_of(it.scale_bytes);
     DispatchArgs args{tile_args(op, channel, shape, tiles),
                       {payload(call.input, 0, row_bytes), payload(it.scales, 2, it.scale_bytes)},
+                      sinks[1] ? sinks[1].region->window(sinks[1].offset) : Window{},
                       it.ids,
                       it.weights,
                       it.received_ids,
@@ -122,10 +135,13 @@ void within_node(Engine& engine, const Call& call) {
     args.sends_routing = sends_routing;
     // A failure lasts, so the last launch knows of any before it.
     if (sends_tokens) std::copy_n(outputs(engine, call).begin(), kOutputs, args.poison);
-    const Plan grid =
-        cut_into_pieces(args, chosen, wanted.algorithm == Algorithm::write ? channel.world : 1);
-    engine.sequencer.fill_team_args(args.team, channel, kernel, grid, 0, call.stream);
-    engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents_of(all));
+    if (sinks[0]) args.data = sinks[0].region->window(sinks[0].offset);
+    const std::size_t copies = wanted.algorithm == Algorithm::write ? channel.world : 1;
+    const Plan grid = sinks[0] ? within_tiles(args, chosen) : cut_into_pieces(args, chosen, copies);
+    const u64 mark =
+        fingerprint({sinks[0].buffer_id, sinks[0].offset, sinks[1].buffer_id, sinks[1].offset});
+    engine.sequencer.fill_team_args(args.team, channel, kernel, grid, mark, call.stream);
+    engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents);
   };
   // A token can go straight to its rows only once all routing has arrived.
   const bool routes_first = it.grouped != nullptr;

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <numeric>
+
 #include "runtime/dispatch/pieces.hpp"
 
 namespace jitccl::moe {
@@ -47,9 +49,18 @@ TileArgs tile_args(OpName op, const Channel& channel, const MoeShape& shape,
           .token_tiles = static_cast<u32>(token_tiles)};
 }
 
+Plan within_tiles(const TileArgs& args, Plan grid) {
+  grid.blocks = static_cast<int>(std::clamp<u32>(args.capacity * args.token_tiles, 1, grid.blocks));
+  return grid;
+}
+
 Plan cut_into_shares(TileArgs& args, Plan grid) {
   const std::size_t tiles = std::size_t{args.capacity} * args.token_tiles;
-  grid.blocks = static_cast<int>(std::clamp<std::size_t>(tiles, 1, grid.blocks));
+  grid = within_tiles(args, grid);
+  // Tiles go to the blocks in turn. With a common divisor, some would get only the short ones.
+  while (std::cmp_greater(tiles, grid.blocks) && std::gcd(grid.blocks, args.token_tiles) != 1) {
+    --grid.blocks;
+  }
   args.piece_tiles = static_cast<u32>(share_of(tiles, grid.blocks, 1));
   return grid;
 }
@@ -60,6 +71,26 @@ Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies) {
   grid = cut_into_shares(args, grid);
   args.piece_tiles = static_cast<u32>(std::min<std::size_t>(args.piece_tiles, fit / grid.blocks));
   return grid;
+}
+
+Reached reach(Engine& engine, const Operation& op, const GraphBuffers::Buffers& buffers,
+              Stream stream, const Request& request) {
+  if (buffers[0].bytes == 0) return {};
+  Reached found;
+  GraphBuffers::Buffers plain;
+  for (std::size_t k = 0; k < buffers.size(); ++k) {
+    const Extent& one = buffers.at(k);
+    if (one.bytes != 0) found.at(k) = engine.buffers.find(one.data, one.bytes);
+    if (!found.at(k)) plain.at(k) = one;
+  }
+  if (plain[0].bytes + plain[1].bytes == 0) return found;
+  const auto shared = engine.share_if_captured(
+      plain, false, stream, [&] { return gains_from_sharing(op, engine.topology, request); });
+  if (!shared) return {};
+  for (std::size_t k = 0; k < buffers.size(); ++k) {
+    if (!found.at(k)) found.at(k) = shared->slices.at(k);
+  }
+  return found;
 }
 
 void refuse_across_nodes(OpName op) {

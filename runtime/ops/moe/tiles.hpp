@@ -22,22 +22,27 @@ std::size_t tiles_of(std::size_t row_bytes);
 /// The arguments for tokens of so many tiles, before they are cut into pieces.
 TileArgs tile_args(OpName op, const Channel& channel, const MoeShape& shape,
                    std::size_t token_tiles);
+/// Leaves out the blocks that would have no tile.
+Plan within_tiles(const TileArgs& args, Plan grid);
 /// Cuts the tiles into pieces that fit staging memory, where each takes room for `copies`. Returns
 /// the grid.
 Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies);
 /// Gives each block a single piece, for a launch that stages only flags.
 Plan cut_into_shares(TileArgs& args, Plan grid);
 
+/// Whether staging memory has room for so many 64-bit words at once.
+inline bool fits_bank(const Window& staging, std::size_t words) {
+  return words * sizeof(u64) <= std::size_t{staging.bank_packs} * kPackBytes;
+}
+
+using Reached = std::array<RegisteredSlice, 2>;
+/// Collective: the buffers as the peers reach them, where they are registered or the call is being
+/// captured. It is empty unless that holds for all that have any bytes, of which the first is one.
+Reached reach(Engine& engine, const Operation& op, const GraphBuffers::Buffers& buffers,
+              Stream stream, const Request& request);
+
 [[noreturn]] void refuse_across_nodes(OpName op);
 /// For `Implementation::prepare`.
 void prepare(Engine& engine, Op op, DType dtype, const ReduceOptions& options);
-
-template <std::size_t Count>
-std::array<Extent, Count> extents_of(const std::array<NamedBuffer, Count>& all) {
-  std::array<Extent, Count> extents;
-  std::ranges::transform(all, extents.begin(),
-                         [](const NamedBuffer& one) { return Extent{one.data, one.bytes}; });
-  return extents;
-}
 
 }  // namespace jitccl::moe

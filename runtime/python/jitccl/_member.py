@@ -72,6 +72,11 @@ def _announce_exit_of(_process_id: int) -> None:
         util.Finalize(None, _core.announce_exit, exitpriority=0)
 
 
+def takes_group_timeout(options: Options) -> bool:
+    """A process group's deadline holds unless the option or JITCCL_TIMEOUT sets one."""
+    return options.get("timeout") is None and not os.environ.get("JITCCL_TIMEOUT", "").strip()
+
+
 def _timeout_of(group: Any, device: Any) -> float:
     """In seconds. PyTorch has no public way to ask."""
     timeout: timedelta = group._get_backend(device).options._timeout
@@ -120,7 +125,7 @@ class Member:
         ):
             device = torch.device("cuda", options.get("device_index", torch.cuda.current_device()))
 
-        if options.get("timeout") is None and not os.environ.get("JITCCL_TIMEOUT", "").strip():
+        if takes_group_timeout(options):
             options["timeout"] = _timeout_of(dist.group.WORLD if group is None else group, device)
 
         def all_gather(mine: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """Sets a communicator up through a store of torch.distributed, which reaches any hosts."""
 
-import os
 import threading
 import time
 from datetime import timedelta
@@ -9,7 +8,7 @@ from functools import cache, partial
 import torch
 import torch.distributed as dist
 
-from ._member import LONGEST_TIMEOUT, Options
+from ._member import LONGEST_TIMEOUT, Options, takes_group_timeout
 from .communicator import Communicator
 from .errors import Error, ErrorCode, from_core
 
@@ -26,11 +25,10 @@ def connect(
     options: Options,
     aborted: threading.Event,
 ) -> Communicator:
-    """The deadline is `timeout`, unless JITCCL_TIMEOUT sets one."""
     keep_send_kernels_loaded(device)
     timeout = min(timeout, LONGEST_TIMEOUT)
     options = options | _on(device)
-    if not os.environ.get("JITCCL_TIMEOUT", "").strip():
+    if takes_group_timeout(options):
         options["timeout"] = timeout.total_seconds()
     all_gather = partial(_all_gather, store, rank, world, timeout, aborted)
     return Communicator.from_all_gather(rank, world, all_gather, **options)
