@@ -80,7 +80,7 @@ class GreenRanks:
         self._destroy(graphs)
 
     def launches_of(self, enqueue: Enqueue) -> list[list[Any]]:
-        """The parameters of each rank's kernels, with which `launcher` can give them other shapes."""
+        """The parameters of each rank's kernels, which `launcher` can give other shapes."""
 
         def captured(rank: int) -> list[Any]:
             self._graphs.append(graph := self.capture(rank, enqueue))

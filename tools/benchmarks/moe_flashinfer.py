@@ -161,12 +161,9 @@ class FlashInfer:
 
         def relaunch(rank: int, node: Any, threads: int) -> Any:
             name = checked(driver.cuFuncGetName(node.func))
-            if b"A2ADispatchKernel" not in name and b"A2ACombineKernel" not in name:
-                threads = node.blockDimX
-            elif not checked(
-                driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(node.func, threads, 0)
-            ):
-                threads = node.blockDimX
+            is_main = b"A2ADispatchKernel" in name or b"A2ACombineKernel" in name
+            fit = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(node.func, threads, 0))
+            threads = threads if is_main and fit else node.blockDimX
             shape = (node.gridDimX, threads, True, node.sharedMemBytes)
             launch = ranks.launcher(rank, node.func, *shape)
             return lambda _: launch(node.kernelParams)
@@ -193,8 +190,8 @@ def compare(world: int) -> Iterator[tuple[Times, Times]]:
     ranks = GreenRanks(world)
     group = jitccl.Communicator.unique_group()
     comms = ranks.each(lambda rank: jitccl.Communicator.join(group, rank, world, device_index=0))
-    for op in ("moe_dispatch", "moe_combine"):
-        ranks.each(lambda rank, op=op: comms[rank].prepare(op, torch.bfloat16))  # type: ignore[misc]
+    ranks.each(lambda rank: comms[rank].prepare("moe_dispatch", torch.bfloat16))
+    ranks.each(lambda rank: comms[rank].prepare("moe_combine", torch.bfloat16))
     for tokens, is_skewed in itertools.product(TOKENS, (False, True)):
         cell = Cell(ranks, tokens, is_skewed)
         ours, theirs = time_jitccl(cell, comms), FlashInfer(cell).time()
