@@ -21,11 +21,19 @@ MODEL = os.environ["MODEL_FOLDER"]
 QUESTION = "What is the capital of France, and what is it known for?"
 NEW_TOKENS = 24
 RANK, WORLD = map(int, sys.argv[3:])
+IS_SIMULATED = os.environ["JITCCL_DEVICE"].startswith("sim")
+LOCAL_RANK = RANK if IS_SIMULATED else RANK % torch.cuda.device_count()
+DEVICE = torch.device("cpu" if IS_SIMULATED else f"cuda:{LOCAL_RANK}")
+BACK_END = os.environ.get("ENGINE_BACK_END", "gloo")
+
+if not IS_SIMULATED:
+    os.environ["NCCL_HOSTID"] = f"host{RANK}"  # Or else NCCL refuses ranks that share a GPU.
+    torch.cuda.set_device(DEVICE)
 
 
 def every(*shape, dtype=torch.bfloat16):
     """Each rank's tensor of small whole numbers, and this rank's own copy."""
-    tensors = [torch.randint(-2, 3, shape).to(dtype) for _ in range(WORLD)]
+    tensors = [torch.randint(-2, 3, shape).to(DEVICE, dtype) for _ in range(WORLD)]
     return tensors, tensors[RANK].clone()
 
 

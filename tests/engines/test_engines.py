@@ -13,12 +13,15 @@ from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).parent
 in_both = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+DEVICE = os.environ.get("JITCCL_DEVICE", "sim:sm90")
+"""Only the checks of graphs follow it. The others always run on the simulator."""
 
 
 @pytest.fixture(scope="session")
 def model_folder():
     files = ["*.json", "*.txt", "model.safetensors"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return os.environ.get("MODEL_FOLDER") or snapshot_download(name, allow_patterns=files)
 
 
 @pytest.fixture
@@ -34,14 +37,13 @@ def run(tmp_path, model_folder):
     common = {
         "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}",
         "MODEL_FOLDER": model_folder,
-        "JITCCL_DEVICE": "sim:sm90",
         "JITCCL_WORKSPACE_SIZE": "4M",
         "JITCCL_TIMEOUT": "60s",
         # The checks catch a failure themselves, so the watchdog must not end the process first.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "VLLM_TARGET_DEVICE": "cpu",
+        "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_DISABLE_PYNCCL": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
@@ -53,9 +55,14 @@ def run(tmp_path, model_folder):
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
     }
 
-    def start(script, check, world=2, status=0, **variables):
+    simulated = {"VLLM_TARGET_DEVICE": "cpu"}
+    # These all-reduces are not for ranks that share a GPU.
+    on_gpu = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+
+    def start(script, check, world=2, status=0, device="sim:sm90", **variables):
         command = [sys.executable, HERE / script, check, f"file://{tmp_path}/store{world}"]
-        environment = os.environ | common | variables
+        environment = os.environ | common | (simulated if device.startswith("sim") else on_gpu)
+        environment |= {"JITCCL_DEVICE": device, **variables}
         # SGLang's own engine starts its ranks itself.
         count = 1 if script == "in_sglang_model.py" else world
         logs = [tmp_path / f"log{rank}" for rank in range(count)]
@@ -122,6 +129,29 @@ def test_a_worker_ends_when_a_peer_has_died(run, engine):
     watching = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
     log = run(f"in_{engine}.py", "peer_dies", status=-signal.SIGABRT, **watching)
     assert "rank 0 of a process group ends" in log and "rank 1" in log
+
+
+@in_both
+def test_a_graph_copies_nothing_outlasts_sleep_and_serves_no_token_after_an_abort(run, engine):
+    log = run(f"in_{engine}_graphs.py", "sleep_and_abort", device=DEVICE, JITCCL_LOG="warning")
+    assert "jitccl: group tp:0 on " in log and log.count("Tokens were handed on.") == 3
+    assert "copies its buffers" not in log and "keeps its memory" not in log
+
+
+@in_both
+def test_a_graph_serves_no_token_after_a_peer_has_died(run, engine):
+    watching = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
+    log = run(f"in_{engine}_graphs.py", "peer_dies", 2, -signal.SIGABRT, DEVICE, **watching)
+    assert log.count("Tokens were handed on.") == 1
+    assert "rank 0 of a process group ends" in log and "rank 1" in log
+
+
+@in_both
+@pytest.mark.skipif(DEVICE.startswith("sim"), reason="needs a GPU")
+def test_a_graph_works_after_start_up_has_timed_nccl(run, engine):
+    nccl = {"ENGINE_BACK_END": "nccl", "VLLM_DISABLE_PYNCCL": "0", "JITCCL_WORKSPACE_SIZE": "64M"}
+    log = run(f"in_{engine}_graphs.py", "check_a_step", device=DEVICE, **nccl)
+    assert "jitccl: group tp:0 on " in log and log.count("Tokens were handed on.") == 1
 
 
 @pytest.mark.parametrize("check", ["norms", "fp8_by_operators", "fp8_by_kernels"])
