@@ -14,6 +14,8 @@ inline constexpr u32 kTilePacks = kTileLanes * kTileDepth;
 /// A token's routing is one tile, in which each lane has one of its experts.
 inline constexpr u32 kMaxTopK = kTileLanes;
 inline constexpr u32 kMaxLocalExperts = 1024;
+/// The most tokens that a block's share can touch, where tokens are not cut into tiles.
+inline constexpr u32 kMaxShareTokens = 8192;
 
 /// What dispatch and combine have in common. Every rank has `capacity` slots for each source rank,
 /// and slot t is for that rank's token t.
@@ -21,11 +23,14 @@ struct TileArgs {
   TeamArgs team;
   Window data;   ///< Staging memory, or else a dispatch's outputs or a combine's inputs.
   Window flags;  ///< Staging memory for a word for each tile, or for a direct dispatch's routing.
-  u32 tokens;    ///< This rank's.
+  Window mailbox;
+  u32 tokens;  ///< This rank's.
   u32 capacity;
   u32 top_k;
   u32 token_tiles;
   u32 piece_tiles;  ///< Those that a block takes in one step.
+  u32 token_packs;  ///< This and the next are for kernels that take no tiles.
+  u32 share_packs;  ///< Those of a block, in whole groups of rows.
 };
 
 /// Opaque rows that a dispatch moves. Either output may be null.

@@ -3,7 +3,7 @@
 #include "collectives/elements.cuh"
 #include "collectives/span.cuh"
 #include "moe_abi.cuh"
-#include "sync/team.cuh"
+#include "sync/mailbox.cuh"
 
 namespace jitccl {
 
@@ -13,42 +13,88 @@ JITCCL_DEVICE Span<Unit> row_of(const void* matrix, u64 row, u32 row_bytes) {
   return {static_cast<const u8*>(matrix) + row * row_bytes, row_bytes};
 }
 
-/// Pack `column` of sum `n`. Starting from zero, each term is multiplied and added in fp32 with one
-/// rounding, in the order of the token's experts. The sum is then rounded to T.
-template <class T, int InFlight, int World>
-JITCCL_DEVICE Pack weighted_sum(Team<World>& team, const ExpertSumArgs& args, u32 n, u32 column) {
+/// The ids or rows that a thread loads before it looks at the first.
+inline constexpr int kEntriesInFlight = 4;
+
+/// The union of `bits_of(k, entry)` over a token's entries, which are `stride` apart.
+template <class BitsOf>
+JITCCL_DEVICE u32 union_over(const int* entries, u32 top_k, u32 stride, BitsOf bits_of) {
+  u32 bits = 0;
+#pragma unroll 1
+  for (u32 first = 0; first < top_k; first += kEntriesInFlight) {
+    take_batch<kEntriesInFlight>(
+        first, 1, top_k, [&](u32 k) { return load(entries + k * stride); },
+        [&](u32 k, int entry) { bits |= bits_of(k, entry); });
+  }
+  return bits;
+}
+
+/// Bit k says that entry k of token or slot `n` is not -1.
+JITCCL_DEVICE u32 filled_entries(const int* entries, u32 n, u32 top_k) {
+  return union_over(entries + n * top_k, top_k, 1,
+                    [](u32 k, int entry) { return u32{entry != -1} << k; });
+}
+
+/// Clears the lowest bit that is set, and returns its number, which is the exponent of its value.
+JITCCL_DEVICE u32 take_lowest(u32& bits) {
+  const u32 lowest = bits & (0 - bits);
+  bits ^= lowest;
+  return (bit_cast<u32>(static_cast<float>(lowest)) >> 23) - 127;
+}
+
+/// Packs of sum `n`, kTileLanes apart from `column` on. Starting from zero, each of its `terms` is
+/// multiplied and added in fp32 with one rounding, in the order of the token's experts. The sum is
+/// then rounded to T.
+template <class T, int InFlight, int Depth, int World>
+JITCCL_DEVICE Packs<Depth> weighted_sums(Team<World>& team, const ExpertSumArgs& args, u32 n,
+                                         u32 terms, u32 column) {
   struct Term {
-    Pack values;
+    Packs<Depth> values;
     float weight;
   };
-  Elements<T> sum = {};
   bool has_bad_row = false;
-#pragma unroll 1
-  for (u32 first = 0; first < args.top_k; first += InFlight) {
-    take_batch<InFlight>(
-        first, 1, args.top_k,
-        [&](u32 k) {
-          const u32 term = n * args.top_k + k;
-          const int row = args.rows != nullptr ? load(args.rows + term) : static_cast<int>(term);
-          if (static_cast<u32>(row) >= args.row_count) {
-            has_bad_row |= row != -1;
-            return Term{{}, -0.0F};  // Adding its product changes nothing.
-          }
-          using Unit = UnitOf<sizeof(T)>::Type;
-          return Term{row_of<Unit>(args.results, row, args.row_bytes).get(column),
-                      args.weights != nullptr ? load(args.weights + term) : 1};
-        },
-        [&](u32 /*k*/, const Term& term) {
-          const auto values = Elements<T>::of(term.values);
+  const auto next = [&] {
+    Term term{{}, -0.0F};  // Adding its product changes nothing.
+    if (terms == 0) return term;
+    const u32 entry = n * args.top_k + take_lowest(terms);
+    const int row = args.rows != nullptr ? load(args.rows + entry) : static_cast<int>(entry);
+    if (static_cast<u32>(row) >= args.row_count) {
+      has_bad_row |= row != -1;
+      return term;
+    }
+    const auto values = row_of<typename UnitOf<sizeof(T)>::Type>(args.results, row, args.row_bytes);
 #pragma unroll
-          for (int e = 0; e < Elements<T>::kCount; ++e) {
-            sum.at[e] = multiply_add(term.weight, values.at[e], sum.at[e]);
+    for (u32 k = 0; k < Depth; ++k) term.values.of[k] = values.get(column + k * kTileLanes);
+    term.weight = args.weights != nullptr ? load(args.weights + entry) : 1;
+    return term;
+  };
+  Elements<T> sums[Depth] = {};
+#pragma unroll 1
+  while (terms != 0) {
+    take_batch<InFlight>(
+        0, 1, InFlight, [&](u32 /*k*/) { return next(); },
+        [&](u32 /*k*/, const Term& term) {
+#pragma unroll
+          for (u32 k = 0; k < Depth; ++k) {
+            const auto values = Elements<T>::of(term.values.of[k]);
+#pragma unroll
+            for (int e = 0; e < Elements<T>::kCount; ++e) {
+              sums[k].at[e] = multiply_add(term.weight, values.at[e], sums[k].at[e]);
+            }
           }
         });
   }
-  const Pack rounded = sum.rounded();  // This frees registers for what follows.
+  Packs<Depth> rounded;  // This frees registers for what follows.
+#pragma unroll
+  for (u32 k = 0; k < Depth; ++k) rounded.of[k] = sums[k].rounded();
   if (has_bad_row) team.waiter().fail(Failure::expert_row, team.rank());
   return rounded;
+}
+
+/// One pack, of a sum that is likely to have all its terms.
+template <class T, int InFlight, int World>
+JITCCL_DEVICE Pack weighted_sum(Team<World>& team, const ExpertSumArgs& args, u32 n, u32 column) {
+  return weighted_sums<T, InFlight, 1>(team, args, n, ~0U >> (32 - args.top_k), column).of[0];
 }
 
 /// Takes the place of PlainInput in the fused norm.

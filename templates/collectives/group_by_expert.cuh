@@ -10,6 +10,7 @@ namespace jitccl {
 template <int World>
 JITCCL_DEVICE bool is_last_to_arrive(Team<World>& team) {
   if (!team.vote()) return false;
+  if (team.blocks() == 1) return true;
   bool is_last = true;
   if (thread_index() == 0) {
     local_fence();
@@ -51,6 +52,7 @@ template <int World>
 JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) {
   constexpr u32 kCounters = 6 * kMaxLocalExperts;
   JITCCL_SHARED u32 counters[kCounters];  // For each sorting thread, one for each expert.
+  JITCCL_SHARED u32 sizes[kMaxLocalExperts];
   JITCCL_SHARED u32 starts[kMaxLocalExperts];
 
   const u32 first_expert = args.first_experts[team.rank()];
@@ -81,17 +83,18 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
       counter = total - counter;
     }
     store(args.expert_counts + expert, static_cast<int>(total));
-    starts[expert] = ceil_div(total, args.alignment) * args.alignment;
+    sizes[expert] = ceil_div(total, args.alignment) * args.alignment;
   }
   block_sync();
-  if (thread_index() == 0) {
-    u32 end = 0;
 #pragma unroll 1
-    for (u32 expert = 0; expert < experts; ++expert) {
-      end += starts[expert];
-      starts[expert] = end - starts[expert];
+  for (u32 expert = thread_index(); expert < experts; expert += thread_count()) {
+    u32 start = 0;
+#pragma unroll 8
+    for (u32 before = 0; before < expert; ++before) start += sizes[before];
+    starts[expert] = start;
+    if (start + sizes[expert] > args.grouped_rows) {
+      team.waiter().fail(Failure::expert_row, team.rank());
     }
-    if (end > args.grouped_rows) team.waiter().fail(Failure::expert_row, team.rank());
   }
   if (!team.vote()) return;
   each_id(ids, entries, own, {first_expert, experts}, [&](u32 entry, u32 expert) {

@@ -1,108 +1,74 @@
 #pragma once
 
+#include "collectives/expert_results.cuh"
 #include "collectives/token_tiles.cuh"
 
 namespace jitccl {
 
-/// Returns the experts' results to the tokens' ranks, which add them in rank order. If it `Writes`,
-/// a result is stored with the token's rank. Otherwise that rank reads it.
+/// Returns the experts' results to the tokens' ranks through staging memory. If it `Writes`, a
+/// result is stored with the token's rank. Otherwise that rank reads it.
 template <class T, int World, bool Writes>
 class Combine {
  public:
   JITCCL_DEVICE Combine(Team<World>& team, const CombineArgs& args)
-      : tiles(team, args), team_(team), args_(args) {}
+      : team_(team), args_(args), results_(team, args), tiles_(team, args) {}
 
-  JITCCL_DEVICE void run_staged() {
-    tiles.pipeline.run(
-        [&](Piece piece) {
-          announce(piece);
-          stage(piece);
-        },
-        [&](Piece piece) {
-          add(piece, [&](TileLane at, int sender) {
-            return tiles.staged(piece, at.tile, sender, team_.rank()) + at.lane;
-          });
-        });
+  JITCCL_DEVICE void run() {
+    tiles_.pipeline.run([&](Piece piece) { send(piece); }, [&](Piece piece) { add(piece); });
   }
-
-  JITCCL_DEVICE void announce(Piece piece) const {
-    tiles.announce(piece, [&](TileLane to) { return has_result(to); });
-  }
-
-  /// `term(place, sender)` is the address of a rank's term.
-  template <class Term>
-  JITCCL_DEVICE void add(Piece piece, Term term) const {
-    struct Terms {
-      Packs<World> packs;
-      bool has_any;
-    };
-    // A rank with no result stands in as -0, which changes no sum.
-    constexpr u32 kNothing = kSame<T, f32> ? 0x80000000 : 0x80008000;
-    tiles.template each<1, kTilePacks, kRowsInFlight<World>>(
-        piece,
-        [&](TileLane at) {
-          const u64 senders = at.column(0) < row_packs() ? tiles.senders(piece, at.tile) : 0;
-          return Terms{from_each_rank<World>([&](int rank) {
-                         return Tiles::is_among(rank, senders)
-                                    ? load_once(term(at, rank))
-                                    : Pack{{kNothing, kNothing, kNothing, kNothing}};
-                       }),
-                       senders << (64 - 8 * World) != 0};
-        },
-        [&](TileLane at, const Terms& terms) {
-          if (at.token < args_.tokens) {
-            row_of<Unit>(args_.output, at.token, args_.experts.row_bytes)
-                .put(at.column(0),
-                     terms.has_any ? reduce_in_rank_order<T, Sum>(terms.packs) : Pack{});
-          } else if (terms.has_any) {
-            team_.waiter().fail(Failure::lost_token, team_.rank());
-          }
-        });
-  }
-
-  [[nodiscard]] JITCCL_DEVICE u32 row_packs() const {
-    return ceil_div(args_.experts.row_bytes, kPackBytes);
-  }
-
-  using Tiles = TokenTiles<World, Writes, World>;
-  Tiles tiles;
 
  private:
-  using Unit = UnitOf<sizeof(T)>::Type;
+  using Tiles = TokenTiles<World, Writes, World>;
+  using Results = ExpertResults<T, World>;
+  /// The packs of a weighted sum that a thread works on at once.
+  static constexpr u32 kSumDepth = 2;
 
-  [[nodiscard]] JITCCL_DEVICE bool has_result(TileLane to) const {
-    int all = -1;
-#pragma unroll 2
-    for (u32 k = 0; k < args_.top_k; ++k) all &= load(args_.routing + tiles.entries_of(to) + k);
-    return all != -1;
+  JITCCL_DEVICE void send(Piece piece) const {
+    const auto experts_of = [&](TileLane to) { return results_.experts_of(tiles_.slot_of(to)); };
+    tiles_.announce(piece, [&](TileLane to) { return experts_of(to) != 0; });
+    tiles_.template each<World, kTileLanes>(piece, experts_of, [&](TileLane to, u32 experts) {
+      if (experts == 0) return;
+      const u32 slot = tiles_.slot_of(to);
+      const u32 tile_end = (to.part + 1) * kTilePacks;
+      const u32 end = tile_end < results_.row_packs() ? tile_end : results_.row_packs();
+      Pack* const staged = tiles_.staged(piece, to.tile, team_.rank(), to.peer);
+      const auto put = [&](u32 i, Pack pack) { store(staged + i % kTilePacks, pack); };
+      if (!results_.is_grouped()) {
+        const auto row = results_.row(slot);
+        take_batch<kTileDepth>(
+            to.column(0), kTileLanes, end, [&](u32 i) { return row.get(i); }, put);
+        return;
+      }
+#pragma unroll 1
+      for (u32 i = to.column(0); i < end; i += kSumDepth * kTileLanes) {
+        const auto sums = weighted_sums<T, 1, kSumDepth>(team_, args_.experts, slot, experts, i);
+#pragma unroll
+        for (u32 k = 0; k < kSumDepth; ++k) put(i + k * kTileLanes, sums.of[k]);
+      }
+    });
   }
 
-  JITCCL_DEVICE void stage(Piece piece) const {
-    const ExpertSumArgs& experts = args_.experts;
-    tiles.template each<World, kTileLanes>(
-        piece, [&](TileLane to) { return has_result(to); },
-        [&](TileLane to, bool is_there) {
-          if (!is_there) return;
-          const u32 slot = tiles.slot_of(to);
-          const u32 first = to.column(0);
-          const u32 tile_end = (to.part + 1) * kTilePacks;
-          const u32 end = tile_end < row_packs() ? tile_end : row_packs();
-          Pack* const staged = tiles.staged(piece, to.tile, team_.rank(), to.peer);
-          const auto send = [&](u32 i, Pack pack) { store(staged + i % kTilePacks, pack); };
-          if (experts.rows == nullptr) {
-            const auto row = row_of<Unit>(experts.results, slot, experts.row_bytes);
-            take_batch<kTileDepth>(first, kTileLanes, end, [&](u32 i) { return row.get(i); }, send);
-            return;
-          }
-#pragma unroll 1
-          for (u32 i = first; i < end; i += kTileLanes) {
-            send(i, weighted_sum<T, 3>(team_, experts, slot, i));
-          }
+  JITCCL_DEVICE void add(Piece piece) const {
+    tiles_.template each<1, kTilePacks, kRowsInFlight<World>>(
+        piece,
+        [&](TileLane at) {
+          const bool exists = at.column(0) < results_.row_packs();
+          const u64 senders = exists ? tiles_.senders(piece, at.tile) : 0;
+          return Results::terms(
+              [&](int rank) { return Tiles::is_among(rank, senders); },
+              [&](int rank) {
+                return load_once(tiles_.staged(piece, at.tile, rank, team_.rank()) + at.lane);
+              });
+        },
+        [&](TileLane at, const Results::Terms& terms) {
+          results_.keep_sum(at.token, at.column(0), terms);
         });
   }
 
   Team<World>& team_;
   const CombineArgs& args_;
+  Results results_;
+  Tiles tiles_;
 };
 
 }  // namespace jitccl

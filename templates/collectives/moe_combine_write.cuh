@@ -8,7 +8,7 @@ namespace jitccl {
 template <class T, int World>
 JITCCL_DEVICE void moe_combine_write(const CombineArgs& args) {
   Team<World> team(args.team, args.poison);
-  Combine<T, World, /*Writes=*/true>(team, args).run_staged();
+  Combine<T, World, /*Writes=*/true>(team, args).run();
 }
 
 }  // namespace jitccl

@@ -64,8 +64,7 @@ class Dispatch {
         [&](TileLane at) {
           Data data = {};
           if (is_routing(at) && at.lane < args_.top_k) {
-            const Route route = routes_.sent(at.token * args_.top_k + at.lane);
-            data.of[0] = {{route.id, bit_cast<u32>(route.weight)}};
+            data.of[0] = routes_.sent(at.token * args_.top_k + at.lane).packed();
           } else if (!is_routing(at) && at.token < args_.tokens) {
             const Part part = part_of(at);
             const auto row = row_of<u8>(part.payload.input, at.token, part.payload.row_bytes);
@@ -111,25 +110,14 @@ class Dispatch {
 
   JITCCL_DEVICE void keep_routing(TileLane from, Pack routing) const {
     if (from.lane >= args_.top_k) return;
-    routes_.keep(tiles_.entries_of(from) + from.lane,
-                 {routing.word[0], bit_cast<float>(routing.word[1])});
+    routes_.keep(tiles_.entries_of(from) + from.lane, Route::of(routing));
   }
 
   JITCCL_DEVICE void keep(TileLane from, const Data& data) const {
     const Part part = part_of(from);
-    const Payload& payload = part.payload;
-    // Turn 0 is for the output by source, and turn k + 1 for the row of the token's expert k.
-#pragma unroll 1
-    for (u32 turn = payload.by_source != nullptr ? 0 : 1;
-         turn <= (payload.grouped != nullptr ? args_.top_k : 0); ++turn) {
-      const u32 row =
-          turn == 0 ? tiles_.slot_of(from) : load(args_.rows + tiles_.entries_of(from) + turn - 1);
-      // This skips -1, and whatever a failed launch of the routing has left.
-      if (turn != 0 && row >= args_.grouped_rows) continue;
-      const auto to =
-          row_of<u8>(turn == 0 ? payload.by_source : payload.grouped, row, payload.row_bytes);
+    routes_.each_row(tiles_.slot_of(from), part.payload, [&](const Span<u8>& to) {
       each_depth(from, [&](u32 k) { to.put(from.column(k, part.first_tile), data.of[k]); });
-    }
+    });
   }
 
   Team<World>& team_;

@@ -1,12 +1,14 @@
 #pragma once
 
-#include "collectives/pieces.cuh"
-#include "moe_abi.cuh"
+#include "collectives/expert_sum.cuh"
 
 namespace jitccl {
 
 /// One of a token's experts, as it travels.
 struct alignas(8) Route {
+  static JITCCL_DEVICE Route of(Pack pack) { return {pack.word[0], bit_cast<float>(pack.word[1])}; }
+  [[nodiscard]] JITCCL_DEVICE Pack packed() const { return {{id, bit_cast<u32>(weight)}}; }
+
   u32 id;
   float weight;
 };
@@ -22,18 +24,10 @@ class TokenRoutes {
 
   /// A bit for each rank that needs one of this rank's tokens.
   [[nodiscard]] JITCCL_DEVICE u32 receivers_of(u32 token) const {
-    if (token >= args_.tokens) return 0;
-    // The low word of a wide id is enough, since `sent` checks the whole.
-    const u32 stride = args_.has_wide_ids ? 2 : 1;
-    const u32* const ids = static_cast<const u32*>(args_.ids) + token * args_.top_k * stride;
-    u32 ranks = 0;
-#pragma unroll 1
-    for (u32 first = 0; first < args_.top_k; first += kIdsInFlight) {
-      take_batch<kIdsInFlight>(
-          first, 1, args_.top_k, [&](u32 k) { return load(ids + k * stride); },
-          [&](u32 /*k*/, u32 id) { ranks |= owner_bit(id); });
-    }
-    return ranks & kEveryRank;
+    return over_ids(token, [&](u32 id) { return owner_bit(id); }) & kEveryRank;
+  }
+  [[nodiscard]] JITCCL_DEVICE bool is_needed_by(int rank, u32 token) const {
+    return over_ids(token, [&](u32 id) { return u32{is_of(rank, id)}; }) != 0;
   }
 
   /// An entry of this rank's. Beyond its tokens the id is -1.
@@ -50,8 +44,7 @@ class TokenRoutes {
 
   /// Writes an entry of what this rank has received. Other ranks' experts become -1.
   JITCCL_DEVICE void keep(u32 entry, Route route) const {
-    const u32* const own = args_.first_experts + team_.rank();
-    const bool is_own = route.id >= own[0] && route.id < own[1];
+    const bool is_own = is_of(team_.rank(), route.id);
     store(args_.received_ids + entry, is_own ? static_cast<int>(route.id) : -1);
     if (args_.received_weights != nullptr) {
       store(args_.received_weights + entry, is_own ? route.weight : 0.0F);
@@ -59,8 +52,34 @@ class TokenRoutes {
     if (args_.rows != nullptr && !is_own) store(args_.rows + entry, -1);
   }
 
+  /// Calls `work(row)` for each row of this rank's outputs that takes the payload of a slot.
+  template <class Work>
+  JITCCL_DEVICE void each_row(u32 slot, const Payload& payload, Work work) const {
+    u32 grouped = payload.grouped != nullptr ? filled_entries(args_.rows, slot, args_.top_k) : 0;
+#pragma unroll 1
+    for (bool by_source = payload.by_source != nullptr; by_source || grouped != 0;
+         by_source = false) {
+      const u32 row =
+          by_source ? slot : load(args_.rows + slot * args_.top_k + take_lowest(grouped));
+      // This skips whatever a failed launch of the routing has left.
+      if (!by_source && row >= args_.grouped_rows) continue;
+      work(row_of<u8>(by_source ? payload.by_source : payload.grouped, row, payload.row_bytes));
+    }
+  }
+
  private:
-  static constexpr int kIdsInFlight = 4;
+  [[nodiscard]] JITCCL_DEVICE bool is_of(int rank, u32 id) const {
+    return id >= args_.first_experts[rank] && id < args_.first_experts[rank + 1];
+  }
+
+  template <class BitsOf>
+  [[nodiscard]] JITCCL_DEVICE u32 over_ids(u32 token, BitsOf bits_of) const {
+    if (token >= args_.tokens) return 0;
+    // The low word of a wide id is enough, since `sent` checks the whole.
+    const u32 stride = args_.has_wide_ids ? 2 : 1;
+    return union_over(static_cast<const int*>(args_.ids) + token * args_.top_k * stride,
+                      args_.top_k, stride, [&](u32 /*k*/, int id) { return bits_of(id); });
+  }
 
   /// It is bit World for -1.
   [[nodiscard]] JITCCL_DEVICE u32 owner_bit(u32 id) const {

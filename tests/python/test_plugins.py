@@ -118,7 +118,8 @@ class Step:
 
         self.comm = group.comm
         self.x = x = torch.zeros(1024, 1024, device=self.comm.device)
-        ones, counters = torch.ones_like(x), self.comm.counters()
+        self.ones = ones = torch.ones_like(x)  # The graph reads it, and does not keep it alive.
+        counters = self.comm.counters()
         self.graph = torch.cuda.CUDAGraph()
         # An operator's first call imports so much that the ranks could miss each other's capture.
         _engine_norm.all_reduce_rmsnorm(x, ones, ones[0], 0.0, False, "tp:0")

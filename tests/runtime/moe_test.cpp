@@ -1,3 +1,6 @@
+#include <bit>
+#include <cmath>
+
 #include "tests/runtime/device_test.hpp"
 #include "tests/support/device_array.hpp"
 #include "tools/harness/stopwatch.hpp"
@@ -71,6 +74,7 @@ TEST_CASE("tokens reach their experts and come back, as a graph is replayed with
                               {.data = Data::awkward}));
       append(calls,
              exchanges(4, 13, {.top_k = 2, .experts = 2, .is_grouped = is_grouped}, {.offset = 1}));
+      append(calls, exchanges(70, 24, {.top_k = 2, .is_ragged = true, .is_grouped = is_grouped}));
       append(calls, exchanges(0, 8, {.is_grouped = is_grouped}));
     }
     expect_right(setup(world), calls, /*in_graph=*/true);
@@ -127,10 +131,13 @@ TEST_CASE("the tuner can run each of these operations in a grid of its own") {
 
 TEST_CASE("an expert id out of range fails every rank, and names the one that had it") {
   NEEDS_DEVICE();
-  for (const int id : {2, -2}) {
-    harness::run_ranks(setup(2), [&](Rank& rank) {
+  using enum Algorithm;
+  for (const auto& [id, algorithm] : {std::pair(2, push), {-2, push}, {2, one_stage}}) {
+    harness::run_ranks(setup(2), [id = id, algorithm = algorithm](Rank& rank) {
       const Exchange it(rank, {0, 1, 1, rank.index() == 1 ? id : 0});
-      it.dispatch(it.routing());
+      MoeDispatch routing = it.routing();
+      routing.algorithm = algorithm;
+      it.dispatch(routing);
       const Error error = it.failure();
       CHECK_MESSAGE(mentions(error, "expert id"), error.what());
       CHECK(error.rank() == 1);
@@ -162,9 +169,24 @@ TEST_CASE("no token is dropped in silence") {
     it.rows.write({0, 1, 2, 3, 4, -1, -1, -1});
     it.combine({.grouped = {.rows = it.rows.data(), .input_rows = 4}});
   });
-  expect("more tokens than it was told of", [](const Exchange& it) {
+  for (const Algorithm algorithm : algorithms(Op::moe_combine)) {
+    expect("more tokens than it was told of", [=](const Exchange& it) {
+      it.dispatch(it.routing());
+      it.combine({.received_ids = it.received_ids.data(), .algorithm = algorithm}, {1, 2, 8, 2});
+    });
+  }
+}
+
+TEST_CASE("no NaN passes for an empty slot") {
+  NEEDS_DEVICE();
+  harness::run_ranks(setup(2), [](Rank& rank) {
+    const Exchange it(rank);
     it.dispatch(it.routing());
-    it.combine({it.received_ids.data()}, {1, 2, 8, 2});
+    for (u32 word = kEmptyWord - 3; word != 0; ++word) {
+      it.received.write(std::vector(32, std::bit_cast<float>(word)));
+      it.combine({.received_ids = it.received_ids.data(), .algorithm = Algorithm::push});
+      CHECK(std::ranges::all_of(it.tokens.read(), [](float sum) { return std::isnan(sum); }));
+    }
   });
 }
 

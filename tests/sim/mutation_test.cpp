@@ -163,7 +163,7 @@ std::vector<Call> thrice(Call call) {
 std::vector<Call> around_an_empty_call(Call call) {
   std::vector<Call> calls(3, call);
   calls[0].count = 504;
-  if (call.op == Op::all_reduce_rmsnorm) calls[1].rows = 0;
+  if (harness::takes_tokens(call.op)) calls[1].rows = 0;
   calls[2].count = kUsualCount;
   return calls;
 }
@@ -257,10 +257,14 @@ std::vector<Scenario> scenarios() {
                            .count = 2048,
                            .algorithm = one_stage,
                            .rows = 2,
-                           .moe = {.top_k = 3, .experts = 3, .is_grouped = true}})},
+                           .moe = {.top_k = 12, .experts = 3, .is_grouped = true}})},
       {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered),
        making_inputs_late},
       {"collectives/moe_combine_one_stage.cuh", exchanges(moe_combine, kRegistered)},
+      {"collectives/moe_combine_push.cuh",
+       around_an_empty_call({.op = moe_combine, .algorithm = push})},
+      {"collectives/moe_dispatch_push.cuh",
+       around_an_empty_call({.op = moe_dispatch, .algorithm = push})},
       {"collectives/moe_dispatch_write.cuh", direct_dispatches(), using_outputs_first},
       {"collectives/moe_dispatch_write.cuh", direct_dispatches(), checking_at_once},
       {"collectives/pulled_sums.cuh", thrice({.algorithm = pull_two_stage})},
@@ -292,6 +296,7 @@ std::vector<Scenario> scenarios() {
        .calls = {{.op = all_reduce_rmsnorm, .count = kUsualCount, .algorithm = push, .rows = 3},
                  {.op = all_reduce_rmsnorm, .count = kUsualCount, .algorithm = push, .rows = 6}},
        .is_quarrel = true},
+      {"collectives/token_share.cuh", exchanges(moe_combine, kRegistered)},
       {"sync/gate.cuh", thrice({.algorithm = push}), changing_streams},
       {"sync/gate.cuh", thrice({.algorithm = push}), gate_after_replay},
       {"sync/gate.cuh", thrice({.algorithm = push}), feeding_across_streams},

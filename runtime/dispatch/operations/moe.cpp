@@ -8,21 +8,27 @@ using enum Algorithm;
 constexpr Algorithm kWrite = Algorithm::write;
 
 constexpr std::array kDispatchRows{
+    AlgorithmRow{push, 1, "moe_dispatch_push", Work::copy_per_rank},
     AlgorithmRow{kWrite, 1, "moe_dispatch_write", Work::copy_per_rank, Path::none, Path::direct},
     AlgorithmRow{one_stage, 1, "moe_dispatch_one_stage", Work::copy_per_rank, Path::staging}};
 constexpr std::array kCombineRows{
+    AlgorithmRow{push, 1, "moe_combine_push", Work::copy_per_rank},
     AlgorithmRow{kWrite, 1, "moe_combine_write", Work::copy_per_rank, Path::staging},
     AlgorithmRow{one_stage, 1, "moe_combine_one_stage", Work::copy_per_rank, Path::direct}};
 
 // A size is that of `capacity` tokens. Writing spares the trip of a load over a link. Reading
 // spares copies: a dispatch stages a token once for all its ranks, and a combine may stage nothing.
-constexpr std::array kDispatchRules{Rule{8, kAnySize, kWrite, 512, 128, BufferKind::registered},
-                                    Rule{8, 256 * kKiB, kWrite, 512, 128},
+constexpr std::array kDispatchRules{Rule{2, 1 * kMiB, push, 512, 128},
+                                    Rule{4, 256 * kKiB, push, 512, 128},
+                                    Rule{8, 128 * kKiB, push, 512, 128},
+                                    Rule{8, kAnySize, kWrite, 512, 128, BufferKind::registered},
                                     Rule{8, kAnySize, one_stage, 512, 128}};
-constexpr std::array kCombineRules{Rule{8, 256 * kKiB, kWrite, 512, 128},
+constexpr std::array kCombineRules{Rule{2, 1 * kMiB, push, 512, 128},
+                                   Rule{4, 256 * kKiB, push, 512, 128},
+                                   Rule{8, 64 * kKiB, push, 512, 128},
                                    Rule{8, kAnySize, one_stage, 512, 128, BufferKind::registered},
                                    Rule{8, kAnySize, kWrite, 512, 64}};
-constexpr std::array kPcieRules{on_pcie(8, kAnySize, kWrite)};
+constexpr std::array kPcieRules{on_pcie(8, 64 * kKiB, push), on_pcie(8, kAnySize, kWrite)};
 
 template <const auto& Rules>
 RuleTable rules(const Topology& topology) {

@@ -37,18 +37,6 @@ Outputs outputs(const Engine& engine, const Call& call) {
   return one_output(engine, call, arguments_of(engine, call).front().bytes);
 }
 
-/// The input as the peers reach it, if they can and have a use for it.
-RegisteredSlice reach_input(Engine& engine, const Call& call, const CombineArgs& args, Extent input,
-                            const Request& request) {
-  // The flags of all tiles then wait in staging memory at once.
-  const std::size_t flags = std::size_t{args.capacity} * args.token_tiles + kMaxBlocks;
-  if (is_grouped(call) || args.experts.row_bytes % kPackBytes != 0 ||
-      !fits_bank(args.flags, flags)) {
-    return {};
-  }
-  return reach(engine, kMoeCombine, {input}, call.stream, request)[0];
-}
-
 void within_node(Engine& engine, const Call& call) {
   const auto& [shape, it] = routed(call);
   const Operation& op = kMoeCombine;
@@ -66,17 +54,24 @@ void within_node(Engine& engine, const Call& call) {
       {outputs(engine, call).front()}};
 
   Request request{shape.capacity * row_bytes, BufferKind::plain, it.algorithm};
-  RegisteredSlice source = reach_input(engine, call, args, extents[1], request);
+  RegisteredSlice source;
+  if (!is_grouped(call) && row_bytes % kPackBytes == 0) {
+    source = reach(engine, op, {extents[1]}, call.stream, request)[0];
+  }
   if (source) request.buffer_kind = BufferKind::registered;
   Specialization wanted{op.id, {}, call.dtype, ReduceOp::sum, channel.world};
-  const Plan chosen = plan_call(engine, wanted, request);
-  wanted.algorithm = chosen.method->algorithm;
+  Plan grid = plan_call(engine, wanted, request);
+  const bool pushes = grid.method->algorithm == Algorithm::push;
+  const bool fits = cut_into_shares(args, channel, grid, packs_of(row_bytes), pushes);
+  if (pushes && !fits) grid = in_place_of_push(engine, op, request);
+  if (!fits || !grid.method->can_be_direct()) source = {};
+  if (source) {
+    args.data = source.region->window(source.offset);
+  } else if (!pushes || !fits) {
+    grid = cut_into_pieces(args, grid, channel.world);
+  }
+  wanted.algorithm = grid.method->algorithm;
   const Kernel& kernel = engine.kernels.get(wanted);
-  if (!chosen.method->can_be_direct()) source = {};
-  if (source) args.data = source.region->window(source.offset);
-
-  const Plan grid =
-      source ? cut_into_shares(args, chosen) : cut_into_pieces(args, chosen, channel.world);
   engine.sequencer.fill_team_args(args.team, channel, kernel, grid,
                                   fingerprint({source.buffer_id, source.offset}), call.stream);
   engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents);

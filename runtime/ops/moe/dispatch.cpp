@@ -89,64 +89,90 @@ Reached reach_outputs(Engine& engine, const Call& call, const GraphBuffers::Buff
   return reach(engine, kMoeDispatch, outputs, call.stream, request);
 }
 
-void within_node(Engine& engine, const Call& call) {
-  const MoeShape& shape = routed(call).shape;
-  const MoeDispatch& it = routed(call).routing;
-  const Operation& op = kMoeDispatch;
-  const auto all = arguments_of(engine, call);
-  check_apart(op, all, kOutputs);
-  Channel& channel = engine.workspace.all;
+struct Contents {
+  bool routing;
+  bool tokens;
+};
+
+DispatchArgs args_of(const Engine& engine, const Call& call, std::span<const NamedBuffer> all,
+                     Contents sends) {
+  const auto& [shape, it] = routed(call);
+  const Channel& channel = engine.workspace.all;
   const std::size_t row_bytes = shape.hidden * size_of(call.dtype);
-  const auto extents = extents_of(all);
-  Request request{shape.capacity * row_bytes, BufferKind::plain, it.algorithm};
+  const auto payload = [&](const void* input, std::size_t first_output, std::size_t bytes) {
+    const auto output = [&](const NamedBuffer& one) {
+      return one.bytes != 0 ? const_cast<void*>(one.data) : nullptr;
+    };
+    if (!sends.tokens) return Payload{};
+    return Payload{input, output(all[first_output]), output(all[first_output + 1]),
+                   static_cast<u32>(bytes), static_cast<u32>(tiles_of(bytes))};
+  };
+  const std::size_t tiles = 1 + tiles_of(row_bytes) + tiles_of(it.scale_bytes);
+  DispatchArgs args{tile_args(kMoeDispatch, channel, shape, tiles),
+                    {payload(call.input, 0, row_bytes), payload(it.scales, 2, it.scale_bytes)},
+                    {},
+                    it.ids,
+                    it.weights,
+                    it.received_ids,
+                    it.received_weights,
+                    it.rows,
+                    it.expert_counts};
+  args.token_tiles = u32{sends.routing} + args.payloads[0].tiles + args.payloads[1].tiles;
+  for (int rank = 0; rank <= channel.world; ++rank) {
+    args.first_experts[rank] = first_expert(it.experts, channel.world, rank);
+  }
+  args.grouped_rows = static_cast<u32>(it.grouped_rows);
+  args.alignment = static_cast<u32>(it.alignment);
+  args.has_wide_ids = it.ids_are_i64;
+  args.sends_routing = sends.routing;
+  // A failure lasts, so the last launch knows of any before it.
+  if (sends.tokens) std::copy_n(outputs(engine, call).begin(), kOutputs, args.poison);
+  return args;
+}
+
+void launch(Engine& engine, const Call& call, DispatchArgs args, std::span<const Extent> extents) {
+  const Operation& op = kMoeDispatch;
+  Channel& channel = engine.workspace.all;
+  const auto& [tokens, scales] = args.payloads;
+  const std::size_t route_packs = args.sends_routing ? args.top_k : 0;
+  // A launch with no tokens is planned by its routes.
+  const std::size_t row_bytes = tokens.tiles != 0 ? tokens.row_bytes : route_packs * kPackBytes;
+  Request request{args.capacity * row_bytes, BufferKind::plain, routed(call).routing.algorithm};
   Reached sinks = reach_outputs(engine, call, {extents[0], extents[2]}, request);
   if (sinks[0]) request.buffer_kind = BufferKind::registered;
   Specialization wanted{op.id, {}, call.dtype, ReduceOp::sum, channel.world};
-  const Plan chosen = plan_call(engine, wanted, request);
-  wanted.algorithm = chosen.method->algorithm;
+  Plan grid = plan_call(engine, wanted, request);
+  const std::size_t packs = route_packs + packs_of(tokens.row_bytes) + packs_of(scales.row_bytes);
+  if (grid.method->algorithm == Algorithm::push &&
+      !cut_into_shares(args, channel, grid, packs, /*mails_packs=*/true)) {
+    grid = in_place_of_push(engine, op, request);
+  }
+  wanted.algorithm = grid.method->algorithm;
+  if (!grid.method->can_be_direct()) sinks = {};
+  if (sinks[0]) {
+    args.data = sinks[0].region->window(sinks[0].offset);
+    if (sinks[1]) args.scale_outputs = sinks[1].region->window(sinks[1].offset);
+    grid = within_tiles(args, grid);
+  } else if (wanted.algorithm != Algorithm::push) {
+    grid = cut_into_pieces(args, grid, wanted.algorithm == Algorithm::write ? channel.world : 1);
+  }
   const Kernel& kernel = engine.kernels.get(wanted);
-  if (!chosen.method->can_be_direct()) sinks = {};
+  const u64 mark =
+      fingerprint({sinks[0].buffer_id, sinks[0].offset, sinks[1].buffer_id, sinks[1].offset});
+  engine.sequencer.fill_team_args(args.team, channel, kernel, grid, mark, call.stream);
+  engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents);
+}
 
-  const auto launch = [&](bool sends_routing, bool sends_tokens) {
-    const auto payload = [&](const void* input, std::size_t first_output, std::size_t bytes) {
-      const auto output = [&](const NamedBuffer& one) {
-        return one.bytes != 0 ? const_cast<void*>(one.data) : nullptr;
-      };
-      return Payload{input, output(all.at(first_output)), output(all.at(first_output + 1)),
-                     static_cast<u32>(bytes), static_cast<u32>(sends_tokens ? tiles_of(bytes) : 0)};
-    };
-    const std::size_t tiles = 1 + tiles_of(row_bytes) + tiles_of(it.scale_bytes);
-    DispatchArgs args{tile_args(op, channel, shape, tiles),
-                      {payload(call.input, 0, row_bytes), payload(it.scales, 2, it.scale_bytes)},
-                      sinks[1] ? sinks[1].region->window(sinks[1].offset) : Window{},
-                      it.ids,
-                      it.weights,
-                      it.received_ids,
-                      it.received_weights,
-                      it.rows,
-                      it.expert_counts};
-    args.token_tiles = u32{sends_routing} + args.payloads[0].tiles + args.payloads[1].tiles;
-    for (int rank = 0; rank <= channel.world; ++rank) {
-      args.first_experts[rank] = first_expert(it.experts, channel.world, rank);
-    }
-    args.grouped_rows = static_cast<u32>(it.grouped_rows);
-    args.alignment = static_cast<u32>(it.alignment);
-    args.has_wide_ids = it.ids_are_i64;
-    args.sends_routing = sends_routing;
-    // A failure lasts, so the last launch knows of any before it.
-    if (sends_tokens) std::copy_n(outputs(engine, call).begin(), kOutputs, args.poison);
-    if (sinks[0]) args.data = sinks[0].region->window(sinks[0].offset);
-    const std::size_t copies = wanted.algorithm == Algorithm::write ? channel.world : 1;
-    const Plan grid = sinks[0] ? within_tiles(args, chosen) : cut_into_pieces(args, chosen, copies);
-    const u64 mark =
-        fingerprint({sinks[0].buffer_id, sinks[0].offset, sinks[1].buffer_id, sinks[1].offset});
-    engine.sequencer.fill_team_args(args.team, channel, kernel, grid, mark, call.stream);
-    engine.sequencer.launch(kernel, grid.blocks, grid.threads, args, call.stream, extents);
+void within_node(Engine& engine, const Call& call) {
+  const auto all = arguments_of(engine, call);
+  check_apart(kMoeDispatch, all, kOutputs);
+  const auto send = [&](Contents contents) {
+    launch(engine, call, args_of(engine, call, all, contents), extents_of(all));
   };
   // A token can go straight to its rows only once all routing has arrived.
-  const bool routes_first = it.grouped != nullptr;
-  if (routes_first) launch(true, false);
-  launch(!routes_first, true);
+  const bool routes_first = routed(call).routing.grouped != nullptr;
+  if (routes_first) send({.routing = true, .tokens = false});
+  send({.routing = !routes_first, .tokens = true});
 }
 
 }  // namespace

@@ -31,6 +31,8 @@ void check_row_count(OpName op, std::size_t rows) {
   if (rows > std::numeric_limits<int>::max()) refuse(op, "the limit is 2^31 - 1 grouped rows");
 }
 
+std::size_t packs_of(std::size_t row_bytes) { return (row_bytes + kPackBytes - 1) / kPackBytes; }
+
 std::size_t tiles_of(std::size_t row_bytes) {
   constexpr std::size_t kTileBytes = std::size_t{kTilePacks} * kPackBytes;
   return (row_bytes + kTileBytes - 1) / kTileBytes;
@@ -43,6 +45,7 @@ TileArgs tile_args(OpName op, const Channel& channel, const MoeShape& shape,
   }
   return {.data = channel.sources,
           .flags = channel.sinks,
+          .mailbox = channel.mailbox,
           .tokens = static_cast<u32>(shape.tokens),
           .capacity = static_cast<u32>(shape.capacity),
           .top_k = static_cast<u32>(shape.top_k),
@@ -54,23 +57,32 @@ Plan within_tiles(const TileArgs& args, Plan grid) {
   return grid;
 }
 
-Plan cut_into_shares(TileArgs& args, Plan grid) {
+Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies) {
   const std::size_t tiles = std::size_t{args.capacity} * args.token_tiles;
-  grid = within_tiles(args, grid);
+  const std::size_t fit = args.data.bank_packs / (kPipelineSlots * copies * kTilePacks);
+  grid.blocks = static_cast<int>(std::min<std::size_t>(within_tiles(args, grid).blocks, fit));
   // Tiles go to the blocks in turn. With a common divisor, some would get only the short ones.
   while (std::cmp_greater(tiles, grid.blocks) && std::gcd(grid.blocks, args.token_tiles) != 1) {
     --grid.blocks;
   }
-  args.piece_tiles = static_cast<u32>(share_of(tiles, grid.blocks, 1));
+  args.piece_tiles = static_cast<u32>(std::min(share_of(tiles, grid.blocks, 1), fit / grid.blocks));
   return grid;
 }
 
-Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies) {
-  const std::size_t fit = args.data.bank_packs / (kPipelineSlots * copies * kTilePacks);
-  grid.blocks = static_cast<int>(std::min<std::size_t>(grid.blocks, fit));
-  grid = cut_into_shares(args, grid);
-  args.piece_tiles = static_cast<u32>(std::min<std::size_t>(args.piece_tiles, fit / grid.blocks));
-  return grid;
+bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
+                     std::size_t token_packs, bool mails_packs) {
+  const std::size_t packs = args.capacity * token_packs;
+  const std::size_t share = share_of(packs, grid.blocks, kRowGroup);
+  const std::size_t flag_rows = share_of(args.capacity + grid.blocks, 1, kRowGroup);
+  args.token_packs = static_cast<u32>(token_packs);
+  args.share_packs = static_cast<u32>(share);
+  return token_packs != 0 && packs <= kMaxEntries && share / token_packs + 2 <= kMaxShareTokens &&
+         flag_rows + (mails_packs ? packs : 0) <= channel.mailbox_rows();
+}
+
+Plan in_place_of_push(const Engine& engine, const Operation& op, Request request) {
+  request.algorithm = Algorithm::write;
+  return plan(op, engine.topology, request);
 }
 
 Reached reach(Engine& engine, const Operation& op, const GraphBuffers::Buffers& buffers,

@@ -17,7 +17,7 @@ std::size_t check_shape(OpName op, const MoeShape& shape, int world, DType dtype
 /// Checks the number of rows that are grouped by expert.
 void check_row_count(OpName op, std::size_t rows);
 
-/// The tiles of a row.
+std::size_t packs_of(std::size_t row_bytes);
 std::size_t tiles_of(std::size_t row_bytes);
 /// The arguments for tokens of so many tiles, before they are cut into pieces.
 TileArgs tile_args(OpName op, const Channel& channel, const MoeShape& shape,
@@ -27,8 +27,12 @@ Plan within_tiles(const TileArgs& args, Plan grid);
 /// Cuts the tiles into pieces that fit staging memory, where each takes room for `copies`. Returns
 /// the grid.
 Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies);
-/// Gives each block a single piece, for a launch that stages only flags.
-Plan cut_into_shares(TileArgs& args, Plan grid);
+/// For a kernel that takes no tiles: gives each block a stretch of the packs. Returns whether the
+/// mailbox has room for their flags, and with `mails_packs` for the packs too.
+bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
+                     std::size_t token_packs, bool mails_packs);
+/// The plan that stands in for a `push` that does not fit the mailbox.
+Plan in_place_of_push(const Engine& engine, const Operation& op, Request request);
 
 /// Whether staging memory has room for so many 64-bit words at once.
 inline bool fits_bank(const Window& staging, std::size_t words) {
