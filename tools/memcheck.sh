@@ -42,6 +42,8 @@ for device in cuda cuda:sm80; do
   start $device jitccl check --world 2 --op "gemm,$fused" --layout nk,kn
   start $device test_runtime --test-case="every tiling multiplies ragged*"
 done
+start cuda jitccl check --algo push,one_stage,write --world 3 --shape 6x1032 --top-k 3 --grouped \
+  --op moe_dispatch,moe_combine
 start cuda jitccl check --world 2 --op "gemm,$fused" --dtype f8_e4m3
 start cuda jitccl check --world 2 --op gemm_all_reduce,gemm_reduce_scatter --algo push
 start cuda test_runtime --test-case="an epilogue sees*,tickets*,a trace has*,calls on two streams*"

@@ -28,7 +28,7 @@ Json time_call(harness::Rank& rank, const harness::Call& call, const Conditions&
 
   const Operation& op = operation(call.op);
   const Topology& topology = rank.engine.topology;
-  const bool is_shared = registered || !conditions.method.is_eager;
+  const bool is_shared = (registered || !conditions.method.is_eager) && !call.moe.is_grouped;
   const Plan chosen =
       plan(op, topology,
            {bytes, is_shared ? BufferKind::registered : BufferKind::plain, call.algorithm});

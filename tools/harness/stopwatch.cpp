@@ -8,7 +8,7 @@
 namespace jitccl::harness {
 
 bool can_have(Op op, BufferKind buffer_kind) {
-  if (is_moe(op) && op != Op::moe_combine) return buffer_kind == BufferKind::plain;
+  if (op == Op::moe_all_reduce_rmsnorm) return buffer_kind == BufferKind::plain;
   return buffer_kind != BufferKind::registered_in_place || op == Op::all_reduce ||
          op == Op::all_reduce_rmsnorm || op == Op::all_to_all || op == Op::broadcast;
 }
