@@ -13,16 +13,13 @@ JITCCL_DEVICE Span<Unit> row_of(const void* matrix, u64 row, u32 row_bytes) {
   return {static_cast<const u8*>(matrix) + row * row_bytes, row_bytes};
 }
 
-/// The ids or rows that a thread loads before it looks at the first.
-inline constexpr int kEntriesInFlight = 4;
-
 /// The union of `bits_of(k, entry)` over a token's entries, which are `stride` apart.
-template <class BitsOf>
+template <int InFlight, class BitsOf>
 JITCCL_DEVICE u32 union_over(const int* entries, u32 top_k, u32 stride, BitsOf bits_of) {
   u32 bits = 0;
 #pragma unroll 1
-  for (u32 first = 0; first < top_k; first += kEntriesInFlight) {
-    take_batch<kEntriesInFlight>(
+  for (u32 first = 0; first < top_k; first += InFlight) {
+    take_batch<InFlight>(
         first, 1, top_k, [&](u32 k) { return load(entries + k * stride); },
         [&](u32 k, int entry) { bits |= bits_of(k, entry); });
   }
@@ -31,8 +28,8 @@ JITCCL_DEVICE u32 union_over(const int* entries, u32 top_k, u32 stride, BitsOf b
 
 /// Bit k says that entry k of token or slot `n` is not -1.
 JITCCL_DEVICE u32 filled_entries(const int* entries, u32 n, u32 top_k) {
-  return union_over(entries + n * top_k, top_k, 1,
-                    [](u32 k, int entry) { return u32{entry != -1} << k; });
+  return union_over<8>(entries + n * top_k, top_k, 1,
+                       [](u32 k, int entry) { return u32{entry != -1} << k; });
 }
 
 /// Clears the lowest bit that is set, and returns its number, which is the exponent of its value.

@@ -77,8 +77,8 @@ class TokenRoutes {
     if (token >= args_.tokens) return 0;
     // The low word of a wide id is enough, since `sent` checks the whole.
     const u32 stride = args_.has_wide_ids ? 2 : 1;
-    return union_over(static_cast<const int*>(args_.ids) + token * args_.top_k * stride,
-                      args_.top_k, stride, [&](u32 /*k*/, int id) { return bits_of(id); });
+    return union_over<4>(static_cast<const int*>(args_.ids) + token * args_.top_k * stride,
+                         args_.top_k, stride, [&](u32 /*k*/, int id) { return bits_of(id); });
   }
 
   /// It is bit World for -1.

@@ -18,21 +18,22 @@ constexpr std::array kCombineRows{
 
 // A size is that of `capacity` tokens. Writing spares the trip of a load over a link. Reading
 // spares copies: a dispatch stages a token once for all its ranks, and a combine may stage nothing.
-constexpr std::array kDispatchRules{Rule{2, 1 * kMiB, push, 512, 128},
-                                    Rule{4, 256 * kKiB, push, 512, 128},
-                                    Rule{8, 128 * kKiB, push, 512, 128},
-                                    Rule{8, kAnySize, kWrite, 512, 128, BufferKind::registered},
-                                    Rule{8, kAnySize, one_stage, 512, 128}};
-constexpr std::array kCombineRules{Rule{2, 1 * kMiB, push, 512, 128},
-                                   Rule{4, 256 * kKiB, push, 512, 128},
-                                   Rule{8, 64 * kKiB, push, 512, 128},
-                                   Rule{8, kAnySize, one_stage, 512, 128, BufferKind::registered},
-                                   Rule{8, kAnySize, kWrite, 512, 64}};
-constexpr std::array kPcieRules{on_pcie(8, 64 * kKiB, push), on_pcie(8, kAnySize, kWrite)};
+constexpr BufferKind kDirect = BufferKind::registered;
+constexpr std::array kDispatchRules{
+    Rule{2, 512 * kKiB, push, 512, 128}, Rule{4, 256 * kKiB, push, 512, 128},
+    Rule{8, 64 * kKiB, push, 512, 128}, Rule{8, kAnySize, kWrite, 512, 128, kDirect},
+    Rule{8, kAnySize, one_stage, 512, 128}};
+constexpr std::array kCombineRules{
+    Rule{2, 512 * kKiB, push, 512, 128}, Rule{4, 128 * kKiB, push, 512, 128},
+    Rule{8, 32 * kKiB, push, 512, 128},  Rule{8, kAnySize, one_stage, 512, 128, kDirect},
+    Rule{2, 2 * kMiB, push, 512, 128},   Rule{4, 512 * kKiB, push, 512, 128},
+    Rule{8, 128 * kKiB, push, 512, 128}, Rule{8, kAnySize, kWrite, 512, 64}};
+constexpr std::array kPcieRules{on_pcie(8, 32 * kKiB, push), on_pcie(8, kAnySize, kWrite)};
 
 template <const auto& Rules>
 RuleTable rules(const Topology& topology) {
-  return FamilyRules{{Rules, "a model of the traffic"}}.table_for(topology, kPcieRules);
+  return FamilyRules{{Rules, "timings with the ranks on one Hopper GPU"}}.table_for(topology,
+                                                                                    kPcieRules);
 }
 
 }  // namespace
