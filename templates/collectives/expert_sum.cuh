@@ -13,23 +13,34 @@ JITCCL_DEVICE Span<Unit> row_of(const void* matrix, u64 row, u32 row_bytes) {
   return {static_cast<const u8*>(matrix) + row * row_bytes, row_bytes};
 }
 
-/// The union of `bits_of(k, entry)` over a token's entries, which are `stride` apart.
-template <int InFlight, class BitsOf>
-JITCCL_DEVICE u32 union_over(const int* entries, u32 top_k, u32 stride, BitsOf bits_of) {
-  u32 bits = 0;
+inline constexpr u32 kEntriesInPack = kPackBytes / sizeof(int);
+
+/// Calls `use(k, entry)` for entry k of a stretch of ids or rows, in order.
+template <int PacksInFlight, class Use>
+JITCCL_DEVICE void each_entry(SpanOf<int> all, Stretch entries, Use use) {
+  const u32 end = ceil_div(entries.first + entries.count, kEntriesInPack);
 #pragma unroll 1
-  for (u32 first = 0; first < top_k; first += InFlight) {
-    take_batch<InFlight>(
-        first, 1, top_k, [&](u32 k) { return load(entries + k * stride); },
-        [&](u32 k, int entry) { bits |= bits_of(k, entry); });
+  for (u32 first = entries.first / kEntriesInPack; first < end; first += PacksInFlight) {
+    take_batch<PacksInFlight>(
+        first, 1, end, [&](u32 i) { return all.get(i); },
+        [&](u32 i, Pack pack) {
+#pragma unroll
+          for (u32 word = 0; word < kEntriesInPack; ++word) {
+            const u32 k = i * kEntriesInPack + word - entries.first;
+            if (k < entries.count) use(k, pack.word[word]);
+          }
+        });
   }
-  return bits;
 }
 
-/// Bit k says that entry k of token or slot `n` is not -1.
-JITCCL_DEVICE u32 filled_entries(const int* entries, u32 n, u32 top_k) {
-  return union_over<8>(entries + n * top_k, top_k, 1,
-                       [](u32 k, int entry) { return u32{entry != -1} << k; });
+/// Bit k says that entry k of a slot is not -1. `entries` are laid out by source rank.
+template <int World>
+JITCCL_DEVICE u32 filled_entries(const TileArgs& args, const int* entries, u32 slot) {
+  u32 bits = 0;
+  each_entry<2>(SpanOf<int>(entries, World * args.capacity * args.top_k * sizeof(int)),
+                {slot * args.top_k, args.top_k},
+                [&](u32 k, u32 entry) { bits |= u32{entry != ~0U} << k; });
+  return bits;
 }
 
 /// Clears the lowest bit that is set, and returns its number, which is the exponent of its value.
@@ -39,9 +50,9 @@ JITCCL_DEVICE u32 take_lowest(u32& bits) {
   return (bit_cast<u32>(static_cast<float>(lowest)) >> 23) - 127;
 }
 
-/// Packs of sum `n`, kTileLanes apart from `column` on. Starting from zero, each of its `terms` is
-/// multiplied and added in fp32 with one rounding, in the order of the token's experts. The sum is
-/// then rounded to T.
+/// Packs of sum `n`, spread over a tile from `column` on. Starting from zero, each of its `terms`
+/// is multiplied and added in fp32 with one rounding, in the order of the token's experts. The sum
+/// is then rounded to T.
 template <class T, int InFlight, int Depth, int World>
 JITCCL_DEVICE Packs<Depth> weighted_sums(Team<World>& team, const ExpertSumArgs& args, u32 n,
                                          u32 terms, u32 column) {
@@ -61,7 +72,8 @@ JITCCL_DEVICE Packs<Depth> weighted_sums(Team<World>& team, const ExpertSumArgs&
     }
     const auto values = row_of<typename UnitOf<sizeof(T)>::Type>(args.results, row, args.row_bytes);
 #pragma unroll
-    for (u32 k = 0; k < Depth; ++k) term.values.of[k] = values.get(column + k * kTileLanes);
+    for (u32 k = 0; k < Depth; ++k)
+      term.values.of[k] = values.get(column + k * (kTilePacks / Depth));
     term.weight = args.weights != nullptr ? load(args.weights + entry) : 1;
     return term;
   };

@@ -1,8 +1,6 @@
 #pragma once
 
-#include "collectives/span.cuh"
-#include "moe_abi.cuh"
-#include "sync/team.cuh"
+#include "collectives/expert_sum.cuh"
 
 namespace jitccl {
 
@@ -26,24 +24,13 @@ JITCCL_DEVICE bool is_last_to_arrive(Team<World>& team) {
 /// The packs of ids that a thread loads before it looks at the first.
 inline constexpr u32 kIdPacksInFlight = 4;
 
-/// Calls `use(entry, expert)` in order for the ids in some packs that are among `experts`. The
-/// number `expert` counts from the first of those.
+/// Calls `use(entry, expert)` in order for those of some ids that are among `experts`. The number
+/// `expert` counts from the first of those.
 template <class Use>
-JITCCL_DEVICE void each_id(SpanOf<int> ids, u32 entries, Stretch packs, Stretch experts, Use use) {
-  constexpr u32 kIdsInPack = kPackBytes / sizeof(int);
-#pragma unroll 1
-  for (u32 done = 0; done < packs.count; done += kIdPacksInFlight) {
-    take_batch<kIdPacksInFlight>(
-        packs.first + done, 1, packs.first + packs.count, [&](u32 i) { return ids.get(i); },
-        [&](u32 i, Pack pack) {
-#pragma unroll
-          for (u32 k = 0; k < kIdsInPack; ++k) {
-            const u32 entry = i * kIdsInPack + k;
-            const u32 expert = pack.word[k] - experts.first;
-            if (entry < entries && expert < experts.count) use(entry, expert);
-          }
-        });
-  }
+JITCCL_DEVICE void each_id(SpanOf<int> ids, Stretch entries, Stretch experts, Use use) {
+  each_entry<kIdPacksInFlight>(ids, entries, [&](u32 k, u32 id) {
+    if (id - experts.first < experts.count) use(entries.first + k, id - experts.first);
+  });
 }
 
 /// One block gives each received id its row, by a stable counting sort. So the rows are in the
@@ -65,13 +52,14 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
   if (sorters > thread_count()) sorters = thread_count();
   if (sorters > kCounters / experts) sorters = kCounters / experts;
   const u32 sorter_or_none = thread_index() < sorters ? thread_index() : sorters;
-  const Stretch own = Stretch::of(ids.packs(), ceil_div(ids.packs(), sorters), sorter_or_none);
+  const Stretch own =
+      Stretch::of(entries, ceil_div(ids.packs(), sorters) * kEntriesInPack, sorter_or_none);
   const u32 own_counters = thread_index() * experts;
 
 #pragma unroll 1
   for (u32 i = thread_index(); i < sorters * experts; i += thread_count()) counters[i] = 0;
   block_sync();
-  each_id(ids, entries, own, {first_expert, experts},
+  each_id(ids, own, {first_expert, experts},
           [&](u32 /*entry*/, u32 expert) { ++counters[own_counters + expert]; });
   block_sync();
 #pragma unroll 1
@@ -97,7 +85,7 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
     }
   }
   if (!team.vote()) return;
-  each_id(ids, entries, own, {first_expert, experts}, [&](u32 entry, u32 expert) {
+  each_id(ids, own, {first_expert, experts}, [&](u32 entry, u32 expert) {
     store(args.rows + entry, static_cast<int>(starts[expert] + counters[own_counters + expert]++));
   });
 }

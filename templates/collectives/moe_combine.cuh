@@ -22,29 +22,30 @@ class Combine {
   using Results = ExpertResults<T, World>;
   /// The packs of a weighted sum that a thread works on at once.
   static constexpr u32 kSumDepth = 2;
+  static constexpr u32 kSumLanes = kTilePacks / kSumDepth;
 
   JITCCL_DEVICE void send(Piece piece) const {
     const auto experts_of = [&](TileLane to) { return results_.experts_of(tiles_.slot_of(to)); };
     tiles_.announce(piece, [&](TileLane to) { return experts_of(to) != 0; });
-    tiles_.template each<World, kTileLanes>(piece, experts_of, [&](TileLane to, u32 experts) {
-      if (experts == 0) return;
-      const u32 slot = tiles_.slot_of(to);
-      const u32 tile_end = (to.part + 1) * kTilePacks;
-      const u32 end = tile_end < results_.row_packs() ? tile_end : results_.row_packs();
-      Pack* const staged = tiles_.staged(piece, to.tile, team_.rank(), to.peer);
-      const auto put = [&](u32 i, Pack pack) { store(staged + i % kTilePacks, pack); };
-      if (!results_.is_grouped()) {
-        const auto row = results_.row(slot);
-        take_batch<kTileDepth>(
-            to.column(0), kTileLanes, end, [&](u32 i) { return row.get(i); }, put);
-        return;
-      }
-#pragma unroll 1
-      for (u32 i = to.column(0); i < end; i += kSumDepth * kTileLanes) {
-        const auto sums = weighted_sums<T, 1, kSumDepth>(team_, args_.experts, slot, experts, i);
+    const auto put = [&](TileLane to, u32 pack, Pack value) {
+      store(tiles_.staged(piece, to.tile, team_.rank(), to.peer) + pack, value);
+    };
+    if (results_.is_grouped()) {
+      tiles_.template each<World, kSumLanes>(piece, experts_of, [&](TileLane to, u32 experts) {
+        if (experts == 0 || to.column(0) >= results_.row_packs()) return;
+        const auto sums = weighted_sums<T, 1, kSumDepth>(team_, args_.experts, tiles_.slot_of(to),
+                                                         experts, to.column(0));
 #pragma unroll
-        for (u32 k = 0; k < kSumDepth; ++k) put(i + k * kTileLanes, sums.of[k]);
-      }
+        for (u32 k = 0; k < kSumDepth; ++k) put(to, to.lane + k * kSumLanes, sums.of[k]);
+      });
+      return;
+    }
+    tiles_.template each<World, kTileLanes>(piece, experts_of, [&](TileLane to, u32 experts) {
+      const auto row = results_.row(tiles_.slot_of(to));
+      take_batch<kTileDepth>(
+          to.column(0), kTileLanes, experts != 0 ? results_.row_packs() : 0,
+          [&](u32 i) { return row.get(i); },
+          [&](u32 i, Pack pack) { put(to, i % kTilePacks, pack); });
     });
   }
 

@@ -59,31 +59,26 @@ class Dispatch {
   }
 
   JITCCL_DEVICE void send(Piece piece) const {
-    tiles_.template each<1, kTileLanes>(
-        piece,
-        [&](TileLane at) {
-          Data data = {};
-          if (is_routing(at) && at.lane < args_.top_k) {
-            data.of[0] = routes_.sent(at.token * args_.top_k + at.lane).packed();
-          } else if (!is_routing(at) && at.token < args_.tokens) {
-            const Part part = part_of(at);
-            const auto row = row_of<u8>(part.payload.input, at.token, part.payload.row_bytes);
-            each_depth(at, [&](u32 k) { data.of[k] = row.get(at.column(k, part.first_tile)); });
-          }
-          return data;
-        },
-        [&](TileLane at, const Data& data) {
-          const u32 receivers =
-              Writes ? receivers_of(at) : is_routing(at) || at.token < args_.tokens;
+    const auto copies_of = [&](TileLane at) -> u32 {
+      return Writes ? receivers_of(at) : is_routing(at) || at.token < args_.tokens;
+    };
+    tiles_.template each<1, kTileLanes>(piece, copies_of, [&](TileLane at, u32 receivers) {
+      Data data = {};
+      if (is_routing(at) && at.lane < args_.top_k) {
+        data.of[0] = routes_.sent(at.token * args_.top_k + at.lane).packed();
+      } else if (!is_routing(at) && receivers != 0) {
+        const Part part = part_of(at);
+        const auto row = row_of<u8>(part.payload.input, at.token, part.payload.row_bytes);
+        each_depth(at, [&](u32 k) { data.of[k] = row.get(at.column(k, part.first_tile)); });
+      }
 #pragma unroll 1
-          for (u32 turn = 0; turn < (Writes ? World : 1); ++turn) {
-            const auto peer =
-                static_cast<int>(Writes ? (turn + at.tile + team_.rank()) % World : 0);
-            if ((receivers >> peer & 1) == 0) continue;
-            Pack* const to = tiles_.staged(piece, at.tile, team_.rank(), peer) + at.lane;
-            each_depth(at, [&](u32 k) { store(to + k * kTileLanes, data.of[k]); });
-          }
-        });
+      for (u32 turn = 0; turn < (Writes ? World : 1); ++turn) {
+        const auto peer = static_cast<int>(Writes ? (turn + at.tile + team_.rank()) % World : 0);
+        if ((receivers >> peer & 1) == 0) continue;
+        Pack* const to = tiles_.staged(piece, at.tile, team_.rank(), peer) + at.lane;
+        each_depth(at, [&](u32 k) { store(to + k * kTileLanes, data.of[k]); });
+      }
+    });
     tiles_.announce(piece, [&](TileLane to) { return (receivers_of(to) >> to.peer & 1) != 0; });
   }
 

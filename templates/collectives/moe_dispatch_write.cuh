@@ -8,35 +8,26 @@ namespace jitccl {
 template <int World>
 JITCCL_DEVICE void write_rows(Team<World>& team, const DispatchArgs& args, const Payload& payload,
                               const Window& outputs) {
-  struct Tile {
-    Packs<kTileDepth> data;
-    u32 token;
-    u32 column;  ///< Of the thread's first pack.
-  };
+  const auto token_of = [&](u32 n) { return n / kTileLanes / payload.tiles; };
   team.each(
       args.tokens * payload.tiles * kTileLanes,
-      [&](u32 n) {
-        const u32 token = n / kTileLanes / payload.tiles;
-        const u32 part = n / kTileLanes - token * payload.tiles;
-        Tile tile{{}, token, part * kTilePacks + n % kTileLanes};
-        const auto row = row_of<u8>(payload.input, token, payload.row_bytes);
+      [&](u32 n) { return TokenRoutes<World>(team, args).receivers_of(token_of(n)); },
+      [&](u32 n, u32 receivers) {
+        const u32 token = token_of(n);
+        const u32 column = (n / kTileLanes - token * payload.tiles) * kTilePacks + n % kTileLanes;
+        const auto input = row_of<u8>(payload.input, token, payload.row_bytes);
+        Packs<kTileDepth> data;
 #pragma unroll
-        for (u32 k = 0; k < kTileDepth; ++k)
-          tile.data.of[k] = row.get(tile.column + k * kTileLanes);
-        return tile;
-      },
-      [&](u32 n, const Tile& tile) {
-        const u32 receivers = TokenRoutes<World>(team, args).receivers_of(tile.token);
-        const u32 slot = team.rank() * args.capacity + tile.token;
+        for (u32 k = 0; k < kTileDepth; ++k) data.of[k] = input.get(column + k * kTileLanes);
 #pragma unroll 1
         for (u32 turn = 0; turn < World; ++turn) {
           // Neighbouring waves start at different peers, which keeps all links busy.
           const u32 peer = (turn + n / kTileLanes + team.rank()) % World;
           if ((receivers >> peer & 1) == 0) continue;
-          const auto row = row_of<u8>(outputs.base[peer], slot, payload.row_bytes);
+          const auto row = row_of<u8>(outputs.base[peer], team.rank() * args.capacity + token,
+                                      payload.row_bytes);
 #pragma unroll
-          for (u32 k = 0; k < kTileDepth; ++k)
-            row.put(tile.column + k * kTileLanes, tile.data.of[k]);
+          for (u32 k = 0; k < kTileDepth; ++k) row.put(column + k * kTileLanes, data.of[k]);
         }
       });
 }
@@ -47,14 +38,14 @@ JITCCL_DEVICE void dispatch_to_outputs(Team<World>& team, const DispatchArgs& ar
   const TokenRoutes<World> routes(team, args);
   const u32 entries = args.capacity * args.top_k;
   const auto staged = [&](int sender, int receiver, u32 entry) {
-    return reinterpret_cast<u64*>(team.at(args.flags, receiver, 0)) + (sender * entries + entry);
+    return team.at(args.flags, receiver, sender * entries + entry);
   };
   team.each(
       entries, [&](u32 entry) { return routes.sent(entry); },
       [&](u32 entry, Route route) {
 #pragma unroll
         for (int peer = 0; peer < World; ++peer) {
-          store(staged(team.rank(), peer, entry), bit_cast<u64>(route));
+          store(staged(team.rank(), peer, entry), route.packed());
         }
       });
   // Peers may still be reading their outputs.
@@ -66,23 +57,16 @@ JITCCL_DEVICE void dispatch_to_outputs(Team<World>& team, const DispatchArgs& ar
   // Every peer's tokens and routing must have landed.
   team.exit_barrier(Ordering::release);
   if (!team.vote()) return;
-  struct Arrivals {
-    u64 from[World];
-  };
   team.each(
       entries,
       [&](u32 entry) {
-        Arrivals arrivals;
-#pragma unroll
-        for (int peer = 0; peer < World; ++peer) {
-          arrivals.from[peer] = load(staged(peer, team.rank(), entry));
-        }
-        return arrivals;
+        return from_each_rank<World>(
+            [&](int peer) { return load(staged(peer, team.rank(), entry)); });
       },
-      [&](u32 entry, const Arrivals& arrivals) {
+      [&](u32 entry, const Packs<World>& arrivals) {
 #pragma unroll
         for (int peer = 0; peer < World; ++peer) {
-          routes.keep(peer * entries + entry, bit_cast<Route>(arrivals.from[peer]));
+          routes.keep(peer * entries + entry, Route::of(arrivals.of[peer]));
         }
       });
 }

@@ -5,7 +5,7 @@
 namespace jitccl {
 
 /// One of a token's experts, as it travels.
-struct alignas(8) Route {
+struct Route {
   static JITCCL_DEVICE Route of(Pack pack) { return {pack.word[0], bit_cast<float>(pack.word[1])}; }
   [[nodiscard]] JITCCL_DEVICE Pack packed() const { return {{id, bit_cast<u32>(weight)}}; }
 
@@ -55,7 +55,7 @@ class TokenRoutes {
   /// Calls `work(row)` for each row of this rank's outputs that takes the payload of a slot.
   template <class Work>
   JITCCL_DEVICE void each_row(u32 slot, const Payload& payload, Work work) const {
-    u32 grouped = payload.grouped != nullptr ? filled_entries(args_.rows, slot, args_.top_k) : 0;
+    u32 grouped = payload.grouped != nullptr ? filled_entries<World>(args_, args_.rows, slot) : 0;
 #pragma unroll 1
     for (bool by_source = payload.by_source != nullptr; by_source || grouped != 0;
          by_source = false) {
@@ -76,9 +76,13 @@ class TokenRoutes {
   [[nodiscard]] JITCCL_DEVICE u32 over_ids(u32 token, BitsOf bits_of) const {
     if (token >= args_.tokens) return 0;
     // The low word of a wide id is enough, since `sent` checks the whole.
-    const u32 stride = args_.has_wide_ids ? 2 : 1;
-    return union_over<4>(static_cast<const int*>(args_.ids) + token * args_.top_k * stride,
-                         args_.top_k, stride, [&](u32 /*k*/, int id) { return bits_of(id); });
+    const u32 high = args_.has_wide_ids ? 1 : 0;
+    const u32 words = args_.top_k << high;
+    u32 bits = 0;
+    each_entry<2>(SpanOf<int>(args_.ids, args_.tokens * words * sizeof(int)),
+                  {token * words, words},
+                  [&](u32 k, u32 id) { bits |= (k & high) == 0 ? bits_of(id) : 0; });
+    return bits;
   }
 
   /// It is bit World for -1.

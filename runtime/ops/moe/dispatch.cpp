@@ -83,7 +83,7 @@ Reached reach_outputs(Engine& engine, const Call& call, const GraphBuffers::Buff
   // All routing then waits in staging memory at once, and threads count their tiles in 32 bits.
   const std::size_t row_bytes = std::max(shape.hidden * size_of(call.dtype), it.scale_bytes);
   if (it.grouped != nullptr || shape.capacity * tiles_of(row_bytes) * kTileLanes > kMaxEntries ||
-      !fits_bank(channel.sinks, channel.world * shape.capacity * shape.top_k)) {
+      channel.world * shape.capacity * shape.top_k > channel.sinks.bank_packs) {
     return {};
   }
   return reach(engine, kMoeDispatch, outputs, call.stream, request);

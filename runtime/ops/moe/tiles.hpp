@@ -34,11 +34,6 @@ bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
 /// The plan that stands in for a `push` that does not fit the mailbox.
 Plan in_place_of_push(const Engine& engine, const Operation& op, Request request);
 
-/// Whether staging memory has room for so many 64-bit words at once.
-inline bool fits_bank(const Window& staging, std::size_t words) {
-  return words * sizeof(u64) <= std::size_t{staging.bank_packs} * kPackBytes;
-}
-
 using Reached = std::array<RegisteredSlice, 2>;
 /// Collective: the buffers as the peers reach them, where they are registered or the call is being
 /// captured. It is empty unless that holds for all that have any bytes, of which the first is one.
