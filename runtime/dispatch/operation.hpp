@@ -58,6 +58,13 @@ struct AlgorithmRow {
   bool has_batch = false;  ///< Its module also holds the kernel for batches of sends and receives.
   bool has_long_pieces =
       false;  ///< Its pipeline is faster with fewer barriers than with less memory.
+  Algorithm stand_in = algorithm;  ///< It takes the calls that do not fit this one's memory.
+
+  [[nodiscard]] constexpr AlgorithmRow or_else(Algorithm other) const {
+    AlgorithmRow row = *this;
+    row.stand_in = other;
+    return row;
+  }
 
   /// The ranks among which it divides a message.
   [[nodiscard]] int owners(int world) const {

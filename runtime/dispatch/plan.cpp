@@ -214,8 +214,10 @@ std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology&
   std::vector<Algorithm> found;
   for (const std::size_t bytes : ends) {
     for (const BufferKind buffer_kind : kBufferKinds) {
-      const Algorithm picked = plan(op, topology, {bytes, buffer_kind}).method->algorithm;
-      if (std::ranges::find(found, picked) == found.end()) found.push_back(picked);
+      const AlgorithmRow& picked = *plan(op, topology, {bytes, buffer_kind}).method;
+      for (const Algorithm algorithm : {picked.algorithm, picked.stand_in}) {
+        if (std::ranges::find(found, algorithm) == found.end()) found.push_back(algorithm);
+      }
     }
   }
   return found;

@@ -162,7 +162,8 @@ inline std::vector<Choice> candidates(const Operation& op, const Topology& topol
 bool takes_epilogue(const Operation& op, DType dtype);
 /// Whether the collective would reach its peers' buffers at this size, if they were registered.
 bool gains_from_sharing(const Operation& op, const Topology& topology, Request request);
-/// Every algorithm of a collective that `plan` can pick unasked, at any size and for any buffers.
+/// Every algorithm of a collective that `plan` can pick unasked, at any size and for any buffers,
+/// and their stand-ins.
 std::vector<Algorithm> reachable_algorithms(const Operation& op, const Topology& topology);
 
 }  // namespace jitccl

@@ -72,14 +72,13 @@ void prepare_within_node(Engine& engine, Op op, DType dtype, const ReduceOptions
   const auto algorithms = options.algorithm == Algorithm::automatic
                               ? reachable_algorithms(operation(op), topology)
                               : std::vector{options.algorithm};
+  Specialization kernel{
+      op, {}, dtype, options.reduce, topology.world, {}, custom::Access::code(options.epilogue)};
   for (const Algorithm algorithm : algorithms) {
-    engine.kernels.get({op,
-                        algorithm,
-                        dtype,
-                        options.reduce,
-                        topology.world,
-                        {},
-                        custom::Access::code(options.epilogue)});
+    kernel.algorithm = algorithm;
+    engine.kernels.get(kernel);
+    kernel.algorithm = operation(op).method(algorithm).stand_in;
+    if (kernel.algorithm != algorithm) engine.kernels.get_if_available(kernel);
   }
 }
 

@@ -46,7 +46,8 @@ template <int World>
 JITCCL_DEVICE void broadcast_two_stage(const CollectiveArgs& args) {
   Team<World> team(args);
   if (is_staged(args.sinks)) return broadcast_through_staging(team, args);
-  const Slices slices(ceil_div(args.bytes, kPackBytes), kOwners<World>);
+  Slices slices(ceil_div(args.bytes, kPackBytes), kOwners<World>);
+  slices.size = ceil_div(slices.size, kRowGroup) * kRowGroup;  // A wave stores whole cache lines.
   const bool is_root = team.rank() == args.root;
 
   // Peers cannot reach a plain input, and read the root's output instead.

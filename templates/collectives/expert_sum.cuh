@@ -61,10 +61,10 @@ JITCCL_DEVICE Packs<Depth> weighted_sums(Team<World>& team, const ExpertSumArgs&
     float weight;
   };
   bool has_bad_row = false;
-  const auto next = [&] {
+  const auto next = [&](u32& left) {
     Term term{{}, -0.0F};  // Adding its product changes nothing.
-    if (terms == 0) return term;
-    const u32 entry = n * args.top_k + take_lowest(terms);
+    if (left == 0) return term;
+    const u32 entry = n * args.top_k + take_lowest(left);
     const int row = args.rows != nullptr ? load(args.rows + entry) : static_cast<int>(entry);
     if (static_cast<u32>(row) >= args.row_count) {
       has_bad_row |= row != -1;
@@ -80,18 +80,20 @@ JITCCL_DEVICE Packs<Depth> weighted_sums(Team<World>& team, const ExpertSumArgs&
   Elements<T> sums[Depth] = {};
 #pragma unroll 1
   while (terms != 0) {
-    take_batch<InFlight>(
-        0, 1, InFlight, [&](u32 /*k*/) { return next(); },
-        [&](u32 /*k*/, const Term& term) {
+    Term batch[InFlight];
 #pragma unroll
-          for (u32 k = 0; k < Depth; ++k) {
-            const auto values = Elements<T>::of(term.values.of[k]);
+    for (Term& term : batch) term = next(terms);
 #pragma unroll
-            for (int e = 0; e < Elements<T>::kCount; ++e) {
-              sums[k].at[e] = multiply_add(term.weight, values.at[e], sums[k].at[e]);
-            }
-          }
-        });
+    for (const Term& term : batch) {
+#pragma unroll
+      for (u32 k = 0; k < Depth; ++k) {
+        const auto values = Elements<T>::of(term.values.of[k]);
+#pragma unroll
+        for (int e = 0; e < Elements<T>::kCount; ++e) {
+          sums[k].at[e] = multiply_add(term.weight, values.at[e], sums[k].at[e]);
+        }
+      }
+    }
   }
   Packs<Depth> rounded;  // This frees registers for what follows.
 #pragma unroll

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collectives/expert_sum.cuh"
+#include "collectives/token_routes.cuh"
 
 namespace jitccl {
 
@@ -42,8 +42,8 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
   JITCCL_SHARED u32 sizes[kMaxLocalExperts];
   JITCCL_SHARED u32 starts[kMaxLocalExperts];
 
-  const u32 first_expert = args.first_experts[team.rank()];
-  const u32 experts = args.first_experts[team.rank() + 1] - first_expert;
+  const Stretch own_experts = experts_of(args, team.rank());
+  const u32 experts = own_experts.count;
   if (experts == 0) return;
   const u32 entries = World * args.capacity * args.top_k;
   const SpanOf<int> ids(args.received_ids, entries * sizeof(int));
@@ -59,7 +59,7 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
 #pragma unroll 1
   for (u32 i = thread_index(); i < sorters * experts; i += thread_count()) counters[i] = 0;
   block_sync();
-  each_id(ids, own, {first_expert, experts},
+  each_id(ids, own, own_experts,
           [&](u32 /*entry*/, u32 expert) { ++counters[own_counters + expert]; });
   block_sync();
 #pragma unroll 1
@@ -85,7 +85,7 @@ JITCCL_DEVICE void group_by_expert(Team<World>& team, const DispatchArgs& args) 
     }
   }
   if (!team.vote()) return;
-  each_id(ids, own, {first_expert, experts}, [&](u32 entry, u32 expert) {
+  each_id(ids, own, own_experts, [&](u32 entry, u32 expert) {
     store(args.rows + entry, static_cast<int>(starts[expert] + counters[own_counters + expert]++));
   });
 }

@@ -13,6 +13,10 @@ struct Route {
   float weight;
 };
 
+JITCCL_DEVICE Stretch experts_of(const DispatchArgs& args, int rank) {
+  return {args.first_experts[rank], args.first_experts[rank + 1] - args.first_experts[rank]};
+}
+
 /// The ids and weights of a dispatch. Entry `token * top_k + k` is a token's expert k.
 template <int World>
 class TokenRoutes {
@@ -27,7 +31,8 @@ class TokenRoutes {
     return over_ids(token, [&](u32 id) { return owner_bit(id); }) & kEveryRank;
   }
   [[nodiscard]] JITCCL_DEVICE bool is_needed_by(int rank, u32 token) const {
-    return over_ids(token, [&](u32 id) { return u32{is_of(rank, id)}; }) != 0;
+    const Stretch experts = experts_of(args_, rank);
+    return over_ids(token, [&](u32 id) { return u32{id - experts.first < experts.count}; }) != 0;
   }
 
   /// An entry of this rank's. Beyond its tokens the id is -1.
@@ -44,7 +49,8 @@ class TokenRoutes {
 
   /// Writes an entry of what this rank has received. Other ranks' experts become -1.
   JITCCL_DEVICE void keep(u32 entry, Route route) const {
-    const bool is_own = is_of(team_.rank(), route.id);
+    const Stretch own = experts_of(args_, team_.rank());
+    const bool is_own = route.id - own.first < own.count;
     store(args_.received_ids + entry, is_own ? static_cast<int>(route.id) : -1);
     if (args_.received_weights != nullptr) {
       store(args_.received_weights + entry, is_own ? route.weight : 0.0F);
@@ -68,10 +74,6 @@ class TokenRoutes {
   }
 
  private:
-  [[nodiscard]] JITCCL_DEVICE bool is_of(int rank, u32 id) const {
-    return id >= args_.first_experts[rank] && id < args_.first_experts[rank + 1];
-  }
-
   template <class BitsOf>
   [[nodiscard]] JITCCL_DEVICE u32 over_ids(u32 token, BitsOf bits_of) const {
     if (token >= args_.tokens) return 0;

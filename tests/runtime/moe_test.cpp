@@ -99,6 +99,18 @@ TEST_CASE("tokens that are many times the workspace pass through it in pieces") 
   }
 }
 
+TEST_CASE("prepare also loads the kernel that stands in for a push which does not fit") {
+  NEEDS_DEVICE();
+  Setup ranks = setup(2);
+  ranks.settings.workspace_bytes = kMinWorkspaceBytes;
+  harness::run_ranks(ranks, [](Rank& rank) {
+    for (const Op op : {Op::moe_dispatch, Op::moe_combine}) {
+      rank.comm.prepare(op, DType::bf16, {.algorithm = Algorithm::push});
+      CHECK(rank.engine.kernels.has({op, Algorithm::write, DType::bf16, ReduceOp::sum, 2}));
+    }
+  });
+}
+
 TEST_CASE("the fused norm takes the weighted sum of grouped rows, with each kind of output") {
   NEEDS_DEVICE();
   std::vector<Call> calls;

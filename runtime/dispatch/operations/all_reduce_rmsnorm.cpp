@@ -14,7 +14,8 @@ constexpr std::array kAlgorithmRows{
                  Path::staging, a_row_each, kMaxBlocks, false, /*has_long_pieces=*/true},
     AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
     AlgorithmRow{pull_two_stage, 2, "all_reduce_rmsnorm_pull_two_stage", Work::message,
-                 Path::direct, Path::outbox, any_length, kMaxOutboxBlocks},
+                 Path::direct, Path::outbox, any_length, kMaxOutboxBlocks}
+        .or_else(two_stage),
     // It comes last, as it is of use only where peers can read the input in place.
     AlgorithmRow{one_stage, 1, "all_reduce_rmsnorm_one_stage", Work::message,
                  Path::direct_unless_in_place},

@@ -8,11 +8,11 @@ using enum Algorithm;
 constexpr Algorithm kWrite = Algorithm::write;
 
 constexpr std::array kDispatchRows{
-    AlgorithmRow{push, 1, "moe_dispatch_push", Work::copy_per_rank},
+    AlgorithmRow{push, 1, "moe_dispatch_push", Work::copy_per_rank}.or_else(kWrite),
     AlgorithmRow{kWrite, 1, "moe_dispatch_write", Work::copy_per_rank, Path::none, Path::direct},
     AlgorithmRow{one_stage, 1, "moe_dispatch_one_stage", Work::copy_per_rank, Path::staging}};
 constexpr std::array kCombineRows{
-    AlgorithmRow{push, 1, "moe_combine_push", Work::copy_per_rank},
+    AlgorithmRow{push, 1, "moe_combine_push", Work::copy_per_rank}.or_else(kWrite),
     AlgorithmRow{kWrite, 1, "moe_combine_write", Work::copy_per_rank, Path::staging},
     AlgorithmRow{one_stage, 1, "moe_combine_one_stage", Work::copy_per_rank, Path::direct}};
 
@@ -20,8 +20,8 @@ constexpr std::array kCombineRows{
 // spares copies: a dispatch stages a token once for all its ranks, and a combine may stage nothing.
 constexpr BufferKind kDirect = BufferKind::registered;
 constexpr std::array kDispatchRules{
-    Rule{2, 512 * kKiB, push, 512, 128}, Rule{4, 256 * kKiB, push, 512, 128},
-    Rule{8, 64 * kKiB, push, 512, 128}, Rule{8, kAnySize, kWrite, 512, 128, kDirect},
+    Rule{2, 256 * kKiB, push, 512, 128}, Rule{4, 64 * kKiB, push, 512, 128},
+    Rule{8, 16 * kKiB, push, 512, 128}, Rule{8, kAnySize, kWrite, 512, 128, kDirect},
     Rule{8, kAnySize, one_stage, 512, 128}};
 constexpr std::array kCombineRules{
     Rule{2, 512 * kKiB, push, 512, 128}, Rule{4, 128 * kKiB, push, 512, 128},

@@ -63,7 +63,7 @@ void within_node(Engine& engine, const Call& call) {
   Plan grid = plan_call(engine, wanted, request);
   const bool pushes = grid.method->algorithm == Algorithm::push;
   const bool fits = cut_into_shares(args, channel, grid, packs_of(row_bytes), pushes);
-  if (pushes && !fits) grid = in_place_of_push(engine, op, request);
+  if (pushes && !fits) grid = stand_in_for(grid, engine, op, request);
   if (!fits || !grid.method->can_be_direct()) source = {};
   if (source) {
     args.data = source.region->window(source.offset);

@@ -145,7 +145,7 @@ void launch(Engine& engine, const Call& call, DispatchArgs args, std::span<const
   const std::size_t packs = route_packs + packs_of(tokens.row_bytes) + packs_of(scales.row_bytes);
   if (grid.method->algorithm == Algorithm::push &&
       !cut_into_shares(args, channel, grid, packs, /*mails_packs=*/true)) {
-    grid = in_place_of_push(engine, op, request);
+    grid = stand_in_for(grid, engine, op, request);
   }
   wanted.algorithm = grid.method->algorithm;
   if (!grid.method->can_be_direct()) sinks = {};

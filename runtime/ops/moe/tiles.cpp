@@ -80,8 +80,8 @@ bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
          flag_rows + (mails_packs ? packs : 0) <= channel.mailbox_rows();
 }
 
-Plan in_place_of_push(const Engine& engine, const Operation& op, Request request) {
-  request.algorithm = Algorithm::write;
+Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request) {
+  request.algorithm = unfit.method->stand_in;
   return plan(op, engine.topology, request);
 }
 

@@ -31,8 +31,7 @@ Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies);
 /// mailbox has room for their flags, and with `mails_packs` for the packs too.
 bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
                      std::size_t token_packs, bool mails_packs);
-/// The plan that stands in for a `push` that does not fit the mailbox.
-Plan in_place_of_push(const Engine& engine, const Operation& op, Request request);
+Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request);
 
 using Reached = std::array<RegisteredSlice, 2>;
 /// Collective: the buffers as the peers reach them, where they are registered or the call is being
