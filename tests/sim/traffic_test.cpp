@@ -61,7 +61,7 @@ Call fused(Op op, GemmShape shape) {
 
 TEST_SUITE_BEGIN("traffic");
 
-// The factors are those of the table in docs/operations.md.
+// The factors are those of the table in docs/performance.md.
 TEST_CASE("on a mesh, collectives send what the manual says, and over all links at once") {
   struct Row {
     Op op;
