@@ -1,5 +1,5 @@
 add_library(sim_cases OBJECT memory_test.cpp rig.cpp scheduler_test.cpp sites.cpp mutation_test.cpp
-                             traffic_test.cpp)
+                             scenarios.cpp traffic_test.cpp)
 target_link_libraries(sim_cases PUBLIC jitccl_device_test)
 target_compile_options(sim_cases PRIVATE -O0)
 # The kernels of the mutation test call back into the program.
