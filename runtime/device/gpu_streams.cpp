@@ -1,8 +1,11 @@
+#include <future>
 #include <mutex>
+#include <thread>
 #include <tuple>
 
 #include "cache/key.hpp"
 #include "jit/shared_by_key.hpp"
+#include "runtime/base/log.hpp"
 #include "runtime/device/gpu_device.hpp"
 
 namespace jitccl::gpu {
@@ -13,6 +16,26 @@ struct Module {
   std::mutex mutex;
   std::string image;  ///< HIP makes no copy of it, and goes on pointing to it.
   std::shared_ptr<void> handle;
+};
+
+/// Names the cause of a long load. The error that ends it would blame a peer.
+class LoadWatch {
+  static void watch(const std::future<void>& end) {
+    if (end.wait_for(std::chrono::seconds(20)) == std::future_status::ready) return;
+    log(LogLevel::warning,
+        "the driver has not loaded a kernel within 20 s, as it first waits for all running ones. "
+        "If one of those is a send or receive whose peer waits for this call, make this call once "
+        "before it");
+  }
+
+  std::promise<void> end_;
+  std::jthread thread_{watch, end_.get_future()};
+
+ public:
+  LoadWatch() = default;
+  LoadWatch(const LoadWatch&) = delete;
+  LoadWatch& operator=(const LoadWatch&) = delete;
+  ~LoadWatch() { end_.set_value(); }
 };
 
 class GpuQueue final : public Queue {
@@ -127,6 +150,7 @@ std::vector<Function> GpuDevice::load(std::string_view image,
   const std::scoped_lock lock(module->mutex);
   Handle handle = nullptr;
   if (!module->handle) {
+    const LoadWatch watch;
     module->image = image;
     api_->module_load(&handle, module->image.data());
     module->handle = own(handle, api_->module_unload);

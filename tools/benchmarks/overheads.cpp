@@ -125,11 +125,11 @@ void time_calls(harness::Rank& rank, const Settings& settings) {
 void run() {
   harness::allow_many_streams();
   const Settings settings = read_settings();
-  time_compiles(settings.jit);
-  time_gemm_compiles(settings.jit);
   for (const int world : {1, 2, 8}) {
     harness::run_ranks({world, settings}, [&](harness::Rank& rank) { time_calls(rank, settings); });
   }
+  time_compiles(settings.jit);
+  time_gemm_compiles(settings.jit);
 }
 
 }  // namespace
