@@ -29,7 +29,8 @@ struct TileArgs {
   u32 top_k;
   u32 token_tiles;
   u32 piece_tiles;  ///< Those that a block takes in one step.
-  u32 token_packs;  ///< This and the next are for kernels that take no tiles.
+  u32 token_packs;  ///< This and the rest are for kernels that take no tiles.
+  u32 flag_rows;    ///< The mailbox's first, which hold no packs.
   u32 share_packs;  ///< Those of a block, in whole groups of rows.
 };
 

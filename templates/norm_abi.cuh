@@ -9,6 +9,8 @@ namespace jitccl {
 /// The packs of a row whose statistics are reduced first.
 inline constexpr u32 kNormGroup = 32;
 inline constexpr u32 kMaxHidden = 32768;
+/// The packs that a thread keeps in registers, where each sum takes one load.
+inline constexpr int kNormBatch = 2;
 
 /// All-reduce, residual and RMSNorm over `tokens` rows. `sum.output` takes the result, if not null.
 struct NormArgs {
@@ -24,6 +26,8 @@ struct NormArgs {
   u32 statistic_slots;        ///< A power of two.
   u32 tokens;
   u32 block_rows;  ///< The rows that a block takes at once, where it has whole ones.
+  /// Those of them that give each thread 1, 2, ... packs, or else one row.
+  u32 tile_rows[kNormBatch];
   u32 row_packs;
   u32 row_groups;      ///< Of a row padded to whole waves.
   u32 row_reciprocal;  ///< 2^31 / row_groups, rounded up, which spares the kernel its divisions.

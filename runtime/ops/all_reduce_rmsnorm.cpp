@@ -172,6 +172,9 @@ Plan divide(NormArgs& args, Plan grid, const Channel& channel, Row row) {
     grid.blocks = steps.blocks;
   }
   args.block_rows = static_cast<u32>(tokens);
+  for (std::size_t packs = 1; packs <= kNormBatch; ++packs) {
+    args.tile_rows[packs - 1] = std::max<u32>(packs * grid.threads / row.width, 1);
+  }
   grid.blocks =
       static_cast<int>(std::min<std::size_t>(grid.blocks, share_of(args.tokens, tokens, 1)));
   return grid;
@@ -203,24 +206,6 @@ Outputs outputs(const Engine& engine, const Call& call) {
           poison_of(family, scales_of(call).data, scales_of(call).bytes, DType::f32)};
 }
 
-struct Reach {
-  RegisteredSlice source;
-  bool is_in_place = false;
-};
-
-/// The input as the peers reach it, if they can.
-Reach reach_input(Engine& engine, const Call& call, const Request& request) {
-  const Reach own{engine.buffers.find(call.input, request.bytes),
-                  call.input == call.output || call.input == norm_of(call).residual_out};
-  if (own.source) return own;
-  const auto shared = engine.share_if_captured(
-      {Extent{call.input, request.bytes}}, own.is_in_place, call.stream, [&] {
-        return request.bytes != 0 &&
-               gains_from_sharing(kAllReduceRmsNorm, engine.topology, request);
-      });
-  return shared ? Reach{shared->slices[0], shared->is_in_place} : own;
-}
-
 void within_node(Engine& engine, const Call& call) {
   const void* const input = call.input;
   void* const output = call.output;
@@ -236,18 +221,18 @@ void within_node(Engine& engine, const Call& call) {
   // Peers cannot read a weighted sum in place, as it exists only in the kernel.
   const ExpertSumArgs experts = expert_sum_of(call);
   const bool is_plain = experts_of(call) == nullptr;
-  auto [source, in_place] = is_plain ? reach_input(engine, call, request) : Reach{};
+  const auto [reached, in_place] =
+      reach(engine, op, request, call.stream, {Extent{input, is_plain ? request.bytes : 0}},
+            input == output || input == norm.residual_out);
+  RegisteredSlice source = reached[0];
   if (source) {
     request.buffer_kind = in_place ? BufferKind::registered_in_place : BufferKind::registered;
   }
   Specialization wanted{op.id, {}, dtype, ReduceOp::sum, channel.world};
   Plan chosen = plan_call(engine, wanted, request);
   // A small workspace's mailbox may not hold one row, and neither may a block's outbox.
-  if ((norm.algorithm == automatic || norm.algorithm == pull_two_stage) &&
-      capacity_of(chosen, engine, row, true) == 0) {
-    request.algorithm = two_stage;
-    chosen = plan(op, engine.topology, request);
-  }
+  if (capacity_of(chosen, engine, row, true) == 0)
+    chosen = stand_in_for(chosen, engine, op, request);
   wanted.algorithm = chosen.method->algorithm;
   const Kernel& kernel = engine.kernels.get(wanted);
   const bool pushes = chosen.method->input == Path::mailbox;

@@ -92,6 +92,31 @@ Plan plan_call(const Engine& engine, Specialization kernel, Request request) {
   return plan(op, engine.topology, request);
 }
 
+Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request) {
+  request.algorithm = unfit.method->stand_in;
+  return plan(op, engine.topology, request);
+}
+
+GraphBuffers::Shared reach(Engine& engine, const Operation& op, const Request& request,
+                           Stream stream, const GraphBuffers::Buffers& buffers, bool is_in_place) {
+  if (buffers[0].bytes == 0) return {};
+  GraphBuffers::Shared found{{}, is_in_place};
+  GraphBuffers::Buffers plain;
+  for (std::size_t k = 0; k < buffers.size(); ++k) {
+    const Extent& one = buffers.at(k);
+    if (one.bytes != 0) found.slices.at(k) = engine.buffers.find(one.data, one.bytes);
+    if (!found.slices.at(k)) plain.at(k) = one;
+  }
+  if (plain[0].bytes + plain[1].bytes == 0) return found;
+  auto shared = engine.share_if_captured(
+      plain, is_in_place, stream, [&] { return gains_from_sharing(op, engine.topology, request); });
+  if (!shared) return {};
+  for (std::size_t k = 0; k < buffers.size(); ++k) {
+    if (found.slices.at(k)) shared->slices.at(k) = found.slices.at(k);
+  }
+  return *shared;
+}
+
 u64 shape_facts(const Call& call) {
   const auto extents = call.shape.extents();
   const int dim = call.options.dim;

@@ -34,6 +34,8 @@ Pack load_matrices(SharedAddress row, sim::Site site = sim::here()) {
   return result;
 }
 
+inline constexpr bool kWidensFp8 = false;
+
 /// sums += A x B, for 16 rows, 8 columns and 32 bytes of depth.
 template <class T>
 void wave_product(T type, float (&sums)[4], Pack a, u32 b0, u32 b1, sim::Site site = sim::here()) {

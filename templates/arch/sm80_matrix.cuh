@@ -44,8 +44,31 @@ JITCCL_DEVICE Pack load_matrices(SharedAddress row) {
   }
 JITCCL_WAVE_PRODUCT(f16, 16, f16)
 JITCCL_WAVE_PRODUCT(bf16, 16, bf16)
+// For these GPUs the assembler makes the fp8 instruction out of 16-bit ones, with sums of its own
+// that spill. Widening here adds straight to the caller's.
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+inline constexpr bool kWidensFp8 = true;
+
+JITCCL_DEVICE u32 as_f16_pair(u32 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(bytes)));
+  return pair;
+}
+/// It takes the depth in another order than the instruction does, but alike for both operands.
+JITCCL_DEVICE void wave_product(f8 /*type*/, float (&sums)[4], Pack a, u32 b0, u32 b1) {
+  const auto add_half = [&](u32 top, u32 bottom, u32 b) {
+    const Pack rows{
+        {as_f16_pair(top), as_f16_pair(bottom), as_f16_pair(top >> 16), as_f16_pair(bottom >> 16)}};
+    wave_product(f16{}, sums, rows, as_f16_pair(b), as_f16_pair(b >> 16));
+  };
+  add_half(a.word[0], a.word[1], b0);
+  add_half(a.word[2], a.word[3], b1);
+}
+#else
+inline constexpr bool kWidensFp8 = false;
 #if __CUDA_ARCH__ >= 890
 JITCCL_WAVE_PRODUCT(f8, 32, e4m3)
+#endif
 #endif
 #undef JITCCL_WAVE_PRODUCT
 

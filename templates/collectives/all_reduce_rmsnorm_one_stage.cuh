@@ -12,8 +12,8 @@ JITCCL_DEVICE void all_reduce_rmsnorm_one_stage(const NormArgs& args) {
   const Window& sources = args.sum.sources;
 
   if (!await_inputs<T, Input>(team, args.sum, packs_of_share(args, team.block()))) return;
-  if constexpr (World > 2) team.sync_block();  // Counting the call now frees its registers.
-  normalize_share<T, (World <= 2 ? 2 : 1)>(
+  team.sync_block();  // Counting the call now frees its registers.
+  normalize_share<T, (World <= 2 ? kNormBatch : 1)>(
       team, args, team.block(),
       [&](u32 n) {
         return load_from_each_rank(team, sources, packs_of_share(args, team.block()).first + n);

@@ -4,9 +4,6 @@
 
 namespace jitccl {
 
-/// The packs that a thread keeps in registers, where each sum takes one load.
-inline constexpr int kNormBatch = 2;
-
 JITCCL_DEVICE Stretch rows_of_share(const NormArgs& args, u32 share) {
   return Stretch::of(args.tokens, args.block_rows, share);
 }
@@ -29,10 +26,11 @@ class BlockNorm {
   JITCCL_DEVICE void normalize(Get get, Finish finish) const {
     JITCCL_SHARED Shared shared;
     const u32 tile = Batch * thread_count();
-    const u32 most = tile < norm_.width() ? 1 : norm_.spot(tile).row;
+    const u32 most = args_.tile_rows[Batch - 1];
+    const u32 end = rows_.first + rows_.count;
 #pragma unroll 1
-    for (u32 done = 0; done < rows_.count; done += most) {
-      const Stretch rows{rows_.first + done, rows_.count - done < most ? rows_.count - done : most};
+    for (Stretch rows{rows_.first, 0}; rows.first < end; rows.first += rows.count) {
+      rows.count = end - rows.first < most ? end - rows.first : most;
       Operands operands[Batch] = {};
       u32 start = 0;
 #pragma unroll 1

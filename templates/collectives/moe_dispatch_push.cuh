@@ -50,8 +50,7 @@ class MailedDispatch {
       const Cell cell = Stripes<World>::owner_of(n);
       const u32 index = share_.packs.first + cell.row;
       const u32 token = index / args_.token_packs;
-      return Place{cell.peer, Share::free_row(args_) + index, token,
-                   index - token * args_.token_packs};
+      return Place{cell.peer, args_.flag_rows + index, token, index - token * args_.token_packs};
     };
     team_.each_of_first(
         thread_count(), World * ceil_div(share_.packs.count, kRowGroup) * kRowGroup,

@@ -20,11 +20,6 @@ class TokenShare {
                     ? 0
                     : ceil_div(packs.first + packs.count, args.token_packs) - first_token_) {}
 
-  /// The first row of the mailbox that the flags leave free.
-  static JITCCL_DEVICE u32 free_row(const TileArgs& args) {
-    return ceil_div(args.capacity + args.team.blocks, kRowGroup) * kRowGroup;
-  }
-
   /// Tells each rank `has(rank, token)`. A barrier of the block must follow.
   template <class Has>
   JITCCL_DEVICE void announce(Has has) const {

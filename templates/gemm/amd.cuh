@@ -20,6 +20,7 @@ class AmdMath : public Quarters<Shape> {
  public:
   static constexpr u32 kSteps = kRowBytes / Matrix::kStepBytes;
   static constexpr bool kAddsFp8Coarsely = false;
+  static constexpr bool kReadsAhead = true;
   template <u32 Count>
   using Copies = Matrix::template Copies<Count>;
 

@@ -177,12 +177,13 @@ class Pipeline {
           spare = reading;
           reading = reading + kStageBytes == kStages * kStageBytes ? 0 : reading + kStageBytes;
         }
-        // A step's operands are read during the step before.
-        const auto next =
-            math.read(base + reading, base + reading + kInputBytes, (step + 1) % Math::kSteps);
+        const auto read_next = [&] {
+          return math.read(base + reading, base + reading + kInputBytes, (step + 1) % Math::kSteps);
+        };
+        const auto ahead = Math::kReadsAhead ? read_next() : operands;
         if (Math::kSteps > 1 && step == 0) fill(spare);
         math.add_product(operands);
-        operands = next;
+        operands = Math::kReadsAhead ? ahead : read_next();
       }
       const u32 next = done + Shape::kK;
       if (promotes(args) && (next % kScaleBlock == 0 || next >= args.k)) {

@@ -17,6 +17,8 @@ class Sm80Math : public Quarters<Shape> {
   static constexpr u32 kSteps = kRowBytes / 32;
   /// The tensor cores keep fewer bits than fp32 has when they add fp8 products.
   static constexpr bool kAddsFp8Coarsely = true;
+  /// Widened operands of a wide tile leave no registers for those of the next step.
+  static constexpr bool kReadsAhead = !(kSame<In, f8> && kWidensFp8 && Shape::kN > 64);
 
   template <u32 Count>
   struct Copies {

@@ -34,6 +34,9 @@ std::vector<Specialization> sample(std::size_t compiler) {
         choose(kOddWorlds[(algorithms / 2 + compiler) % kOddWorlds.size()]);
     }
   }
+  // This one keeps more packs in flight at two ranks.
+  chosen.push_back({Op::all_reduce_rmsnorm, Algorithm::one_stage,
+                    compiler % 2 == 0 ? DType::f16 : DType::bf16, ReduceOp::sum, 2});
   return chosen;
 }
 

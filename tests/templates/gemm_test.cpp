@@ -79,11 +79,12 @@ TEST_CASE("Ada and Blackwell multiply fp8, and Blackwell starts early" *
           doctest::test_suite("gemm")) {
   for_each_compiler([](Bench bench) {
     if (bench.target.family != jit::Family::sm80) return;
-    for (const std::string arch : {"sm89", "sm120"}) {
+    for (const std::string arch : {"sm89", "sm100", "sm120"}) {
       INFO(arch);
       bench.target = jit::parse_target(arch);
       const auto all = kernels_of(bench.target, {});
-      check_gemms(bench, {*std::ranges::find_if(all, gemm::is_fp8, &Specialization::dtype)});
+      const auto first = std::ranges::find_if(all, gemm::is_fp8, &Specialization::dtype);
+      check_gemms(bench, {first, first + 2});
       const auto barrier = kernel_spec(bench.target, {Op::barrier, Algorithm::push});
       const std::string ptx = jit::Jit(bench.config).list(barrier, jit::Listing::ptx);
       CHECK((ptx.find("griddepcontrol.wait") != std::string::npos) ==

@@ -9,10 +9,11 @@ namespace {
 using enum Algorithm;
 
 constexpr std::array kAlgorithmRows{
-    AlgorithmRow{push, 1, "all_reduce_rmsnorm_push", Work::message},
+    AlgorithmRow{push, 1, "all_reduce_rmsnorm_push", Work::message}.or_else(two_stage),
     AlgorithmRow{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message, Path::direct,
                  Path::staging, a_row_each, kMaxBlocks, false, /*has_long_pieces=*/true},
-    AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
+    AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message}.or_else(
+        two_stage),
     AlgorithmRow{pull_two_stage, 2, "all_reduce_rmsnorm_pull_two_stage", Work::message,
                  Path::direct, Path::outbox, any_length, kMaxOutboxBlocks}
         .or_else(two_stage),

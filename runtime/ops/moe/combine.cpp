@@ -56,7 +56,7 @@ void within_node(Engine& engine, const Call& call) {
   Request request{shape.capacity * row_bytes, BufferKind::plain, it.algorithm};
   RegisteredSlice source;
   if (!is_grouped(call) && row_bytes % kPackBytes == 0) {
-    source = reach(engine, op, {extents[1]}, call.stream, request)[0];
+    source = reach(engine, op, request, call.stream, {extents[1]}).slices[0];
   }
   if (source) request.buffer_kind = BufferKind::registered;
   Specialization wanted{op.id, {}, call.dtype, ReduceOp::sum, channel.world};

@@ -76,8 +76,9 @@ Outputs outputs(const Engine& engine, const Call& call) {
 }
 
 /// The outputs by source as the peers reach them, if they can and have a use for them.
-Reached reach_outputs(Engine& engine, const Call& call, const GraphBuffers::Buffers& outputs,
-                      const Request& request) {
+std::array<RegisteredSlice, 2> reach_outputs(Engine& engine, const Call& call,
+                                             const GraphBuffers::Buffers& outputs,
+                                             const Request& request) {
   const auto& [shape, it] = routed(call);
   const Channel& channel = engine.workspace.all;
   // All routing then waits in staging memory at once, and threads count their tiles in 32 bits.
@@ -86,7 +87,7 @@ Reached reach_outputs(Engine& engine, const Call& call, const GraphBuffers::Buff
       channel.world * shape.capacity * shape.top_k > channel.sinks.bank_packs) {
     return {};
   }
-  return reach(engine, kMoeDispatch, outputs, call.stream, request);
+  return reach(engine, kMoeDispatch, request, call.stream, outputs).slices;
 }
 
 struct Contents {
@@ -138,7 +139,7 @@ void launch(Engine& engine, const Call& call, DispatchArgs args, std::span<const
   // A launch with no tokens is planned by its routes.
   const std::size_t row_bytes = tokens.tiles != 0 ? tokens.row_bytes : route_packs * kPackBytes;
   Request request{args.capacity * row_bytes, BufferKind::plain, routed(call).routing.algorithm};
-  Reached sinks = reach_outputs(engine, call, {extents[0], extents[2]}, request);
+  auto sinks = reach_outputs(engine, call, {extents[0], extents[2]}, request);
   if (sinks[0]) request.buffer_kind = BufferKind::registered;
   Specialization wanted{op.id, {}, call.dtype, ReduceOp::sum, channel.world};
   Plan grid = plan_call(engine, wanted, request);

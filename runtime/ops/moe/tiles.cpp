@@ -75,34 +75,10 @@ bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
   const std::size_t share = share_of(packs, grid.blocks, kRowGroup);
   const std::size_t flag_rows = share_of(args.capacity + grid.blocks, 1, kRowGroup);
   args.token_packs = static_cast<u32>(token_packs);
+  args.flag_rows = static_cast<u32>(flag_rows);
   args.share_packs = static_cast<u32>(share);
   return token_packs != 0 && packs <= kMaxEntries && share / token_packs + 2 <= kMaxShareTokens &&
          flag_rows + (mails_packs ? packs : 0) <= channel.mailbox_rows();
-}
-
-Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request) {
-  request.algorithm = unfit.method->stand_in;
-  return plan(op, engine.topology, request);
-}
-
-Reached reach(Engine& engine, const Operation& op, const GraphBuffers::Buffers& buffers,
-              Stream stream, const Request& request) {
-  if (buffers[0].bytes == 0) return {};
-  Reached found;
-  GraphBuffers::Buffers plain;
-  for (std::size_t k = 0; k < buffers.size(); ++k) {
-    const Extent& one = buffers.at(k);
-    if (one.bytes != 0) found.at(k) = engine.buffers.find(one.data, one.bytes);
-    if (!found.at(k)) plain.at(k) = one;
-  }
-  if (plain[0].bytes + plain[1].bytes == 0) return found;
-  const auto shared = engine.share_if_captured(
-      plain, false, stream, [&] { return gains_from_sharing(op, engine.topology, request); });
-  if (!shared) return {};
-  for (std::size_t k = 0; k < buffers.size(); ++k) {
-    if (!found.at(k)) found.at(k) = shared->slices.at(k);
-  }
-  return found;
 }
 
 void refuse_across_nodes(OpName op) {

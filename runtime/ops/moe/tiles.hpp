@@ -31,13 +31,6 @@ Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies);
 /// mailbox has room for their flags, and with `mails_packs` for the packs too.
 bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
                      std::size_t token_packs, bool mails_packs);
-Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request);
-
-using Reached = std::array<RegisteredSlice, 2>;
-/// Collective: the buffers as the peers reach them, where they are registered or the call is being
-/// captured. It is empty unless that holds for all that have any bytes, of which the first is one.
-Reached reach(Engine& engine, const Operation& op, const GraphBuffers::Buffers& buffers,
-              Stream stream, const Request& request);
 
 [[noreturn]] void refuse_across_nodes(OpName op);
 /// For `Implementation::prepare`.
