@@ -213,8 +213,12 @@ TEST_CASE("a refused send_recv with one side in the node counts on that side too
 TEST_CASE("a late rank is named on every node") {
   // A rail waits half as long again, in real time. The simulator's clock can lag by a second.
   Setup ranks = setup(0);
+#ifdef __SANITIZE_THREAD__
+  ranks.settings.timeout = std::chrono::seconds(20);  // There it lags by several.
+#else
   ranks.settings.timeout = std::chrono::seconds(3);
-  ranks.settings.max_blocks = 1;  // The lag grows with the threads simulated, above all under TSan.
+#endif
+  ranks.settings.max_blocks = 1;  // The lag grows with the threads simulated.
   for (const auto& [nodes, op] :
        {std::pair("aabbcc", Op::all_reduce), {"aabb", Op::all_gather}, {"aabb", Op::broadcast}}) {
     run_job(ranks, nodes, [which = op](Rank& rank) { expect_late_rank_named(rank, which); });

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <thread>
 
+#include "runtime/base/deadline.hpp"
 #include "runtime/device/backend.hpp"
 #include "tests/runtime/workers.hpp"
 #include "tests/support/temp_dir.hpp"
@@ -36,6 +37,11 @@ struct Holdings {
 };
 
 void expect_no_more_than(const Holdings& before) {
+  // A compile that was abandoned keeps its files until it ends.
+  for (const Deadline wait(60s);
+       Holdings::now().descriptors > before.descriptors && !wait.passed();) {
+    std::this_thread::sleep_for(10ms);
+  }
   const Holdings after = Holdings::now();
   CHECK(after.descriptors <= before.descriptors);
   CHECK(after.mappings <= before.mappings);

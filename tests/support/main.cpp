@@ -46,3 +46,7 @@ extern "C" const char* __asan_default_options() { return "use_sigaltstack=0"; }
 /// hipRTC keeps 408 bytes for a thread that has called it, and never frees them.
 extern "C" const char* __lsan_default_suppressions() { return "leak:libhiprtc.so"; }
 #endif
+#ifdef __SANITIZE_THREAD__
+/// glibc frees an ended thread's storage under a lock of its own, which TSan does not see.
+extern "C" const char* __tsan_default_suppressions() { return "race:_dl_deallocate_tls"; }
+#endif
