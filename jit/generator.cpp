@@ -42,7 +42,8 @@ std::string instantiate(const KernelSpec& spec) {
     text += fmt::format("#include \"arch/{}.cuh\"\n", spec.more_primitives);
   }
   text += fmt::format("#include \"{}\"\n", spec.header);
-  if (spec.companion) text += fmt::format("#include \"{}\"\n", spec.companion->header);
+  if (spec.companion && spec.companion->header != spec.header)
+    text += fmt::format("#include \"{}\"\n", spec.companion->header);
   if (const auto& user = spec.user) {
     // The blank line is for a text that ends in a backslash.
     text += fmt::format("{}#line 1 \"{}\"\n{}\n\n", user->before, kUsersFile, user->text);

@@ -35,6 +35,8 @@ struct NormArgs {
   float inverse_hidden;
   float epsilon;
   bool one_plus_weight;
+  /// All buffers are aligned and have the dtype, which takes fewer instructions and registers.
+  bool is_usual;
   // These are in fp32, though the dtype is narrower. The residual is both the old and the new one.
   bool has_wide_weight;
   bool has_wide_residual;

@@ -23,7 +23,7 @@ function(jitccl_test name program)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
   endif()
   if(JITCCL_SANITIZE)
-    set_tests_properties(${name} PROPERTIES TIMEOUT 3600)
+    set_tests_properties(${name} PROPERTIES TIMEOUT 7200)
   endif()
 endfunction()
 

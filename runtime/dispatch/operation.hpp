@@ -59,10 +59,16 @@ struct AlgorithmRow {
   bool has_long_pieces =
       false;  ///< Its pipeline is faster with fewer barriers than with less memory.
   Algorithm stand_in = algorithm;  ///< It takes the calls that do not fit this one's memory.
+  bool has_short_form = false;     ///< Its module also holds the kernel <function>_short.
 
   [[nodiscard]] constexpr AlgorithmRow or_else(Algorithm other) const {
     AlgorithmRow row = *this;
     row.stand_in = other;
+    return row;
+  }
+  [[nodiscard]] constexpr AlgorithmRow with_short_form() const {
+    AlgorithmRow row = *this;
+    row.has_short_form = true;
     return row;
   }
 

@@ -4,6 +4,7 @@
 #include "runtime/dispatch/plan.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cctype>
@@ -151,6 +152,12 @@ jit::KernelSpec spec_by_signature(const jit::Target& target, const Specializatio
   if (signature.has_world) {
     add(fmt::format(", {} rank{}", world, world == 1 ? "" : "s"), fmt::format("_w{}", world),
         fmt::format("/*World=*/{}", world));
+  }
+  if (method.has_short_form) {
+    spec.companion = {
+        spec.name + "_short", spec.header,
+        fmt::format("{}_short<{}>", spec.function, fmt::join(spec.template_arguments, ", ")),
+        spec.args_type};
   }
   const bool applies_tensors = code && code->takes_tensors();
   if (signature.has_helpers || (signature.finishes_for_peers && world > 1 && applies_tensors)) {

@@ -89,7 +89,6 @@ Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& spec
     entry_points.push_back(name);
     members.push_back(member);
   };
-  if (spec.companion) add(spec.companion->name, &Kernel::compare);
   if (operation(specialization.op).signature.has_helpers) {
     add("jitccl_call_check", &Kernel::call_check);
     add("jitccl_poison", &Kernel::poison);
@@ -97,9 +96,11 @@ Kernel KernelTable::load(const jit::KernelSpec& spec, const Specialization& spec
     add("jitccl_copy_words", &Kernel::copy_words);
   }
   const Operation& op = operation(specialization.op);
-  if (op.has(specialization.algorithm) && op.method(specialization.algorithm).has_batch) {
-    add("jitccl_batch", &Kernel::batch);
-  }
+  const AlgorithmRow method =
+      op.has(specialization.algorithm) ? op.method(specialization.algorithm) : AlgorithmRow{};
+  if (method.has_batch) add("jitccl_batch", &Kernel::batch);
+  if (spec.companion)
+    add(spec.companion->name, method.has_short_form ? &Kernel::short_form : &Kernel::compare);
   const auto started = Timeline::Clock::now();
   const jit::Binary binary = fetch(spec, specialization);
   const auto fetched = Timeline::Clock::now();

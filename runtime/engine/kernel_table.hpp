@@ -17,7 +17,8 @@ struct Kernel {
   std::uint64_t id = 0;  ///< Every rank gives a kernel the same id.
   Function entry;
   Function gate;
-  Function compare;  ///< Only where the ranks' tensors must be the same.
+  Function compare;     ///< Only where the ranks' tensors must be the same.
+  Function short_form;  ///< Only a module with AlgorithmRow::has_short_form has it.
   // Only a module with Signature::has_helpers has the next four.
   Function call_check;
   Function poison;

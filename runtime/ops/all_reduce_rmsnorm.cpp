@@ -153,16 +153,16 @@ std::size_t capacity_of(const Plan& plan, const Engine& engine, Row row, bool st
         channel.sinks.bank_packs / (row.stripe_rows * std::max(channel.world - 1, 1));
     return slots < kPipelineSlots ? slots : most;
   }
-  const std::size_t wave = wave_size(engine.topology.family);
-  std::size_t positions = channel.mailbox_rows();
-  if (algorithm == push_two_stage) positions = positions / 2 / wave * wave * channel.world;
-  return std::min(std::min(positions, workspace.statistics.size() / 2 * kNormGroup) / row.width,
-                  most);
+  if (algorithm == push_two_stage)
+    return std::min(channel.mailbox_rows() / 2 / row.stripe_rows, most);
+  const std::size_t positions =
+      std::min(channel.mailbox_rows(), workspace.statistics.size() / 2 * kNormGroup);
+  return std::min(positions / row.width, most);
 }
 
 /// Sets how many tokens a block takes at once in a launch, and returns its grid.
 Plan divide(NormArgs& args, Plan grid, const Channel& channel, Row row) {
-  if (grid.method->input == Path::mailbox) return grid;
+  if (grid.method->algorithm == push) return grid;
   std::size_t tokens = share_of(args.tokens, grid.blocks, 1);
   if (grid.method->algorithm == two_stage) {
     const Steps steps(*grid.method, args.tokens * row.stripe_rows, row.stripe_rows, grid.blocks,
@@ -231,8 +231,11 @@ void within_node(Engine& engine, const Call& call) {
   Specialization wanted{op.id, {}, dtype, ReduceOp::sum, channel.world};
   Plan chosen = plan_call(engine, wanted, request);
   // A small workspace's mailbox may not hold one row, and neither may a block's outbox.
-  if (capacity_of(chosen, engine, row, true) == 0)
-    chosen = stand_in_for(chosen, engine, op, request);
+  if ((norm.algorithm == automatic || norm.algorithm == pull_two_stage) &&
+      capacity_of(chosen, engine, row, true) == 0) {
+    request.algorithm = two_stage;
+    chosen = plan(op, engine.topology, request);
+  }
   wanted.algorithm = chosen.method->algorithm;
   const Kernel& kernel = engine.kernels.get(wanted);
   const bool pushes = chosen.method->input == Path::mailbox;
@@ -281,14 +284,22 @@ void within_node(Engine& engine, const Call& call) {
         .inverse_hidden = 1 / static_cast<float>(hidden),
         .epsilon = norm.epsilon,
         .one_plus_weight = norm.one_plus_weight,
+        .is_usual =
+            aligned && (dtype == DType::f32 || !(norm.weight_is_f32 || norm.residual_is_f32)),
         .has_wide_weight = norm.weight_is_f32,
         .has_wide_residual = norm.residual_is_f32,
     };
     if (done + rows == tokens) std::copy_n(written.begin(), std::size(args.poison), args.poison);
     const Plan grid = divide(args, chosen, channel, row);
     engine.sequencer.fill_team_args(args.sum.team, channel, kernel, grid, mark, call.stream);
+    // The two forms trade the same packs, so the ranks need not pick alike.
+    const bool is_short = kernel.short_form && args.is_usual &&
+                          std::cmp_less_equal(rows * row.width, grid.blocks * grid.threads);
     const auto launch = [&](const auto& all) {
-      engine.sequencer.launch(kernel, grid.blocks, grid.threads, all, call.stream, extents);
+      engine.sequencer.launch(
+          {(is_short ? kernel.short_form : kernel.entry).get(), grid.blocks, grid.threads,
+           std::as_bytes(std::span(&all, 1)), call.stream, extents},
+          true);
     };
     is_plain ? launch(args) : launch(MoeNormArgs{args, experts, static_cast<u32>(done)});
     done += rows;

@@ -1,52 +1,52 @@
 #pragma once
 
-#include "collectives/spread_norm.cuh"
+#include "collectives/block_norm.cuh"
 
 namespace jitccl {
 
-/// all_reduce_push_two_stage, with the norm applied on every rank by the thread that has the sum.
+/// The ranks own a block's rows in Stripes. Each mails its packs to their owners, who mail the sums
+/// to all. The block then has whole rows to normalise.
 template <class Input, class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
+  using Owners = Stripes<World>;
+  const Stretch share = packs_of_share(args, block_index());
+  // The block's first rows in the mailbox.
+  const u32 terms = rows_of_share(args, block_index()).first * Owners::rows_of(args.row_packs);
+  const u32 sums = terms + args.tokens * Owners::rows_of(args.row_packs);
   Team<World> team(args.sum.team, args.poison);
   MailboxOf<T, World> mailbox(team, args.sum.sources);
-  SpreadNorm<T, World, Input> norm(team, args);
-  const u32 rows = ceil_div(norm.positions(), World * kWaveSize) * kWaveSize;
-  const u32 own = team.rank() * rows;
-  // The own slice is numbered first, and then the mailbox's cells.
-  const auto cell = [&](u32 n) { return mailbox.cell(n - rows); };
-  const auto position = [&](u32 n) {
-    return n < rows ? own + n : cell(n).peer * rows + cell(n).row;
-  };
+  const auto input = Input::template of<T>(team, args.sum);
+  // A mailbox has no column for its own rank.
+  const auto own_sum = [&](u32 row) { return team.at(args.sum.sinks, team.rank(), terms + row); };
 
-  team.each(
-      World * rows, [&](u32 n) { return n < rows ? Pack{} : norm.input(norm.spot(position(n))); },
+  team.template each_of_first<Input::template kPacks<2>>(
+      thread_count(), share.count, [&](u32 n) { return input.get(share.first + n); },
       [&](u32 n, Pack pack) {
-        if (n >= rows) mailbox.send(cell(n).peer, cell(n).row, pack);
+        const Cell cell = Owners::owner_of(n);
+        if (cell.peer != team.rank()) mailbox.send(cell.peer, terms + cell.row, pack);
       });
   team.handshake();
-  team.each_in_step(
-      rows,
-      [&](u32 i) {
-        const auto at = norm.spot(own + i);
-        return WithResidual<Packs<World>>{norm.residual(at),
-                                          mailbox.receive_from_peers(i, norm.input(at))};
-      },
-      [&](u32 i, const WithResidual<Packs<World>>& all) {
-        const Pack sum = reduce_in_rank_order<T, Sum>(all.value);
-        if (team.waiter().healthy()) mailbox.send_to_peers(rows + i, sum);
-        norm.accumulate(norm.spot(own + i), sum, all.residual);
+  team.each_of_first(
+      thread_count(), Owners::rows_of(share.count),
+      [&](u32 row) { return Owners::pack_of({team.rank(), row}); },
+      [&](u32 row, u32 n) {
+        if (n >= share.count) return;
+        const Pack sum = reduce_in_rank_order<T, Sum>(
+            mailbox.receive_from_peers(terms + row, input.get(share.first + n)));
+        if (team.waiter().healthy()) mailbox.send_to_peers(sums + row, sum);
+        store(own_sum(row), sum);
       });
-  team.each_in_step(
-      World * rows,
+  team.sync_block();
+  normalize_share<T, kNormBatch>(
+      team, args, team.block(),
       [&](u32 n) {
-        if (n < rows) return WithResidual<Pack>{};
-        return WithResidual<Pack>{norm.residual(norm.spot(position(n))),
-                                  mailbox.receive(cell(n).peer, rows + cell(n).row)};
+        const auto [owner, row] = Owners::owner_of(n);
+        return owner == team.rank() ? load(own_sum(row)) : mailbox.look_at_peer(owner, sums + row);
       },
-      [&](u32 n, const WithResidual<Pack>& sum) {
-        if (n >= rows) norm.accumulate(norm.spot(position(n)), sum.value, sum.residual);
+      [&](u32 n, Pack seen) {
+        const auto [owner, row] = Owners::owner_of(n);
+        return owner == team.rank() ? seen : mailbox.receive(owner, sums + row, seen);
       });
-  norm.normalize(World * rows, position);
 }
 
 }  // namespace jitccl

@@ -13,7 +13,7 @@ JITCCL_DEVICE Stretch packs_of_share(const NormArgs& args, u32 share) {
 }
 
 /// A norm of whole rows by one block.
-template <class T, int World, bool MayBeWide>
+template <class T, int World, bool IsUsual>
 class BlockNorm {
  public:
   JITCCL_DEVICE BlockNorm(Team<World>& team, const NormArgs& args, u32 share)
@@ -58,7 +58,7 @@ class BlockNorm {
   }
 
  private:
-  using Arithmetic = Norm<T, MayBeWide>;
+  using Arithmetic = Norm<T, IsUsual>;
   using Spot = Arithmetic::Spot;
   using Operands = Arithmetic::Operands;
   static constexpr u32 kMostGroups = kMaxHidden * sizeof(T) / kPackBytes / kNormGroup;
@@ -91,13 +91,12 @@ class BlockNorm {
 #pragma unroll
     for (Operands& operands : kept) operands = {};  // This frees their registers meanwhile.
     each_spot<Batch>(rows, start, [&](u32 k, Spot at) {
-      const Pack sum = finish(pack_of(at), loaded[k].value);
+      const Pack sum = at.column < args_.row_packs ? finish(pack_of(at), loaded[k].value) : Pack{};
       const u32 group = (at.row - rows.first) * args_.row_groups + at.column / kNormGroup;
-      kept[k].values = norm_.accumulate(at, at.column < args_.row_packs ? sum : Pack{},
-                                        loaded[k].residual, [&](Statistic statistic, float value) {
-                                          shared.statistics[static_cast<int>(statistic)][group] =
-                                              value;
-                                        });
+      kept[k].values =
+          norm_.accumulate(at, sum, loaded[k].residual, [&](Statistic statistic, float value) {
+            shared.statistics[static_cast<int>(statistic)][group] = value;
+          });
     });
   }
 
@@ -126,12 +125,12 @@ class BlockNorm {
 template <class T, int Batch, int World, class Get, class Finish>
 JITCCL_DEVICE void normalize_share(Team<World>& team, const NormArgs& args, u32 share, Get get,
                                    Finish finish) {
-  if constexpr (!kSame<T, f32>) {
-    if (args.has_wide_weight || args.has_wide_residual) {
-      return BlockNorm<T, World, true>(team, args, share).template normalize<1>(get, finish);
+  if constexpr (Batch > 1) {
+    if (args.is_usual) {
+      return BlockNorm<T, World, true>(team, args, share).template normalize<Batch>(get, finish);
     }
   }
-  BlockNorm<T, World, false>(team, args, share).template normalize<Batch>(get, finish);
+  BlockNorm<T, World, false>(team, args, share).template normalize<1>(get, finish);
 }
 
 }  // namespace jitccl

@@ -113,8 +113,8 @@ struct ExpertInput {
   template <int Loads>
   static constexpr int kPacks = 1;
 
-  template <class T, int World, class Spot>
-  static JITCCL_DEVICE Pack at(Team<World>& team, const NormArgs& norm, Spot spot) {
+  template <class T, int World, class Rows, class Spot>
+  static JITCCL_DEVICE Pack at(Team<World>& team, const NormArgs& norm, Rows /*input*/, Spot spot) {
     const auto& args = static_cast<const MoeNormArgs&>(norm);
     if (spot.row >= args.tokens || spot.column >= args.row_packs) return {};
     return weighted_sum<T, 2>(team, args.experts, args.first_token + spot.row, spot.column);

@@ -18,9 +18,8 @@ struct WithResidual {
 };
 
 /// The arithmetic of residual and RMSNorm. Packs are named by position, in rows padded to whole
-/// waves. Positions that are padding or past the end do nothing. Unless it `MayBeWide`, the weight
-/// and the residual have the dtype, which takes fewer registers.
-template <class T, bool MayBeWide = !kSame<T, f32>>
+/// waves. Positions that are padding or past the end do nothing. `IsUsual` is NormArgs::is_usual.
+template <class T, bool IsUsual>
 class Norm {
  public:
   /// A pack's row and column, and its index in the buffers, which is past their end if it has none.
@@ -45,6 +44,13 @@ class Norm {
   [[nodiscard]] JITCCL_DEVICE u32 positions() const { return args_.tokens * width(); }
   [[nodiscard]] JITCCL_DEVICE bool exists(u32 row) const { return row < args_.tokens; }
 
+  [[nodiscard]] JITCCL_DEVICE auto rows(const void* data) const {
+    if constexpr (IsUsual) {
+      return PackSpan(data, args_.aligned_packs);
+    } else {
+      return SpanOf<T>(data, args_.sum.bytes, args_.aligned_packs);
+    }
+  }
   [[nodiscard]] JITCCL_DEVICE Spot spot(u32 position) const {
     const auto row = static_cast<u32>(u64{position / kNormGroup * 2} * args_.row_reciprocal >> 32);
     const u32 column = position - row * width();
@@ -52,12 +58,12 @@ class Norm {
   }
   // These two serve the usual dtype. What is in fp32 is loaded only where it is needed.
   [[nodiscard]] JITCCL_DEVICE Pack residual(Spot at) const {
-    const bool is_usual = args_.residual != nullptr && !has_wide_residual(args_);
-    return is_usual ? rows(args_.residual).get(at.index) : Pack{};
+    const bool is_loaded = args_.residual != nullptr && !has_wide_residual(args_);
+    return is_loaded ? rows(args_.residual).get(at.index) : Pack{};
   }
   [[nodiscard]] JITCCL_DEVICE Pack weight(Spot at) const {
-    const bool is_usual = at.column < args_.row_packs && !has_wide_weight(args_);
-    return is_usual ? rows(args_.weight).get(at.column) : Pack{};
+    const bool is_loaded = at.column < args_.row_packs && !has_wide_weight(args_);
+    return is_loaded ? rows(args_.weight).get(at.column) : Pack{};
   }
 
   // Every lane of a wave calls these two.
@@ -113,14 +119,11 @@ class Norm {
   }
 
  private:
+  static constexpr bool kMayBeWide = !IsUsual && !kSame<T, f32>;
   static constexpr int kCount = Elements<T>::kCount;
   static constexpr float kFp8Max = kFp8IsFnuz ? 240 : 448;
   /// Keeps a row of zeros from dividing by zero.
   static constexpr float kLeastScale = 1 / (kFp8Max * 512);
-
-  [[nodiscard]] JITCCL_DEVICE SpanOf<T> rows(const void* data) const {
-    return {data, args_.sum.bytes, args_.aligned_packs};
-  }
 
   template <class Op, int Lanes = kNormGroup>
   static JITCCL_DEVICE float butterfly(float value) {
@@ -143,10 +146,10 @@ class Norm {
   }
 
   static JITCCL_DEVICE bool has_wide_weight(const NormArgs& args) {
-    return MayBeWide && args.has_wide_weight;
+    return kMayBeWide && args.has_wide_weight;
   }
   static JITCCL_DEVICE bool has_wide_residual(const NormArgs& args) {
-    return MayBeWide && args.has_wide_residual;
+    return kMayBeWide && args.has_wide_residual;
   }
   static JITCCL_DEVICE bool is_wide(const NormArgs& args) {
     return has_wide_weight(args) || has_wide_residual(args);
@@ -231,7 +234,7 @@ class Norm {
 
   [[nodiscard]] JITCCL_DEVICE Pack normalized(Spot at, const Operands& operands,
                                               float factor) const {
-    if constexpr (MayBeWide) {
+    if constexpr (kMayBeWide) {
       Pack result = {};
       if (is_wide(args_)) {
         each_weighted_half(args_, at, operands, [&](const Elements<f32>& x) {

@@ -25,9 +25,9 @@ struct PlainInput {
     return {args.input, args.bytes};
   }
   /// One pack, for a norm that knows its row and column.
-  template <class T, int World, class Args, class Spot>
-  static JITCCL_DEVICE Pack at(Team<World>& /*team*/, const Args& args, Spot spot) {
-    return SpanOf<T>(args.sum.input, args.sum.bytes, args.aligned_packs).get(spot.index);
+  template <class T, int World, class Args, class Rows, class Spot>
+  static JITCCL_DEVICE Pack at(Team<World>& /*team*/, const Args& /*args*/, Rows input, Spot spot) {
+    return input.get(spot.index);
   }
 };
 

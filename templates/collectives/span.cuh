@@ -94,6 +94,24 @@ class Span {
   u32 whole_;
 };
 
+/// A Span of whole, aligned packs, which takes no branch.
+class PackSpan {
+ public:
+  JITCCL_DEVICE PackSpan(const void* data, u32 packs)
+      : data_(static_cast<Pack*>(const_cast<void*>(data))), packs_(packs) {}
+
+  [[nodiscard]] JITCCL_DEVICE Pack get(u32 index) const {
+    return index < packs_ ? load(data_ + index) : Pack{};
+  }
+  JITCCL_DEVICE void put(u32 index, Pack pack) const {
+    if (index < packs_) store(data_ + index, pack);
+  }
+
+ private:
+  Pack* data_;
+  u32 packs_;
+};
+
 template <int Bytes>
 struct UnitOf {
   using Type = u32;

@@ -9,13 +9,16 @@ namespace jitccl {
 ///
 /// Groups publish their statistics in slots of the rank's own memory. A slot has many readers, so
 /// none can clear it; it carries the number of the call instead.
-template <class T, int World, class Input>
-class SpreadNorm : public Norm<T> {
+template <class T, int World, class Input, bool IsUsual>
+class SpreadNorm : public Norm<T, IsUsual> {
+  using Arithmetic = Norm<T, IsUsual>;
+
  public:
-  using Spot = Norm<T>::Spot;
+  using Spot = Arithmetic::Spot;
+  using Operands = Arithmetic::Operands;
 
   JITCCL_DEVICE SpreadNorm(Team<World>& team, const NormArgs& args)
-      : Norm<T>(args), team_(team), args_(args), call_(team.count_statistics_call()) {}
+      : Arithmetic(args), team_(team), args_(args), call_(team.count_statistics_call()) {}
   SpreadNorm(const SpreadNorm&) = delete;
   SpreadNorm& operator=(const SpreadNorm&) = delete;
 
@@ -30,34 +33,31 @@ class SpreadNorm : public Norm<T> {
   }
 
   [[nodiscard]] JITCCL_DEVICE Pack input(Spot at) const {
-    return Input::template at<T>(team_, args_, at);
+    return Input::template at<T>(team_, args_, this->rows(args_.sum.input), at);
   }
 
-  JITCCL_DEVICE void accumulate(Spot at, Pack sum, Pack residual) const {
-    Norm<T>::accumulate(at, sum, residual, [&](Statistic statistic, float value) {
+  JITCCL_DEVICE Pack accumulate(Spot at, Pack sum, Pack residual) const {
+    return Arithmetic::accumulate(at, sum, residual, [&](Statistic statistic, float value) {
       store_relaxed(slot(statistic, at.row, at.column / kNormGroup),
                     u64{call_} << 32 | bit_cast<u32>(value));
     });
   }
 
-  /// Writes the outputs at `position(n)`, for this thread's share of the n below `count`.
-  template <class Position>
-  JITCCL_DEVICE void normalize(u32 count, Position position) const {
+  /// Writes the outputs at this thread's share of the positions.
+  JITCCL_DEVICE void normalize() const {
     const Timed timed(team_.args(), Activity::compute);
     team_.each_in_step(
-        count,
-        [&](u32 n) {
-          const Spot at = this->spot(position(n));
-          return typename Norm<T>::Operands{this->reload(at), this->weight(at)};
-        },
-        [&](u32 n, const Norm<T>::Operands& operands) {
-          const Spot at = this->spot(position(n));
-          const auto published = [&](Statistic statistic, u32 group) {
-            return await(slot(statistic, at.row, group));
-          };
-          this->emit(at, operands,
-                     this->factors(at.row, this->exists(at.row), at.column == 0, published));
-        });
+        this->positions(),
+        [&](u32 i) { return Operands{this->reload(this->spot(i)), this->weight(this->spot(i))}; },
+        [&](u32 i, const Operands& operands) { finish(this->spot(i), operands); });
+  }
+  /// Awaits the row's statistics, and writes the outputs at one spot.
+  JITCCL_DEVICE void finish(Spot at, const Operands& operands) const {
+    const auto published = [&](Statistic statistic, u32 group) {
+      return await(slot(statistic, at.row, group));
+    };
+    this->emit(at, operands,
+               this->factors(at.row, this->exists(at.row), at.column == 0, published));
   }
 
  private:

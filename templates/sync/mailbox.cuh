@@ -147,6 +147,12 @@ class Mailbox {
       return {{own}};
     }
   }
+  [[nodiscard]] JITCCL_DEVICE Pack look_at_peer(int peer, u32 row) const {
+    return look_at<1>(Layout::slot(row, peer, team_.rank())).of[0];
+  }
+  JITCCL_DEVICE Pack receive(int peer, u32 row, Pack seen) {
+    return take<1>(Layout::slot(row, peer, team_.rank()), peer, {{seen}}).of[0];
+  }
   /// Waits until the row could be received.
   JITCCL_DEVICE void await_peers(u32 row) {
     if constexpr (World > 1) await<kPeers>(Layout::first_slot(row), Failure::kSomePeer);

@@ -81,6 +81,8 @@ class Team {
   [[nodiscard]] JITCCL_DEVICE u32 block() const { return block_index() - args_.first_block; }
   [[nodiscard]] JITCCL_DEVICE u32 blocks() const { return args_.blocks; }
   [[nodiscard]] JITCCL_DEVICE u32 threads() const { return blocks() * thread_count(); }
+  /// The first index that `each` gives to this thread.
+  [[nodiscard]] JITCCL_DEVICE u32 first_index() const { return first_index_; }
   [[nodiscard]] JITCCL_DEVICE int rank() const { return args_.rank; }
   [[nodiscard]] JITCCL_DEVICE const TeamArgs& args() const { return args_; }
   [[nodiscard]] JITCCL_DEVICE Waiter& waiter() { return waiter_; }

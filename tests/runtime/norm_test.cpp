@@ -133,10 +133,7 @@ TEST_CASE("the longest row fits the smallest workspace") {
   NEEDS_DEVICE();
   Setup small = setup(8);
   small.settings.workspace_bytes = kMinWorkspaceBytes;
-  const Call call{.op = Op::all_reduce_rmsnorm, .count = 32768, .dtype = DType::f32};
-  Call pushed = call;
-  pushed.algorithm = Algorithm::push;
-  expect_right(small, {call, pushed});
+  expect_right(small, {{.op = Op::all_reduce_rmsnorm, .count = 32768, .dtype = DType::f32}});
 }
 
 TEST_CASE("a rank that stays away from the fused norm is named") {

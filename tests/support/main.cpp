@@ -47,6 +47,9 @@ extern "C" const char* __asan_default_options() { return "use_sigaltstack=0"; }
 extern "C" const char* __lsan_default_suppressions() { return "leak:libhiprtc.so"; }
 #endif
 #ifdef __SANITIZE_THREAD__
-/// glibc frees an ended thread's storage under a lock of its own, which TSan does not see.
-extern "C" const char* __tsan_default_suppressions() { return "race:_dl_deallocate_tls"; }
+/// TSan sees neither glibc's lock around an ended thread's storage, nor the atomic count by which
+/// libstdc++ shares an exception between threads.
+extern "C" const char* __tsan_default_suppressions() {
+  return "race:_dl_deallocate_tls\nrace:exception_ptr::_M_release\n";
+}
 #endif

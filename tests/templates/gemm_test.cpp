@@ -112,8 +112,12 @@ TEST_CASE("with the NVRTCs of CUDA 12 too, the largest kernels neither spill nor
     const locale_t locale = ::uselocale(nullptr);
     check_gemms(bench,
                 {all.front(), *std::ranges::find(all, Op::all_gather_gemm, &Specialization::op)});
-    check_clean(
-        bench.kernel({Op::all_reduce, Algorithm::push, DType::bf16, ReduceOp::sum, kMaxRanks}));
+    for (const auto& [op, algorithm, world] :
+         {std::tuple(Op::all_reduce, Algorithm::push, kMaxRanks),
+          {Op::all_reduce_rmsnorm, Algorithm::push, kMaxRanks},
+          {Op::all_to_all, Algorithm::write, 4}}) {
+      check_clean(bench.kernel(canonical({op, algorithm, DType::bf16, ReduceOp::sum, world})));
+    }
     CHECK(::uselocale(nullptr) == locale);
   }
 }

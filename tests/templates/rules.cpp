@@ -194,8 +194,13 @@ void check_module(Findings& findings, jit::Jit& jit, const jit::KernelSpec& spec
 Findings check_kernel(jit::Jit& jit, const jit::KernelSpec& spec, Traits traits) {
   Findings findings;
   const auto kernels = kernels_of(jit, spec);
-  check_scopes(findings, kernels.at(spec.name), traits);
-  check_widths(findings, kernels.at(spec.name), traits);
+  std::vector names{spec.name};
+  if (spec.companion && spec.companion->header == spec.header)
+    names.push_back(spec.companion->name);
+  for (const std::string& name : names) {
+    check_scopes(findings, kernels.at(name), traits);
+    check_widths(findings, kernels.at(name), traits);
+  }
   check_module(findings, jit, spec, kernels);
   return findings;
 }

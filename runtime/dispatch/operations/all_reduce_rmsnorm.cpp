@@ -9,11 +9,10 @@ namespace {
 using enum Algorithm;
 
 constexpr std::array kAlgorithmRows{
-    AlgorithmRow{push, 1, "all_reduce_rmsnorm_push", Work::message}.or_else(two_stage),
+    AlgorithmRow{push, 1, "all_reduce_rmsnorm_push", Work::message}.with_short_form(),
     AlgorithmRow{two_stage, 2, "all_reduce_rmsnorm_two_stage", Work::message, Path::direct,
                  Path::staging, a_row_each, kMaxBlocks, false, /*has_long_pieces=*/true},
-    AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message}.or_else(
-        two_stage),
+    AlgorithmRow{push_two_stage, 2, "all_reduce_rmsnorm_push_two_stage", Work::message},
     AlgorithmRow{pull_two_stage, 2, "all_reduce_rmsnorm_pull_two_stage", Work::message,
                  Path::direct, Path::outbox, any_length, kMaxOutboxBlocks}
         .or_else(two_stage),
