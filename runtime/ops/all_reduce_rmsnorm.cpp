@@ -180,6 +180,18 @@ Plan divide(NormArgs& args, Plan grid, const Channel& channel, Row row) {
   return grid;
 }
 
+/// The two forms trade the same packs, so the ranks need not pick alike.
+const Function& form_of(const Kernel& kernel, const NormArgs& args, const Plan& grid) {
+  const bool has_thread_each =
+      std::cmp_less_equal(args.tokens * args.row_groups * kNormGroup, grid.blocks * grid.threads);
+  return kernel.short_form && args.is_usual && has_thread_each ? kernel.short_form : kernel.entry;
+}
+
+bool has_one_dtype(const Call& call) {
+  return call.dtype == DType::f32 ||
+         !(norm_of(call).weight_is_f32 || norm_of(call).residual_is_f32);
+}
+
 template <class T>
 T* advanced(T* data, std::size_t bytes) {
   using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
@@ -284,22 +296,17 @@ void within_node(Engine& engine, const Call& call) {
         .inverse_hidden = 1 / static_cast<float>(hidden),
         .epsilon = norm.epsilon,
         .one_plus_weight = norm.one_plus_weight,
-        .is_usual =
-            aligned && (dtype == DType::f32 || !(norm.weight_is_f32 || norm.residual_is_f32)),
+        .is_usual = aligned && has_one_dtype(call),
         .has_wide_weight = norm.weight_is_f32,
         .has_wide_residual = norm.residual_is_f32,
     };
     if (done + rows == tokens) std::copy_n(written.begin(), std::size(args.poison), args.poison);
     const Plan grid = divide(args, chosen, channel, row);
     engine.sequencer.fill_team_args(args.sum.team, channel, kernel, grid, mark, call.stream);
-    // The two forms trade the same packs, so the ranks need not pick alike.
-    const bool is_short = kernel.short_form && args.is_usual &&
-                          std::cmp_less_equal(rows * row.width, grid.blocks * grid.threads);
     const auto launch = [&](const auto& all) {
-      engine.sequencer.launch(
-          {(is_short ? kernel.short_form : kernel.entry).get(), grid.blocks, grid.threads,
-           std::as_bytes(std::span(&all, 1)), call.stream, extents},
-          true);
+      engine.sequencer.launch({form_of(kernel, args, grid).get(), grid.blocks, grid.threads,
+                               std::as_bytes(std::span(&all, 1)), call.stream, extents},
+                              true);
     };
     is_plain ? launch(args) : launch(MoeNormArgs{args, experts, static_cast<u32>(done)});
     done += rows;
