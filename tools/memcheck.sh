@@ -25,7 +25,7 @@ jobs=() titles=()
 # launch DEVICE COMMAND...: most of the time is the host's, so the jobs run side by side.
 launch() {
   titles+=("$*")
-  JITCCL_DEVICE=$1 "${@:2}" &>"$logs/${#jobs[@]}" &
+  JITCCL_DEVICE=$1 timeout --verbose 600 "${@:2}" &>"$logs/${#jobs[@]}" &
   jobs+=($!)
 }
 start() { launch "$1" compute-sanitizer "${memcheck[@]}" "$programs/$2" "${@:3}"; }

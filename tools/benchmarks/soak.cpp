@@ -251,7 +251,8 @@ int run(int count, char** words) {
   const std::int64_t calls = number(1, "CALLS", INT64_MAX, 1'000'000);
   const auto world = static_cast<int>(number(2, "RANKS", kMaxRanks, kMaxRanks));
   const std::int64_t seed = number(3, "SEED", INT64_MAX, 1);
-  allow_many_streams();
+  // Under MPS, the GPU has no room for so many queues in each process.
+  if (!bootstrap::has_launcher(environment_variable)) allow_many_streams();
   const Settings settings = settings_for({.workspace_bytes = kWorkspaceBytes});
   const auto body = [&](Rank& rank) { soak(rank, calls, seed); };
   if (bootstrap::has_launcher(environment_variable)) {
