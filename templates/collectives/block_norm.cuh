@@ -125,7 +125,9 @@ class BlockNorm {
 template <class T, int Batch, int World, class Get, class Finish>
 JITCCL_DEVICE void normalize_share(Team<World>& team, const NormArgs& args, u32 share, Get get,
                                    Finish finish) {
-  if constexpr (Batch > 1) {
+  // With a batch of one, NVIDIA's assembler spills if there are two forms, and CDNA's if there is
+  // one.
+  if constexpr (Batch > 1 || kWaveSize == 64) {
     if (args.is_usual) {
       return BlockNorm<T, World, true>(team, args, share).template normalize<Batch>(get, finish);
     }
