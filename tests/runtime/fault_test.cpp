@@ -37,11 +37,6 @@ struct Holdings {
 };
 
 void expect_no_more_than(const Holdings& before) {
-  // A compile that was abandoned keeps its files until it ends.
-  for (const Deadline wait(60s);
-       Holdings::now().descriptors > before.descriptors && !wait.passed();) {
-    std::this_thread::sleep_for(10ms);
-  }
   const Holdings after = Holdings::now();
   CHECK(after.descriptors <= before.descriptors);
   CHECK(after.mappings <= before.mappings);
@@ -82,6 +77,11 @@ void survive(const std::function<void(const std::string& group, int rank, Setup 
     Rank rank = join_process(job.group + "/again", victim_dies ? job.rank / 2 : job.rank,
                              setup(victim_dies ? 2 : 3));
     expect_right(rank, {{.count = 100}});
+  }
+  // A compile that was abandoned keeps its files until it ends.
+  for (const Deadline wait(60s);
+       Holdings::now().descriptors > before.descriptors && !wait.passed();) {
+    std::this_thread::sleep_for(10ms);
   }
   expect_no_more_than(before);
 }
