@@ -78,11 +78,11 @@ JITCCL_DEVICE void cluster_sync() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   }
 }
-// These are the two halves of a barrier that hands over no stores.
-JITCCL_DEVICE void arrive_in_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+/// A barrier that hands over no stores. Under compute-sanitizer a warp stops where it arrives, so
+/// none may arrive ahead of work that the others wait for.
+JITCCL_DEVICE void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
-JITCCL_DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 JITCCL_DEVICE void make_barrier(SharedAddress barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

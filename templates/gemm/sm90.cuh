@@ -47,16 +47,14 @@ class Sm90 {
     if (wave > kFetchingWave) {
       if constexpr (kRegisters != 0) take_registers<kRegisters>();
       loop.multiply(work, wave - 4);
-      if constexpr (kCluster > 1) arrive_in_cluster();
     } else {
-      if constexpr (kCluster > 1) arrive_in_cluster();
       if constexpr (kRegisters != 0) yield_registers<3 * 168 - 2 * kRegisters>();
       // Without the shuffle, the assembler reads a special register for the address in every turn
       // of the loop, which slows small products by a tenth.
       wave == kFetchingWave ? Sm90(args, uniform(loop.base_)).fetch(work) : loop.serve(work);
     }
     // The other block of a cluster may still signal this one.
-    if constexpr (kCluster > 1) await_cluster();
+    if constexpr (kCluster > 1) cluster_meet();
   }
 
  private:
