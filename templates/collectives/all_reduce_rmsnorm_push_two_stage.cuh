@@ -9,6 +9,7 @@ namespace jitccl {
 template <class Input, class T, int World>
 JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
   using Owners = Stripes<World>;
+  constexpr bool kKeepsOwnTerms = !kSame<Input, PlainInput>;  // Then they take work to make.
   const Stretch share = packs_of_share(args, block_index());
   // The block's first rows in the mailbox.
   const u32 terms = rows_of_share(args, block_index()).first * Owners::rows_of(args.row_packs);
@@ -24,6 +25,7 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
       [&](u32 n, Pack pack) {
         const Cell cell = Owners::owner_of(n);
         if (cell.peer != team.rank()) mailbox.send(cell.peer, terms + cell.row, pack);
+        if (kKeepsOwnTerms && cell.peer == team.rank()) store(own_sum(cell.row), pack);
       });
   team.handshake();
   team.each_of_first(
@@ -31,8 +33,8 @@ JITCCL_DEVICE void all_reduce_rmsnorm_push_two_stage(const NormArgs& args) {
       [&](u32 row) { return Owners::pack_of({team.rank(), row}); },
       [&](u32 row, u32 n) {
         if (n >= share.count) return;
-        const Pack sum = reduce_in_rank_order<T, Sum>(
-            mailbox.receive_from_peers(terms + row, input.get(share.first + n)));
+        const Pack own = kKeepsOwnTerms ? load(own_sum(row)) : input.get(share.first + n);
+        const Pack sum = reduce_in_rank_order<T, Sum>(mailbox.receive_from_peers(terms + row, own));
         if (team.waiter().healthy()) mailbox.send_to_peers(sums + row, sum);
         store(own_sum(row), sum);
       });

@@ -5,13 +5,6 @@
 
 namespace jitccl {
 
-/// Its assembler spills with 8 packs in flight.
-#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ < 13
-inline constexpr bool kIsCuda12 = true;
-#else
-inline constexpr bool kIsCuda12 = false;
-#endif
-
 template <class Pattern, int World>
 JITCCL_DEVICE void write_to_outputs(Team<World>& team, const CollectiveArgs& args) {
   const Pattern input(args);
@@ -31,7 +24,7 @@ JITCCL_DEVICE void write_to_outputs(Team<World>& team, const CollectiveArgs& arg
           for (int peer = 0; peer < World; ++peer) deliver(peer, i, pack);
         });
   } else {
-    copy_slices<(World > 2 && World < 8 && !kIsCuda12 ? 8 : 4)>(
+    copy_slices<4>(
         team, parts, [&](int peer, u32 i) { return input.get(peer, i); }, deliver);
   }
   // Every peer's share must have landed.

@@ -37,6 +37,8 @@ std::vector<Specialization> sample(std::size_t compiler) {
   // This one keeps more packs in flight at two ranks.
   chosen.push_back({Op::all_reduce_rmsnorm, Algorithm::one_stage,
                     compiler % 2 == 0 ? DType::f16 : DType::bf16, ReduceOp::sum, 2});
+  // This one comes closest to the limit at four.
+  chosen.push_back({Op::all_to_all, Algorithm::write, DType::u8, ReduceOp::sum, 4});
   return chosen;
 }
 

@@ -115,6 +115,7 @@ TEST_CASE("with the NVRTCs of CUDA 12 too, the largest kernels neither spill nor
     for (const auto& [op, algorithm, world] :
          {std::tuple(Op::all_reduce, Algorithm::push, kMaxRanks),
           {Op::all_reduce_rmsnorm, Algorithm::push, kMaxRanks},
+          {Op::moe_all_reduce_rmsnorm, Algorithm::push_two_stage, 4},
           {Op::all_to_all, Algorithm::write, 4}}) {
       check_clean(bench.kernel(canonical({op, algorithm, DType::bf16, ReduceOp::sum, world})));
     }
