@@ -138,6 +138,7 @@ struct TeamArgs {
   u16 blocks;
   u16 max_blocks;
   u8 rank;          ///< In the team.
+  u8 world;         ///< For the kernels that serve every world size.
   bool uses_pdl;    ///< The stream's next kernel may become resident while this one waits.
   u8 period_shift;  ///< A period is 2^period_shift ticks, which is 16 to 32 ms.
 };

@@ -161,7 +161,7 @@ jit::KernelSpec spec_by_signature(const jit::Target& target, const Specializatio
   }
   const bool applies_tensors = code && code->takes_tensors();
   if (signature.has_helpers || (signature.finishes_for_peers && world > 1 && applies_tensors)) {
-    custom::add_comparison(spec, world);
+    custom::add_comparison(spec);
   }
   if (reduce == ReduceOp::premul_sum && signature.has_reduction)
     spec.args_type = "jitccl::PremulArgs";

@@ -5,8 +5,7 @@
 namespace jitccl {
 
 const Kernel& barrier_kernel(Engine& engine) {
-  return engine.kernels.get(
-      {.op = Op::barrier, .algorithm = Algorithm::push, .world = engine.topology.world});
+  return engine.kernels.get({.op = Op::barrier, .algorithm = Algorithm::push});
 }
 
 void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark, const Poison& output) {

@@ -36,8 +36,8 @@ Function load_probe(bootstrap::Group& group, Device& device, const Settings& set
                     const Topology& topology) {
   if (!topology.has_links) return nullptr;
   KernelTable kernels(group, device, settings, nullptr);
-  const Kernel* const barrier = kernels.get_if_available(
-      {.op = Op::barrier, .algorithm = Algorithm::push, .world = topology.world});
+  const Kernel* const barrier =
+      kernels.get_if_available({.op = Op::barrier, .algorithm = Algorithm::push});
   return barrier != nullptr ? barrier->copy_words : nullptr;
 }
 

@@ -74,6 +74,7 @@ void Sequencer::fill_team_args(TeamArgs& team, Channel& channel, const Kernel& k
                                const Plan& plan, u64 call, Stream stream) {
   follow(kernel, stream);
   team = channel.team;
+  team.world = static_cast<u8>(channel.world);
   team.home = team_.home;
   team.host = team_.host;
   team.finished = capturing_ ? nullptr : team_.finished;

@@ -6,10 +6,10 @@
 
 namespace jitccl {
 
-/// Ends once every rank's stream has reached it.
-template <int World>
+/// Ends once every rank's stream has reached it. One module serves every world size, so a process
+/// that has it can set up another communicator without waiting for running kernels.
 JITCCL_DEVICE void barrier(const CollectiveArgs& args) {
-  Team<World> team(args);
+  AnyTeam team(args);
   team.handshake();
 }
 

@@ -9,10 +9,9 @@ namespace jitccl {
 /// Fails the communicator unless every rank has the same bytes in its tensors. It runs before a
 /// call in which one rank applies its bias or its epilogue for all. Each thread hashes its share,
 /// and trades the hash with the same thread of every peer.
-template <int World>
 JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
-  Team<World> team(args.call);
-  Mailbox<World, false> mailbox(team, args.call.sources);
+  AnyTeam team(args.call);
+  Mailbox<kMaxRanks, false> mailbox(team, args.call.sources);
   const auto mix = [](u64 state, u32 low, u32 high) {
     state = (state ^ (u64{high} << 32 | low)) * 0x9E3779B97F4A7C15;
     return state ^ state >> 29;
@@ -38,19 +37,20 @@ JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
   if (args.total != nullptr) local_fetch_add(args.total, hash);
   // No word may look like an empty slot.
   const Pack mine = {{static_cast<u32>(hash) >> 1, static_cast<u32>(hash >> 33), 0, 0}};
-  team.each(
-      team.threads(), [&](u32 /*row*/) { return mine; },
-      [&](u32 row, Pack pack) { mailbox.send_to_peers(row, pack); });
+  const u32 row = team.first_index();
+  const u32 peers = team.args().world - 1;
+  const auto peer_in = [&](u32 column) { return sender_in(column, team.rank()); };
+#pragma unroll 1
+  for (u32 column = 0; column < peers && team.waiter().healthy(); ++column) {
+    mailbox.send(peer_in(column), row, mine);
+  }
   team.handshake();
-  team.each(
-      team.threads(), [&](u32 row) { return mailbox.receive_from_peers(row, mine); },
-      [&](u32 /*row*/, const Packs<World>& all) {
-#pragma unroll
-        for (int peer = 0; peer < World; ++peer) {
-          const Pack& theirs = all.of[peer];
-          if (theirs.word[0] == mine.word[0] && theirs.word[1] == mine.word[1]) continue;
-          team.waiter().fail(Failure::contents, peer);
-        }
+  take_batch<kMaxRanks - 1>(
+      0, 1, peers, [&](u32 column) { return mailbox.look_at_peer(peer_in(column), row); },
+      [&](u32 column, Pack seen) {
+        const Pack theirs = mailbox.receive(peer_in(column), row, seen);
+        if (theirs.word[0] == mine.word[0] && theirs.word[1] == mine.word[1]) return;
+        if (team.waiter().healthy()) team.waiter().fail(Failure::contents, peer_in(column));
       });
 }
 

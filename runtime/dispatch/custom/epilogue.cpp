@@ -66,9 +66,8 @@ void add_epilogue(jit::KernelSpec& spec, const Code& code, DType dtype) {
   spec.user = snippet(code, spec.target, dtype);
 }
 
-void add_comparison(jit::KernelSpec& spec, int world) {
-  spec.companion = {"jitccl_compare", "sync/compare.cuh",
-                    fmt::format("jitccl::compare_tensors</*World=*/{}>", world),
+void add_comparison(jit::KernelSpec& spec) {
+  spec.companion = {"jitccl_compare", "sync/compare.cuh", "jitccl::compare_tensors",
                     "jitccl::CompareArgs"};
 }
 

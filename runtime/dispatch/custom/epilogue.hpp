@@ -12,7 +12,7 @@ inline constexpr std::string_view kEpilogueType = "jitccl::custom::UserEpilogue"
 /// `dtype` is that of the kernel's result.
 void add_epilogue(jit::KernelSpec& spec, const Code& code, DType dtype);
 /// Adds the kernel that checks that all ranks have the same bias and the same tensors.
-void add_comparison(jit::KernelSpec& spec, int world);
+void add_comparison(jit::KernelSpec& spec);
 /// The options of `jitccl warm` for the kernel's epilogue, if it has one.
 std::string epilogue_options(const Specialization& kernel);
 

@@ -90,8 +90,7 @@ jit::KernelSpec spec_of(const jit::Target& target, const Specialization& special
                : fmt::format("jitccl::gemm::{}, jitccl::gemm::{}", op.prologue, op.epilogue);
     spec.template_arguments.push_back(fmt::format("\n      {}, /*World=*/{}", ends, kernel.world));
   }
-  if (op.signature.finishes_for_peers && kernel.world > 1)
-    custom::add_comparison(spec, kernel.world);
+  if (op.signature.finishes_for_peers && kernel.world > 1) custom::add_comparison(spec);
   if (kernel.code) {
     spec.template_arguments.emplace_back(custom::kEpilogueType);
     custom::add_epilogue(spec, *kernel.code, output);

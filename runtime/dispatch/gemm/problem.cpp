@@ -172,7 +172,7 @@ std::vector<Specialization> Problem::kernels(const Topology& topology) const {
   const Operation& collective = *op.collective;
   // It ends the copy out of a padded shard.
   if (op.scatters_output || op.peers_write_output) {
-    all.push_back({.op = Op::barrier, .algorithm = Algorithm::push, .world = world});
+    all.push_back({.op = Op::barrier, .algorithm = Algorithm::push});
   }
   for (const Algorithm algorithm : reachable_algorithms(collective, topology)) {
     all.push_back({.op = collective.id,

@@ -11,7 +11,12 @@ RuleTable rules(const Topology& /*topology*/) { return {kRules, "a barrier havin
 
 }  // namespace
 
-const Operation kBarrier{Op::barrier,          "barrier", {}, {}, kAlgorithmRows, rules,
-                         {.has_helpers = true}};
+const Operation kBarrier{Op::barrier,
+                         "barrier",
+                         {},
+                         {},
+                         kAlgorithmRows,
+                         rules,
+                         {.has_world = false, .has_helpers = true}};
 
 }  // namespace jitccl
