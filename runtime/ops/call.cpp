@@ -92,11 +92,6 @@ Plan plan_call(const Engine& engine, Specialization kernel, Request request) {
   return plan(op, engine.topology, request);
 }
 
-Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request) {
-  request.algorithm = unfit.method->stand_in;
-  return plan(op, engine.topology, request);
-}
-
 GraphBuffers::Shared reach(Engine& engine, const Operation& op, const Request& request,
                            Stream stream, const GraphBuffers::Buffers& buffers, bool is_in_place) {
   if (buffers[0].bytes == 0) return {};

@@ -178,8 +178,6 @@ inline u64 no_facts(const Call& /*call*/) { return 0; }
 inline Call as_it_is(const Call& call, const void* /*zeros*/) { return call; }
 /// Plans a call of `kernel`, whose algorithm is left open. Tuning never makes a call compile.
 Plan plan_call(const Engine& engine, Specialization kernel, Request request);
-/// The plan for a call that does not fit the memory of the planned algorithm.
-Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request);
 /// Collective: the buffers as the peers reach them, where they are registered or the call is being
 /// captured. It is empty unless that holds for all that have any bytes, of which the first is one.
 GraphBuffers::Shared reach(Engine& engine, const Operation& op, const Request& request,

@@ -81,6 +81,11 @@ bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
          flag_rows + (mails_packs ? packs : 0) <= channel.mailbox_rows();
 }
 
+Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request) {
+  request.algorithm = unfit.method->stand_in;
+  return plan(op, engine.topology, request);
+}
+
 void refuse_across_nodes(OpName op) {
   throw Error(ErrorCode::unsupported,
               fmt::format("{}: it works within a node, and this communicator spans several. "

@@ -31,6 +31,8 @@ Plan cut_into_pieces(TileArgs& args, Plan grid, std::size_t copies);
 /// mailbox has room for their flags, and with `mails_packs` for the packs too.
 bool cut_into_shares(TileArgs& args, const Channel& channel, const Plan& grid,
                      std::size_t token_packs, bool mails_packs);
+/// The plan for a call that does not fit the memory of the planned algorithm.
+Plan stand_in_for(const Plan& unfit, const Engine& engine, const Operation& op, Request request);
 
 [[noreturn]] void refuse_across_nodes(OpName op);
 /// For `Implementation::prepare`.
