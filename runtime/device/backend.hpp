@@ -47,5 +47,7 @@ BackendChoice choose_backend(std::string_view text, const Settings& settings);
 std::shared_ptr<Backend> open_cuda(const Settings& settings);
 std::shared_ptr<Backend> open_hip(const Settings& settings);
 std::shared_ptr<Backend> open_simulator(jit::Family family, const Settings& settings);
+/// A stream of the simulator that only this thread uses.
+Stream simulated_thread_stream();
 
 }  // namespace jitccl

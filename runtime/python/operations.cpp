@@ -118,8 +118,7 @@ void barrier(const Core& core, Handle handle) {
 /// then.
 ChunkWork calling(Communicator& comm, const nb::callable& callback, std::size_t element_bytes = 0) {
   return [&comm, &callback, element_bytes](const Chunk& chunk) {
-    const int type = device_type(comm);
-    if (type == nb::device::cpu::value) comm.synchronize(chunk.stream);
+    if (is_simulated(comm)) comm.synchronize(chunk.stream);
     const WithGil held;
     nb::object product = nb::none();
     if (chunk.output != nullptr) {

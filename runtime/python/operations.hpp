@@ -6,6 +6,7 @@
 
 #include <jitccl/error.hpp>
 
+#include "runtime/device/backend.hpp"
 #include "runtime/dispatch/arguments.hpp"
 #include "runtime/dispatch/registry.hpp"
 #include "runtime/engine/engine.hpp"
@@ -20,15 +21,25 @@ inline thread_local std::size_t counted_calls = 0;
 
 using Handle = std::uintptr_t;
 
+inline bool is_simulated(Communicator& comm) {
+  return device_type(comm) == nanobind::device::cpu::value;
+}
+
+/// CPU tensors come with no stream. On the simulator threads take the place of streams, so that a
+/// call which waits for a peer holds up no other.
+inline Stream stream_for(Communicator& comm, Handle handle) {
+  return is_simulated(comm) ? simulated_thread_stream() : reinterpret_cast<Stream>(handle);
+}
+
 /// Runs `check(comm)`, which returns what then enqueues the call on a stream.
 template <class Check>
 void call(const Core& core, OpName op, Handle handle, Check check) {
   core.use([&](Communicator& comm) {
-    auto* const stream = reinterpret_cast<Stream>(handle);
     // A communicator that cannot be set up has no calls to count.
     ++counted_calls;
-    EngineAccess::of(comm, stream);
+    EngineAccess::of(comm, reinterpret_cast<Stream>(handle));
     --counted_calls;
+    Stream stream = stream_for(comm, handle);
     const auto enqueue = [&] {
       try {
         return check(comm);
@@ -40,7 +51,7 @@ void call(const Core& core, OpName op, Handle handle, Check check) {
     ++counted_calls;
     enqueue(stream);
     // Whoever has a CPU tensor reads it at once.
-    if (device_type(comm) == nanobind::device::cpu::value) comm.synchronize(stream);
+    if (is_simulated(comm)) comm.synchronize(stream);
   });
 }
 

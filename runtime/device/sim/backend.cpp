@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cache/key.hpp"
+#include "jit/shared_by_key.hpp"
 #include "runtime/device/sim/machine.hpp"
 
 namespace jitccl::sim {
@@ -22,6 +24,12 @@ void move_bytes(void* to, const void* from, std::size_t bytes) {
     __atomic_store_n(static_cast<u64*>(to) + i, words.at(i), __ATOMIC_RELAXED);
   }
 }
+
+/// A module that one GPU has loaded, for all its ranks and communicators.
+struct OnGpu {
+  std::mutex mutex;
+  std::shared_ptr<LoadedModule> module;
+};
 
 class SimDevice final : public Device, public std::enable_shared_from_this<SimDevice> {
  public:
@@ -85,8 +93,13 @@ class SimDevice final : public Device, public std::enable_shared_from_this<SimDe
 
   std::vector<Function> load(std::string_view image,
                              std::span<const std::string> entry_points) override {
-    synchronize_all();  // As a GPU does, so that a wrong order of loading shows here too.
-    const auto module = LoadedModule::load(image);
+    const auto held = shared_by_key<OnGpu>(std::pair(info_.index, cache::digest({image})));
+    const std::scoped_lock lock(held->mutex);
+    if (!held->module) {
+      synchronize_all();  // As a GPU does, so that a wrong order of loading shows here too.
+      held->module = LoadedModule::load(image);
+    }
+    const std::shared_ptr<LoadedModule> module(held, held->module.get());
     std::vector<Function> functions;
     for (const std::string& name : entry_points) {
       functions.push_back(std::make_shared<Entry>(module, name));
@@ -194,4 +207,11 @@ class SimBackend final : public Backend {
 std::shared_ptr<jitccl::Backend> jitccl::open_simulator(jit::Family family,
                                                         const Settings& settings) {
   return std::make_shared<sim::SimBackend>(family, settings.sim_seed);
+}
+
+jitccl::Stream jitccl::simulated_thread_stream() {
+  thread_local const std::shared_ptr<void> kStream(
+      sim::Machine::instance().make_stream(),
+      [](Stream it) { sim::Machine::instance().destroy(it); });
+  return kStream.get();
 }
