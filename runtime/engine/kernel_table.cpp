@@ -36,6 +36,7 @@ const Kernel& KernelTable::get(const Specialization& specialization) {
   // Loading waits for running kernels. Once all ranks are here, those can all end; and none starts
   // another before the step below is over.
   agree_on(spec);
+  if (defers_loads_) throw LoadDeferred();
   Kernel kernel;
   group_.together(
       "load " + spec.name, [&] { kernel = load(spec, wanted); },

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <jitccl/counters.hpp>
+#include <stdexcept>
 
 #include "jit/jit.hpp"
 #include "runtime/base/environment.hpp"
@@ -28,6 +29,12 @@ struct Kernel {
   std::size_t shared_bytes = 0;
 };
 
+/// All ranks throw this in place of a first use, where their caller has asked for it. The call has
+/// counted, and may be made again.
+struct LoadDeferred : std::runtime_error {
+  LoadDeferred() : std::runtime_error("the call has to load a kernel") {}
+};
+
 /// The kernels that a communicator has loaded.
 class KernelTable {
  public:
@@ -49,6 +56,9 @@ class KernelTable {
   [[nodiscard]] bool has_link_kernels() const { return !link_kernels_.empty(); }
   /// Collective: loads the kernels of send and receive for all pairs of ranks, unless it has.
   void prepare_links();
+
+  /// Has `get` throw LoadDeferred for a new kernel.
+  void defer_loads(bool defers) { defers_loads_ = defers; }
 
   [[nodiscard]] Counters counters();
   void clear() {
@@ -77,6 +87,7 @@ class KernelTable {
   bootstrap::RankMask receivers_ready_ = 0;
   bootstrap::RankMask senders_ready_ = 0;
   bool are_links_prepared_ = false;
+  bool defers_loads_ = false;
 };
 
 }  // namespace jitccl

@@ -62,6 +62,7 @@ void Multinode::load_once(std::uint64_t key, Stream stream, const std::function<
     enqueue_barrier(engine_, stream);
     along_rail(key, stream, {});
   }
+  if (defers_loads_) throw LoadDeferred();
   load();
   along_rail(key, stream, {}, /*is_patient=*/true);
   watchdog_.seal(stream);

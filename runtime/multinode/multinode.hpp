@@ -67,6 +67,8 @@ class Multinode {
   /// Runs `load` at the first call with this `key`, so that no node times out while another
   /// compiles.
   void load_once(std::uint64_t key, Stream stream, const std::function<void()>& load);
+  /// Has `load_once` throw LoadDeferred for a new key.
+  void defer_loads(bool defers) { defers_loads_ = defers; }
 
   /// The fingerprint of the call that is under way, for `along_rail`.
   [[nodiscard]] u64 mark_of(const Operation& op, DType dtype, Rows part, u64 detail) const;
@@ -118,6 +120,7 @@ class Multinode {
   std::vector<u64> sent_;
   std::vector<u64> received_;
   bool has_passed_on_ = false;
+  bool defers_loads_ = false;
 };
 
 }  // namespace jitccl::multinode

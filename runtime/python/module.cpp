@@ -13,7 +13,7 @@
 
 #include "runtime/api/connect.hpp"
 #include "runtime/base/names.hpp"
-#include "runtime/engine/engine.hpp"
+#include "runtime/multinode/multinode.hpp"
 #include "runtime/python/operations.hpp"
 #include "runtime/python/ordinary.hpp"
 #include "runtime/python/tensor.hpp"
@@ -152,10 +152,9 @@ void define_core(nb::class_<Core>& core) {
   core.def("abort", &Core::abort);
   core.def("describe", [](const Core& self) {
     return self.use([](Communicator& comm) {
-      const bool is_simulated = device_type(comm) == nb::device::cpu::value;
       return std::tuple(comm.rank(), comm.world_size(), comm.node_size(), comm.device_name(),
                         name(comm.transport()),
-                        is_simulated ? -1 : EngineAccess::device_of(comm).info().index);
+                        is_simulated(comm) ? -1 : EngineAccess::device_of(comm).info().index);
     });
   });
   core.def("counters", [](const Core& self) {
@@ -183,9 +182,16 @@ void define_core(nb::class_<Core>& core) {
   core.def("suspend", [](const Core& self) { self.use(std::mem_fn(&Communicator::suspend)); });
   core.def("resume", [](const Core& self) { self.use(std::mem_fn(&Communicator::resume)); });
   core.def("prepare", prepare, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  core.def("defer_loads", [](const Core& self, bool defers) {
+    self.use([&](Communicator& comm) {
+      Engine& engine = EngineAccess::of(comm);
+      // Only what all nodes load together is sure to be deferred on all.
+      engine.multinode ? engine.multinode->defer_loads(defers) : engine.kernels.defer_loads(defers);
+    });
+  });
   core.def("refuse_step", refuse_step);
   core.def("synchronize", [](const Core& self, std::uintptr_t stream) {
-    self.use([&](Communicator& comm) { comm.synchronize(reinterpret_cast<Stream>(stream)); });
+    self.use([&](Communicator& comm) { comm.synchronize(stream_for(comm, stream)); });
   });
   core.def("check", [](const Core& self) { self.use(std::mem_fn(&Communicator::check)); });
   core.def("write_trace", [](const Core& self, const std::filesystem::path& path) {
@@ -197,6 +203,7 @@ void define_core(nb::class_<Core>& core) {
 void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // A communicator may last as long as the process.
   nb::register_exception_translator(translate);
+  const nb::exception<LoadDeferred> deferred(module, "LoadDeferred");
   module.attr("version") = JITCCL_VERSION;
   module.def("announce_exit", Watchdog::announce_exit);
   module.def("unique_group", Communicator::unique_group);

@@ -7,6 +7,7 @@
 
 #include "runtime/device/backend.hpp"
 #include "runtime/multinode/assembly.hpp"
+#include "runtime/multinode/multinode.hpp"
 #include "tests/multinode/cases.hpp"
 #include "tests/multinode/network_double.hpp"
 #include "tests/runtime/uneven_cases.hpp"
@@ -104,6 +105,19 @@ TEST_CASE("batches and the uneven collectives work across nodes") {
   run_job(setup(0), "abab", [](Rank& rank) {
     CHECK(all_send_then_receive(rank, 11, 9));
     expect_uneven_collectives(rank, 1001);
+  });
+}
+
+TEST_CASE("all nodes defer a first use, and the call can then be made again") {
+  run_job(setup(0), "aabb", [](Rank& rank) {
+    const std::vector<Call> sum{{.count = 100, .dtype = DType::i32}};
+    rank.engine.multinode->defer_loads(true);
+    CHECK_THROWS_AS(rank.comm.all_reduce(nullptr, nullptr, 0, DType::i32, rank.stream),
+                    LoadDeferred);
+    rank.engine.multinode->defer_loads(false);
+    expect_right(rank, sum);
+    rank.engine.multinode->defer_loads(true);
+    expect_right(rank, sum);
   });
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ranks import IS_SIMULATED, needs_simulator
+from ranks import IS_SIMULATED, needs_gpu, needs_simulator
 from tensors import needs_device, torch
 
 pytestmark = needs_device
@@ -35,7 +35,9 @@ def run_both(body, device="cpu" if IS_SIMULATED else "cuda:0", **variables):
             ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *command, str(rank), device],
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | {"JITCCL_WORKSPACE_SIZE": "4M"} | variables,
+            env=os.environ
+            | {"JITCCL_WORKSPACE_SIZE": "4M"}
+            | {name: value.format(rank=rank) for name, value in variables.items()},
         )
         for rank in range(2)
     ]
@@ -68,6 +70,27 @@ time.sleep(0.5 + rank)
 dist.distributed_c10d._abort_process_group()
 """
     for text, status in run_both(body):
+        assert status == 0, text
+
+
+@needs_gpu
+def test_across_nodes_a_pending_irecv_holds_up_no_first_use():
+    body = """
+y, message = torch.tensor([3, 4 + rank]).to(device), x + rank
+(dist.send if rank else dist.recv)(message, 1 - rank)
+torch.cuda.synchronize()
+work = None if rank else dist.irecv(x, 1)
+dist.all_reduce(y)
+dist.all_reduce(y, group=dist.new_group())
+assert y.tolist() == [12, 18] and (rank or not work.is_completed())
+dist.barrier()
+dist.send(message, 0) if rank else work.wait()
+assert x.tolist() == [3 - rank] * 2
+dist.all_reduce(y)
+assert y.tolist() == [24, 36]
+dist.destroy_process_group()
+"""
+    for text, status in run_both(body, JITCCL_NODE="node{rank}", NCCL_HOSTID="host{rank}"):
         assert status == 0, text
 
 

@@ -7,17 +7,20 @@ import collections
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from . import _calls, _core, _watchdog
+from . import _calls, _core, _first_use, _watchdog
+from ._detour import Detour
 from .communicator import Communicator
 from .errors import ArgumentError, Error, ErrorCode
 
@@ -133,10 +136,12 @@ class Lane:
         self,
         connect: Callable[[threading.Event], Communicator],
         device: torch.device,
-        *,
-        connects_aside: bool = False,
+        meet: Callable[[threading.Event, bytes], bytes] | None,
     ) -> None:
-        """With `connects_aside`, an asynchronous call does not wait for set-up."""
+        """`meet` is an all-gather of the hosts, for first uses. A link needs none.
+
+        A link's asynchronous calls do not wait for its set-up.
+        """
         self.device = device
         self.devices: Any = torch.get_device_module(device)
         self.side = (
@@ -145,14 +150,15 @@ class Lane:
             else self.devices.Stream(device, priority=-1)
         )
         self._connect = connect
-        self._connects_aside = connects_aside
         self._comm: Communicator | None = None
         self._failure: BaseException | None = None
         self._aborted = threading.Event()
+        self._vote = None if meet is None else _first_use.Vote(partial(meet, self._aborted))
         # A new thread is on GPU 0, and would make a context there.
         self._thread = ThreadPoolExecutor(1, "jitccl", self.devices.set_device, (device,))
         self._last_handed_over: Future[None] | None = None
         self._unfinished: collections.deque[_Started] = collections.deque()
+        _lanes.add(self)
 
     def current_stream(self) -> Any:
         return self.devices.current_stream(self.device)
@@ -174,10 +180,13 @@ class Lane:
                     "a group's first call cannot be captured; make one before the graph"
                 )
             try:
-                self._comm = self._connect(self._aborted)
+                comm = self._connect(self._aborted)
             except BaseException as error:
                 self._failure = error
                 raise
+            comm._core.defer_loads(self._vote is not None)
+            with _first_use.between_loads():
+                self._comm = comm
             _watchdog.watch(self._comm)
             if self._aborted.is_set():
                 self.abort()
@@ -207,7 +216,7 @@ class Lane:
                     call.ended.record(self.side)
 
         # On the simulator a call returns only when it has ended, so a thread is the side stream.
-        would_wait = self.device.type == "cpu" or (self._connects_aside and self._comm is None)
+        would_wait = self.device.type == "cpu" or (self._vote is None and self._comm is None)
         if (would_wait or self._is_behind()) and not is_capturing:
             call.enqueued = self._last_handed_over = self._thread.submit(enqueue)
         else:
@@ -242,16 +251,41 @@ class Lane:
 
     def _run(self, steps: Sequence[Step], count: Step | None) -> None:
         comm = self._comm or self.communicator()
-        before = _core.counted_calls()
-        try:
-            for step in steps:
-                step(comm)
-        except BaseException:
-            # Or else this rank's next call would pair with one that its peers did make.
-            with suppress(Error):
-                for _ in range(len(steps) - (_core.counted_calls() - before)):
-                    (count or _count_collective)(comm)
-            raise
+        for done, step in enumerate(steps):
+            before = _core.counted_calls()
+            try:
+                try:
+                    step(comm)
+                    continue
+                except _core.LoadDeferred:
+                    before = _core.counted_calls()
+                self._run_first_use(step, comm)
+            except BaseException:
+                # Or else this rank's next call would pair with one that its peers did make.
+                with suppress(Error):
+                    for _ in range(len(steps) - done - (_core.counted_calls() != before)):
+                        (count or _count_collective)(comm)
+                raise
+
+    def _run_first_use(self, step: Step, comm: Communicator) -> None:
+        vote = None if self.is_capturing() else self._vote
+        with vote.may_load(self._are_others_busy) if vote else nullcontext(True) as may_load:
+            comm._core.defer_loads(False)
+            try:
+                step(comm if may_load else cast(Communicator, Detour(comm)))
+            finally:
+                comm._core.defer_loads(True)
+
+    def _are_others_busy(self) -> bool:
+        return any(
+            not call.has_ended()
+            for lane in list(_lanes)
+            if lane is not self and lane.device == self.device and lane._comm is not None
+            for call in list(lane._unfinished)[-1:]
+        )
+
+
+_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
 
 
 def _count_collective(comm: Communicator) -> None:

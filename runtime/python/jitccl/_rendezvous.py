@@ -21,39 +21,36 @@ def connect(
     rank: int,
     world: int,
     timeout: timedelta,
-    device: torch.device,
+    index: int,
     options: Options,
     aborted: threading.Event,
 ) -> Communicator:
-    keep_send_kernels_loaded(device)
+    keep_send_kernels_loaded(index)
     timeout = min(timeout, LONGEST_TIMEOUT)
-    options = options | _on(device)
+    options = options | Options(device_index=index)
     if takes_group_timeout(options):
         options["timeout"] = timeout.total_seconds()
-    all_gather = partial(_all_gather, store, rank, world, timeout, aborted)
-    return Communicator.from_all_gather(rank, world, all_gather, **options)
+    gather = partial(all_gather, store, rank, world, timeout, aborted)
+    return Communicator.from_all_gather(rank, world, gather, **options)
 
 
 @cache
-def keep_send_kernels_loaded(device: torch.device) -> Communicator:
+def keep_send_kernels_loaded(index: int) -> Communicator:
     """Communicators share their kernels, so none of this device has to load these again.
 
     Loading waits for running kernels. So a link's first message could wait for a collective, which
-    the peer comes to only after that message.
+    the peer comes to only after that message. Set-up needs the barrier's module in the same way.
     """
-    options = _on(device) | Options(
-        workspace_bytes=_SMALLEST_WORKSPACE, transport="auto", max_blocks=1
+    options = Options(
+        device_index=index, workspace_bytes=_SMALLEST_WORKSPACE, transport="auto", max_blocks=1
     )
     alone = Communicator.join(Communicator.unique_group(), 0, 1, **options)
     alone.prepare("send_recv", torch.uint8)
+    alone.prepare("barrier", torch.uint8)
     return alone
 
 
-def _on(device: torch.device) -> Options:
-    return Options() if device.type == "cpu" else Options(device_index=device.index)
-
-
-def _all_gather(
+def all_gather(
     store: dist.Store,
     rank: int,
     world: int,
@@ -70,12 +67,13 @@ def _all_gather(
     while not store.check(keys):
         waited = time.monotonic() - start
         if aborted.wait(min(waited / 10, _LONGEST_PAUSE)):
-            raise _error("the group was aborted while it was set up", ErrorCode.ABORTED, rank)
+            raise _error("the group was aborted while its ranks met", ErrorCode.ABORTED, rank)
         if waited > timeout.total_seconds():
             for late in (peer for peer, key in enumerate(keys) if not store.check([key])):
-                text = f"rank {rank} waited {timeout} for rank {late} to start using this group"
+                text = f"rank {rank} waited {timeout} for rank {late} to make this call"
                 advice = "All ranks take part in a group's first collective or batch"
                 raise _error(f"{text}. {advice}", ErrorCode.TIMEOUT, late)
+    store.delete_key(f"{turn - 1}/{rank}")  # All have read it, as all are in this round.
     return b"".join(store.multi_get(keys))
 
 

@@ -16,6 +16,7 @@ from ._member import Options
 from .errors import ArgumentError, Error
 
 _LINK_OPTIONS = Options(workspace_bytes=16 << 20)
+_SIMULATED_GPUS = 8
 
 Link = tuple[int, int]
 """A sender and a receiver."""
@@ -38,6 +39,8 @@ class Routes:
         self.store = store
         self.timeout = timeout
         self._rank, self._size = rank, size
+        # As on hardware, all groups of a process use one GPU.
+        self._simulated_gpu = (dist.get_rank() if dist.is_initialized() else rank) % _SIMULATED_GPUS
         self._lanes: dict[Link | None, Lane] = {}
         self.gloo = dist.ProcessGroup(store, rank, size)
         attach_gloo(
@@ -55,11 +58,13 @@ class Routes:
         lane = self._lanes.get(link)
         if lane is None:
             store, rank, size = self._place(link)
+            index = self._simulated_gpu if device.type == "cpu" else device.index
             if link is not None:
-                _rendezvous.keep_send_kernels_loaded(device)
+                _rendezvous.keep_send_kernels_loaded(index)
             options = Options() if link is None else _LINK_OPTIONS
-            connect = partial(_rendezvous.connect, store, rank, size, self.timeout, device, options)
-            lane = self._lanes[link] = Lane(connect, device, connects_aside=link is not None)
+            connect = partial(_rendezvous.connect, store, rank, size, self.timeout, index, options)
+            meet = partial(_rendezvous.all_gather, store, rank, size, self.timeout)
+            lane = self._lanes[link] = Lane(connect, device, meet if link is None else None)
         return lane
 
     def synchronize(self) -> None:

@@ -55,7 +55,12 @@ def _finish(out: Tensor, result: Tensor) -> None:
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     _check_dtypes(tensors[0], tensors)
-    return torch.cat([_read(tensor).view(-1) for tensor in tensors])
+    # Unlike torch.cat, these copies have no kernel to load, which would wait for pending messages.
+    sizes = [tensor.numel() for tensor in tensors]
+    joined = tensors[0].new_empty(sum(sizes))
+    for part, tensor in zip(joined.split(sizes), tensors, strict=True):
+        part.copy_(_read(tensor).view(-1))
+    return joined
 
 
 def _spread(joined: Tensor, outs: Sequence[Tensor]) -> None:
@@ -105,8 +110,9 @@ def all_reduce(tensor: Tensor, op: Any, comm: Communicator) -> None:
 
 def reduce(tensor: Tensor, op: Any, root: int, comm: Communicator) -> None:
     terms, name = _terms(tensor, op)
-    if comm.reduce(terms, terms, root=root, op=name) is not None:
-        _finish(tensor, terms)
+    # It is not in place, as a later piece's first use of a kernel has the whole call made again.
+    if (total := comm.reduce(terms, root=root, op=name)) is not None:
+        _finish(tensor, total)
 
 
 def broadcast(tensor: Tensor, root: int, comm: Communicator) -> None:
