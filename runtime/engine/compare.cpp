@@ -24,7 +24,7 @@ void enqueue_comparison(Engine& engine, const Kernel& kernel, std::span<const Ex
   // Every GEMM's block has at least as many threads. Each takes a row of the mailbox.
   constexpr int kThreads = 128;
   const std::size_t blocks =
-      std::min({largest / kPackBytes / kThreads + 1, channel.mailbox_rows(kMaxRanks) / kThreads,
+      std::min({largest / kPackBytes / kThreads + 1, channel.mailbox_rows() / kThreads,
                 static_cast<std::size_t>(engine.topology.max_blocks)});
   const Plan plan{.threads = kThreads, .blocks = static_cast<int>(blocks)};
   engine.sequencer.fill_team_args(args.call.team, channel, kernel, plan, sizes, stream);

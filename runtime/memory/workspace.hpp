@@ -16,10 +16,8 @@ struct Channel {
   u64 facts = 0;     ///< Stands for what the ranks must agree on in this call, beyond a launch.
 
   /// Rows that a call can use in the mailbox, in whole groups.
-  [[nodiscard]] std::size_t mailbox_rows() const { return mailbox_rows(world); }
-  /// For a kernel that lays the mailbox out for so many ranks.
-  [[nodiscard]] std::size_t mailbox_rows(int ranks) const {
-    return mailbox.bank_packs / kRowGroup / (ranks > 1 ? ranks - 1 : 1) * kRowGroup;
+  [[nodiscard]] std::size_t mailbox_rows() const {
+    return mailbox.bank_packs / kRowGroup / (world > 1 ? world - 1 : 1) * kRowGroup;
   }
 };
 

@@ -12,6 +12,7 @@
 #include <jitccl/error.hpp>
 
 #include "runtime/api/connect.hpp"
+#include "runtime/base/log.hpp"
 #include "runtime/base/names.hpp"
 #include "runtime/multinode/multinode.hpp"
 #include "runtime/python/operations.hpp"
@@ -213,6 +214,7 @@ void define_module(nb::module_& module) {
              nb::arg());
   module.def("reduction", [](const Word& word) { return name(parse_reduce(word.text)); });
   module.def("activation", [](const Word& word) { return name(parse_activation(word.text)); });
+  module.def("warn", [](Text text) { log(LogLevel::warning, text); });
   module.def("add_library_folders", add_library_folders);
   const auto unset = [](const char* name) { return nb::arg(name) = nb::none(); };
   nb::class_<Wishes>(module, "Options")

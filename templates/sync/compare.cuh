@@ -11,7 +11,8 @@ namespace jitccl {
 /// and trades the hash with the same thread of every peer.
 JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
   AnyTeam team(args.call);
-  Mailbox<kMaxRanks, false> mailbox(team, args.call.sources);
+  // With this layout a row is its first slot, so the columns can be those of the actual world.
+  Mailbox<kMaxRanks, false, Cells<2>> mailbox(team, args.call.sources);
   const auto mix = [](u64 state, u32 low, u32 high) {
     state = (state ^ (u64{high} << 32 | low)) * 0x9E3779B97F4A7C15;
     return state ^ state >> 29;
@@ -37,8 +38,8 @@ JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
   if (args.total != nullptr) local_fetch_add(args.total, hash);
   // No word may look like an empty slot.
   const Pack mine = {{static_cast<u32>(hash) >> 1, static_cast<u32>(hash >> 33), 0, 0}};
-  const u32 row = team.first_index();
   const u32 peers = team.args().world - 1;
+  const u32 row = Cells<2>::first_slot(team.first_index(), peers);
   const auto peer_in = [&](u32 column) { return sender_in(column, team.rank()); };
 #pragma unroll 1
   for (u32 column = 0; column < peers && team.waiter().healthy(); ++column) {

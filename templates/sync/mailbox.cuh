@@ -46,8 +46,8 @@ struct Cells {
     const u32 group = slot / kRowGroup;
     return {sender_in(group % kColumns, receiver), group / kColumns * kRowGroup + slot % kRowGroup};
   }
-  static JITCCL_DEVICE u32 first_slot(u32 row) {
-    return row / kRowGroup * kRowGroup * kColumns + row % kRowGroup;
+  static JITCCL_DEVICE u32 first_slot(u32 row, u32 columns = kColumns) {
+    return row / kRowGroup * kRowGroup * columns + row % kRowGroup;
   }
   static JITCCL_DEVICE u32 slot(u32 row, int sender, int receiver) {
     return first_slot(row) + column_of(sender, receiver) * kRowGroup;
@@ -82,9 +82,8 @@ JITCCL_DEVICE Routes<World> early_routes(const CollectiveArgs& args) {
 
 /// Carries packs to peers with no barrier and no flag. The receiver empties a slot again. A rank's
 /// slots form rows and columns, and their notes lie behind the two banks. A call may use each once.
-template <int World, bool Exact>
+template <int World, bool Exact, class Layout = Cells<World>>
 class Mailbox {
-  using Layout = Cells<World>;
   using Words = Lamport<Exact>;
 
  public:

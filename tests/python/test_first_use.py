@@ -3,7 +3,10 @@
 import contextlib
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from fractions import Fraction
+from functools import partial
 
 import pytest
 
@@ -75,6 +78,8 @@ def test_a_pending_irecv_holds_up_no_collective(device):
         equal(it.cpu(), total.split(sizes)[rank])
         dist.all_to_all_single(it := fresh(WORLD, 3), own(), group=group)
         equal(it.cpu(), stack[:, rank])
+        dist.all_to_all_single(it := own(), it, group=group)
+        equal(it.cpu(), stack[:, rank])
         dist.scatter(it := fresh(3), list(own()) if rank == 0 else None, 0, group)
         equal(it.cpu(), inputs[0][rank])
         dist.all_reduce(fresh(0), group=group)
@@ -117,17 +122,66 @@ def test_a_reduce_whose_last_piece_needs_another_kernel_adds_each_term_once(devi
     dist.destroy_process_group(group)
 
 
-def test_a_link_that_has_just_connected_launches_nothing_during_a_load():
-    has_launched = threading.Event()
+@on_back_end
+def test_an_asynchronous_detour_lets_the_message_follow_that_its_peer_waits_for(device):
+    rank, group = dist.get_rank(), dist.new_group()
+    message, total = (torch.tensor([rank + 1]).to(device) for _ in range(2))
+    dist.barrier(group)
+    if rank < 2:
+        (dist.send if rank == 0 else dist.recv)(message.clone(), 1 - rank)
+    dist.barrier()
+    if rank == 1:
+        received = dist.irecv(message, 0)
+        if device.type != "cpu":
+            received.wait()  # It holds only the stream.
+    reduced = dist.all_reduce(total, group=group, async_op=True)
+    if rank == 0:
+        dist.send(message, 1)
+    if rank == 1:
+        received.wait()
+        assert message.item() == 1
+    reduced.wait()
+    assert total.item() == 10
+    dist.destroy_process_group(group)
 
-    def connect():
-        with _first_use.between_loads():
-            has_launched.set()
 
-    with _first_use.Vote(lambda own: own).may_load(lambda: False) as may_load:
-        threading.Thread(target=connect).start()
+def test_no_asynchronous_call_is_launched_during_a_load():
+    has_launched, lane = threading.Event(), threading.Event()
+
+    def launch():
+        _first_use.announce(has_launched, lambda: False)
+        has_launched.set()
+
+    vote = _first_use.Vote(lambda own: own)
+    with vote.may_load(lane) as may_load:
+        threading.Thread(target=launch).start()
         assert may_load and not has_launched.wait(0.1)
     assert has_launched.wait(60)
+    with vote.may_load(lane) as may_load:
+        assert not may_load
+
+
+def test_a_group_that_keeps_taking_detours_says_so_once(capfd):
+    vote = _first_use.Vote(lambda own: b"\1")
+    for _ in range(250):
+        with vote.may_load(vote) as may_load:
+            assert not may_load
+    assert capfd.readouterr().err.count("have taken a slower way") == 1
+
+
+def test_the_ranks_meetings_take_no_more_keys_as_they_go_on():
+    from jitccl._rendezvous import all_gather
+
+    store = dist.HashStore()
+
+    def meet(rank):
+        own = partial(all_gather, store, rank, 3, timedelta(minutes=1), threading.Event())
+        return [own(bytes([turn, rank])) for turn in range(20)]
+
+    with ThreadPoolExecutor(3) as pool:
+        for got in pool.map(meet, range(3)):
+            assert got == [bytes([turn, 0, turn, 1, turn, 2]) for turn in range(20)]
+    assert store.num_keys() == 9
 
 
 @pytest.mark.parametrize("name", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])

@@ -66,6 +66,8 @@ class Detour:
 
     def all_to_all(self, input: Tensor, out: Tensor) -> Tensor:
         sizes = self._shares(len(input))
+        if input.data_ptr() == out.data_ptr():
+            input = input.clone()
         return self._comm.all_to_all_v(input, out, input_sizes=sizes, out_sizes=sizes)
 
     def broadcast(self, input: Tensor, out: Tensor, *, root: int) -> Tensor:

@@ -7,7 +7,6 @@ import collections
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -52,13 +51,18 @@ class _Started:
     """An asynchronous call. Its steps keep its tensors alive, until a stream has waited for it."""
 
     steps: Sequence[Step]
+    left: Sequence[Step]
+    """Those that have yet to be enqueued."""
     ended: Any
     """An event on the side stream."""
     enqueued: Future[None] | None = None
     """It is set if another thread enqueues the call."""
+    is_recorded: bool = False
+    """An event that has not been recorded counts as passed."""
 
     def has_ended(self) -> bool:
-        return (self.enqueued is None or self.enqueued.done()) and bool(self.ended.query())
+        is_enqueued = self.is_recorded and (self.enqueued is None or self.enqueued.done())
+        return is_enqueued and bool(self.ended.query())
 
     def await_enqueuing(self) -> None:
         if self.enqueued is not None:
@@ -158,7 +162,6 @@ class Lane:
         self._thread = ThreadPoolExecutor(1, "jitccl", self.devices.set_device, (device,))
         self._last_handed_over: Future[None] | None = None
         self._unfinished: collections.deque[_Started] = collections.deque()
-        _lanes.add(self)
 
     def current_stream(self) -> Any:
         return self.devices.current_stream(self.device)
@@ -180,13 +183,11 @@ class Lane:
                     "a group's first call cannot be captured; make one before the graph"
                 )
             try:
-                comm = self._connect(self._aborted)
+                self._comm = self._connect(self._aborted)
             except BaseException as error:
                 self._failure = error
                 raise
-            comm._core.defer_loads(self._vote is not None)
-            with _first_use.between_loads():
-                self._comm = comm
+            self._comm._core.defer_loads(self._vote is not None)
             _watchdog.watch(self._comm)
             if self._aborted.is_set():
                 self.abort()
@@ -201,27 +202,34 @@ class Lane:
         self, steps: Sequence[Step], outputs: list[torch.Tensor], count: Step | None = None
     ) -> Work:
         """Enqueues the steps on the side stream, behind what the current stream holds."""
-        call = _Started(steps, self.devices.Event())
+        call = _Started(steps, steps, self.devices.Event())
         is_capturing = self.is_capturing()
         ready = self.devices.Event()
         ready.record(self.current_stream())
         is_inference = torch.is_inference_mode_enabled()
 
-        def enqueue() -> None:
+        def enqueue(may_block: bool) -> None:
+            left, call.left = call.left, ()
             with self.devices.stream(self.side), torch.inference_mode(is_inference):
                 self.side.wait_event(ready)
                 try:
-                    self._run(call.steps, count)
+                    self.communicator()
+                    if not is_capturing:
+                        _first_use.announce(self, call.has_ended)
+                    call.left = self._run(left, count, may_block=may_block)
                 finally:
-                    call.ended.record(self.side)
+                    if not call.left:
+                        call.ended.record(self.side)
+                        call.is_recorded = True
 
         # On the simulator a call returns only when it has ended, so a thread is the side stream.
         would_wait = self.device.type == "cpu" or (self._vote is None and self._comm is None)
-        if (would_wait or self._is_behind()) and not is_capturing:
-            call.enqueued = self._last_handed_over = self._thread.submit(enqueue)
-        else:
+        needs_thread = (would_wait or self._is_behind()) and not is_capturing
+        if not needs_thread:
             self._catch_up()
-            enqueue()
+            enqueue(may_block=False)
+        if needs_thread or call.left:
+            call.enqueued = self._last_handed_over = self._thread.submit(enqueue, may_block=True)
         if not is_capturing:
             while self._unfinished and self._unfinished[0].has_ended():
                 self._unfinished.popleft().steps = ()
@@ -249,7 +257,10 @@ class Lane:
             self._last_handed_over.exception()  # Its own work raises it.
             self._last_handed_over = None
 
-    def _run(self, steps: Sequence[Step], count: Step | None) -> None:
+    def _run(
+        self, steps: Sequence[Step], count: Step | None, *, may_block: bool = True
+    ) -> Sequence[Step]:
+        """A detour waits for the peers' streams. Unless it may, this returns the steps left."""
         comm = self._comm or self.communicator()
         for done, step in enumerate(steps):
             before = _core.counted_calls()
@@ -259,33 +270,28 @@ class Lane:
                     continue
                 except _core.LoadDeferred:
                     before = _core.counted_calls()
-                self._run_first_use(step, comm)
+                vote = None if self.is_capturing() else self._vote
+                with vote.may_load(self) if vote else nullcontext(True) as may_load:
+                    again = partial(_run_again, step, may_load)
+                    if not may_load and not may_block:
+                        return [again, *steps[done + 1 :]]
+                    again(comm)
             except BaseException:
                 # Or else this rank's next call would pair with one that its peers did make.
                 with suppress(Error):
                     for _ in range(len(steps) - done - (_core.counted_calls() != before)):
                         (count or _count_collective)(comm)
                 raise
-
-    def _run_first_use(self, step: Step, comm: Communicator) -> None:
-        vote = None if self.is_capturing() else self._vote
-        with vote.may_load(self._are_others_busy) if vote else nullcontext(True) as may_load:
-            comm._core.defer_loads(False)
-            try:
-                step(comm if may_load else cast(Communicator, Detour(comm)))
-            finally:
-                comm._core.defer_loads(True)
-
-    def _are_others_busy(self) -> bool:
-        return any(
-            not call.has_ended()
-            for lane in list(_lanes)
-            if lane is not self and lane.device == self.device and lane._comm is not None
-            for call in list(lane._unfinished)[-1:]
-        )
+        return ()
 
 
-_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+def _run_again(step: Step, may_load: bool, comm: Communicator) -> None:
+    # A detour too makes first uses, but only of what the process has loaded already.
+    comm._core.defer_loads(False)
+    try:
+        step(comm if may_load else cast(Communicator, Detour(comm)))
+    finally:
+        comm._core.defer_loads(True)
 
 
 def _count_collective(comm: Communicator) -> None:

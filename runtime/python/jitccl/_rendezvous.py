@@ -60,21 +60,27 @@ def all_gather(
 ) -> bytes:
     # The store counts the rounds, since it may outlive a group and serve another of the same name.
     turn = store.add(f"rounds/{rank}", 1)
-    keys = [f"{turn}/{peer}" for peer in range(world)]
-    store.set(keys[rank], mine)
-    # The store's own wait cannot be ended, and keeps all other threads from using the store.
+    # No rank is more than one round ahead, so two keys serve it for good.
+    keys = [f"{turn % 2}/{peer}" for peer in range(world)]
+    stamp = turn.to_bytes(8, "little")
+    store.set(keys[rank], stamp + mine)
+
+    def values(keys: list[str]) -> list[bytes] | None:
+        # The store's own wait cannot be ended, and keeps all other threads from using the store.
+        found = store.multi_get(keys) if store.check(keys) else [b""]
+        return found if all(value.startswith(stamp) for value in found) else None
+
     start = time.monotonic()
-    while not store.check(keys):
+    while (found := values(keys)) is None:
         waited = time.monotonic() - start
         if aborted.wait(min(waited / 10, _LONGEST_PAUSE)):
             raise _error("the group was aborted while its ranks met", ErrorCode.ABORTED, rank)
         if waited > timeout.total_seconds():
-            for late in (peer for peer, key in enumerate(keys) if not store.check([key])):
+            for late in (peer for peer, key in enumerate(keys) if values([key]) is None):
                 text = f"rank {rank} waited {timeout} for rank {late} to make this call"
                 advice = "All ranks take part in a group's first collective or batch"
                 raise _error(f"{text}. {advice}", ErrorCode.TIMEOUT, late)
-    store.delete_key(f"{turn - 1}/{rank}")  # All have read it, as all are in this round.
-    return b"".join(store.multi_get(keys))
+    return b"".join(value.removeprefix(stamp) for value in found)
 
 
 def _error(text: str, code: ErrorCode, rank: int) -> Error:
