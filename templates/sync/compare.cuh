@@ -46,13 +46,25 @@ JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
     mailbox.send(peer_in(column), row, mine);
   }
   team.handshake();
+  const auto are_same = [](Pack a, Pack b) {
+    return a.word[0] == b.word[0] && a.word[1] == b.word[1];
+  };
+  Pack first = mine;
+  bool do_peers_agree = peers > 1;
+  int culprit = -1;
   take_batch<kMaxRanks - 1>(
       0, 1, peers, [&](u32 column) { return mailbox.look_at_peer(peer_in(column), row); },
       [&](u32 column, Pack seen) {
         const Pack theirs = mailbox.receive(peer_in(column), row, seen);
-        if (theirs.word[0] == mine.word[0] && theirs.word[1] == mine.word[1]) return;
-        if (team.waiter().healthy()) team.waiter().fail(Failure::contents, peer_in(column));
+        if (column == 0) first = theirs;
+        do_peers_agree = do_peers_agree && are_same(theirs, first);
+        if (!are_same(theirs, mine)) culprit = peer_in(column);
       });
+  // The odd one out leaves the report to its peers, as its own would blame one of them on all
+  // ranks.
+  if (culprit >= 0 && !do_peers_agree && team.waiter().healthy()) {
+    team.waiter().fail(Failure::contents, culprit);
+  }
 }
 
 }  // namespace jitccl

@@ -227,7 +227,8 @@ TEST_CASE("a rank with another epilogue, scalar or tensor length is named") {
       }
       const Error error = error_of([&] { call(rank.index() == 2 ? odd.at(quarrel) : usual); });
       CHECK_MESSAGE(error.code() == ErrorCode::mismatch, error.what());
-      CHECK((error.rank() == 2) == (rank.index() != 2));
+      CHECK_MESSAGE((error.rank() == 2) == (rank.index() != 2), "quarrel ", quarrel, ", rank ",
+                    rank.index(), ": ", std::string(error.what()));
     });
   }
 }
