@@ -9,8 +9,8 @@ namespace jitccl {
 /// Ends once every rank's stream has reached it. One module serves every world size, so a process
 /// that has it can set up another communicator without waiting for running kernels.
 JITCCL_DEVICE void barrier(const CollectiveArgs& args) {
-  AnyTeam team(args);
-  team.handshake();
+  Team<kMaxRanks> team(args);
+  team.handshake(args.team.world);
 }
 
 /// Follows a copy or a call of NCCL, which go on after a failure and leave plausible data.

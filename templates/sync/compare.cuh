@@ -10,7 +10,7 @@ namespace jitccl {
 /// call in which one rank applies its bias or its epilogue for all. Each thread hashes its share,
 /// and trades the hash with the same thread of every peer.
 JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
-  AnyTeam team(args.call);
+  Team<kMaxRanks> team(args.call);
   // With this layout a row is its first slot, so the columns can be those of the actual world.
   Mailbox<kMaxRanks, false, Cells<2>> mailbox(team, args.call.sources);
   const auto mix = [](u64 state, u32 low, u32 high) {
@@ -45,7 +45,7 @@ JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
   for (u32 column = 0; column < peers && team.waiter().healthy(); ++column) {
     mailbox.send(peer_in(column), row, mine);
   }
-  team.handshake();
+  team.handshake(peers + 1);
   const auto are_same = [](Pack a, Pack b) {
     return a.word[0] == b.word[0] && a.word[1] == b.word[1];
   };

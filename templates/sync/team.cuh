@@ -233,6 +233,7 @@ class Team {
 
   /// Stands in for the entry barrier in a kernel that has none: it hears from every rank and
   /// compares their calls. The whole block calls it, but only one wave waits for the peers.
+  /// A kernel that serves every world size has a team of kMaxRanks, and gives the actual `world`.
   JITCCL_DEVICE void handshake(u32 world = World) {
     const u32 peer = handshake_peer_;
     const bool shakes_hands = peer < world && waiter_.may_handshake();
@@ -395,13 +396,6 @@ class Team {
   bool is_early_ = false;
   u32 last_exit_ = 0;  ///< A step of Stamp.
   const Timed timed_{args_, Activity::kernel, thread_index() == 0, waiter_.call()};
-};
-
-/// For a kernel that serves every world size. Its only meeting with peers is the handshake.
-struct AnyTeam : Team<kMaxRanks> {
-  // As with a link, a lone rank's failures may be kept in another team's signals.
-  JITCCL_DEVICE explicit AnyTeam(const CollectiveArgs& args) : Team(args, /*is_link=*/true) {}
-  JITCCL_DEVICE void handshake() { Team::handshake(args().world); }
 };
 
 }  // namespace jitccl
