@@ -24,8 +24,7 @@ JITCCL_DEVICE void write_to_outputs(Team<World>& team, const CollectiveArgs& arg
           for (int peer = 0; peer < World; ++peer) deliver(peer, i, pack);
         });
   } else {
-    copy_slices<4>(
-        team, parts, [&](int peer, u32 i) { return input.get(peer, i); }, deliver);
+    copy_slices<4>(team, parts, [&](int peer, u32 i) { return input.get(peer, i); }, deliver);
   }
   // Every peer's share must have landed.
   team.exit_barrier(Ordering::release);
