@@ -52,16 +52,19 @@ JITCCL_DEVICE void compare_tensors(const CompareArgs& args) {
   Pack first = mine;
   bool do_peers_agree = peers > 1;
   int culprit = -1;
-  take_batch<kMaxRanks - 1>(
-      0, 1, peers, [&](u32 column) { return mailbox.look_at_peer(peer_in(column), row); },
-      [&](u32 column, Pack seen) {
-        const Pack theirs = mailbox.receive(peer_in(column), row, seen);
-        if (column == 0) first = theirs;
-        do_peers_agree = do_peers_agree && are_same(theirs, first);
-        if (!are_same(theirs, mine)) culprit = peer_in(column);
-      });
-  // The odd one out leaves the report to its peers, as its own would blame one of them on all
-  // ranks.
+  constexpr u32 kInFlight = 4;  // The assemblers of CUDA 12 spill with all peers' at once.
+#pragma unroll 1
+  for (u32 from = 0; from < peers; from += kInFlight) {
+    take_batch<kInFlight>(
+        from, 1, peers, [&](u32 column) { return mailbox.look_at_peer(peer_in(column), row); },
+        [&](u32 column, Pack seen) {
+          const Pack theirs = mailbox.receive(peer_in(column), row, seen);
+          if (column == 0) first = theirs;
+          do_peers_agree = do_peers_agree && are_same(theirs, first);
+          if (!are_same(theirs, mine)) culprit = peer_in(column);
+        });
+  }
+  // The odd one out leaves the report to its peers, as its own would have all ranks blame one.
   if (culprit >= 0 && !do_peers_agree && team.waiter().healthy()) {
     team.waiter().fail(Failure::contents, culprit);
   }

@@ -119,6 +119,12 @@ TEST_CASE("with the NVRTCs of CUDA 12 too, the largest kernels neither spill nor
           {Op::all_to_all, Algorithm::write, 4}}) {
       check_clean(bench.kernel(canonical({op, algorithm, DType::bf16, ReduceOp::sum, world})));
     }
+    // Resources are those of the entry point, so the kernel that compares takes its place.
+    jit::KernelSpec compare = kernel_spec(bench.target, {Op::barrier, Algorithm::push});
+    const jit::Companion companion = compare.companion.value_or(jit::Companion{});
+    compare.function = companion.function;
+    compare.args_type = companion.args_type;
+    CHECK(jit.resources(compare).spill_bytes == 0);
     CHECK(::uselocale(nullptr) == locale);
   }
 }
