@@ -1,9 +1,10 @@
 """Multi-GPU communication kernels, generated at first call."""
 
 from . import _core, _libraries, _registration
-from .communicator import Chunk, Communicator
+from .communicator import Communicator
 from .custom import CustomKernel, Epilogue
 from .errors import ArgumentError, Error, ErrorCode
+from .gemm import Chunk
 from .moe import Dispatched
 
 __all__ = [
