@@ -270,12 +270,8 @@ class Lane:
                     continue
                 except _core.LoadDeferred:
                     before = _core.counted_calls()
-                vote = None if self.is_capturing() else self._vote
-                with vote.may_load(self) if vote else nullcontext(True) as may_load:
-                    again = partial(_run_again, step, may_load)
-                    if not may_load and not may_block:
-                        return [again, *steps[done + 1 :]]
-                    again(comm)
+                if put_off := self._run_first_use(step, comm, may_block):
+                    return [put_off, *steps[done + 1 :]]
             except BaseException:
                 # Or else this rank's next call would pair with one that its peers did make.
                 with suppress(Error):
@@ -283,6 +279,16 @@ class Lane:
                         (count or _count_collective)(comm)
                 raise
         return ()
+
+    def _run_first_use(self, step: Step, comm: Communicator, may_block: bool) -> Step | None:
+        """Makes a step again, with its load or by a detour. Returns a detour that has to wait."""
+        vote = None if self.is_capturing() else self._vote
+        with vote.may_load(self) if vote else nullcontext(True) as may_load:
+            again = partial(_run_again, step, may_load)
+            if not may_load and not may_block:
+                return again
+            again(comm)
+        return None
 
 
 def _run_again(step: Step, may_load: bool, comm: Communicator) -> None:
