@@ -47,6 +47,25 @@ def test_reductions_of_every_kind(device):
 
 
 @on_back_end
+def test_complex_tensors_are_summed_where_pytorch_passes_them_on_as_they_are(device):
+    rank = dist.get_rank()
+    parts, _ = every(device, WORLD + 1, 3, 2)
+    inputs = [torch.view_as_complex(it) for it in parts]
+    own, total = inputs[rank], sum(inputs)
+    dist.group.WORLD.allreduce(it := own.clone()).wait()
+    equal(it, total)
+    dist.reduce(it := strided(own), 2, dist.ReduceOp.AVG)
+    equal(it, total / WORLD if rank == 2 else own)
+    dist.reduce_scatter_tensor(it := torch.zeros_like(own[:1]), own[:WORLD])
+    equal(it[0], total[rank])
+    uneven = list(own.tensor_split(WORLD))
+    dist.reduce_scatter(it := torch.zeros_like(uneven[rank]), uneven)
+    equal(it, total.tensor_split(WORLD)[rank])
+    with pytest.raises(jitccl.ArgumentError, match="no reduction product"):
+        dist.reduce(own, 0, dist.ReduceOp.PRODUCT)
+
+
+@on_back_end
 def test_every_collective_takes_tensors_with_any_strides(device):
     rank = dist.get_rank()
     for layout in (torch.clone, strided):

@@ -30,8 +30,6 @@ _COMBINE = {
 def reduce_in_rank_order(terms: Tensor, op: str) -> Tensor:
     """Reduces the rows of a CPU tensor to the bits that collectives/reduce.cuh gives."""
     world = len(terms)
-    if terms.is_complex():
-        return torch.view_as_complex(reduce_in_rank_order(torch.view_as_real(terms), op))
     if terms.is_floating_point():
         wide = terms.to(torch.promote_types(terms.dtype, torch.float32))
         total = functools.reduce(_COMBINE[op], wide)

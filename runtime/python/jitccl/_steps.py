@@ -83,6 +83,15 @@ def _sizes(comm: Communicator, tensors: Sequence[Tensor], own: Tensor) -> list[i
     return [tensor.numel() for tensor in tensors]
 
 
+def _as_real(tensor: Tensor, op: Any) -> Tensor:
+    """A complex tensor's parts, which only sums reduce apart."""
+    if not tensor.is_complex():
+        return tensor
+    if (name := _REDUCTIONS[op.op]) not in ("sum", "avg"):
+        raise ArgumentError(f"complex tensors have no reduction {name}, only sums and averages")
+    return torch.view_as_real(tensor)
+
+
 def _terms(input: Tensor, op: Any) -> tuple[Tensor, str]:
     """What a rank adds to a reduction, and the reduction's name."""
     terms = _read(input)
@@ -104,11 +113,13 @@ def _room_like(terms: Tensor, input: Tensor, out: Tensor) -> Tensor:
 
 
 def all_reduce(tensor: Tensor, op: Any, comm: Communicator) -> None:
+    tensor = _as_real(tensor, op)
     terms, name = _terms(tensor, op)
     _finish(tensor, comm.all_reduce(terms, terms, op=name))
 
 
 def reduce(tensor: Tensor, op: Any, root: int, comm: Communicator) -> None:
+    tensor = _as_real(tensor, op)
     terms, name = _terms(tensor, op)
     # It is not in place, as a later piece's first use of a kernel has the whole call made again.
     if (total := comm.reduce(terms, root=root, op=name)) is not None:
@@ -141,6 +152,7 @@ def all_gather(outs: Sequence[Tensor], input: Tensor, comm: Communicator) -> Non
 
 
 def reduce_scatter_single(out: Tensor, input: Tensor, op: Any, comm: Communicator) -> None:
+    out, input = _as_real(out, op), _as_real(input, op)
     terms, name = _terms(input, op)
     room = _room_like(terms, input, out)
     comm.reduce_scatter(terms.view(-1), room.view(-1), op=name)
@@ -148,6 +160,7 @@ def reduce_scatter_single(out: Tensor, input: Tensor, op: Any, comm: Communicato
 
 
 def reduce_scatter(out: Tensor, inputs: Sequence[Tensor], op: Any, comm: Communicator) -> None:
+    out, inputs = _as_real(out, op), [_as_real(input, op) for input in inputs]
     sizes = _sizes(comm, inputs, out)
     if len(set(sizes)) == 1:
         reduce_scatter_single(out, _joined(inputs), op, comm)
