@@ -233,6 +233,9 @@ class CudaBackend final : public gpu::GpuBackend {
     api_->driver_version(&info.cuda_version);
     info.clock_ticks_per_ms = 1'000'000;
     info.prefers_vmm = true;  // Such memory outlives its owner for as long as a peer maps it.
+    int has_mps = 1;          // Drivers before CUDA 12.3 cannot say.
+    api_->device_attribute.attempt(&has_mps, kAttributeMpsEnabled, info.index);
+    info.is_time_sliced = has_mps == 0;
     Resource resource{};
     if (api_->context_resource &&
         api_->context_resource.attempt(context.get(), &resource, kResourceMultiprocessors) == 0) {

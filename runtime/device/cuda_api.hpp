@@ -14,6 +14,7 @@ inline constexpr int kAttributeMultiprocessors = 16;
 inline constexpr int kAttributeCapabilityMajor = 75;
 inline constexpr int kAttributeCapabilityMinor = 76;
 inline constexpr int kAttributeRdmaWithVmm = 110;
+inline constexpr int kAttributeMpsEnabled = 133;
 /// The place of gpuDirectRDMACapable among the flags of an allocation.
 inline constexpr int kFlagRdmaCapable = 1;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8;

@@ -27,6 +27,7 @@ struct DeviceInfo {
   int index = 0;
   int multiprocessors = 0;
   int usable_multiprocessors = 0;  ///< Fewer if the context is a partition of the device.
+  bool is_time_sliced = false;  ///< Processes take turns on it, and each has all of it meanwhile.
   std::uint64_t clock_ticks_per_ms = 0;
   bool prefers_vmm = false;
   /// It was taken for being the current device, but it is device 0 of several, as after no choice.

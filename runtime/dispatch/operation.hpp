@@ -203,6 +203,8 @@ struct Specialization {
   bool operator==(const Specialization&) const = default;
 };
 
+inline Specialization barrier_specialization() { return {Op::barrier, Algorithm::push}; }
+
 /// The one specialisation that stands for all that share its kernel.
 Specialization canonical(Specialization kernel);
 /// Throws Error{invalid_argument}, with the valid values, unless the operation has this kernel.

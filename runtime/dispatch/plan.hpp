@@ -71,6 +71,9 @@ struct Topology {
   Placement placement = Placement::separate;
   int max_blocks = std::numeric_limits<int>::max();  ///< A rank's share of the multiprocessors.
   bool contended = false;  ///< Ranks share a GPU, with no partition to keep them apart.
+  /// The most blocks with which a rank may wait for a peer that is still in earlier kernels. It is
+  /// lower than `max_blocks` where those kernels need the same multiprocessors.
+  int waiting_blocks = std::numeric_limits<int>::max();
   int ranks_in_process = 1;
   TunedRules tuned_rules;        ///< A call that none of them admits goes to the built-in ones.
   std::string tuning_file;       ///< Where they come from.

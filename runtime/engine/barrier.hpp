@@ -10,5 +10,7 @@ const Kernel& barrier_kernel(Engine& engine);
 /// it poisons `output`.
 void enqueue_barrier(Engine& engine, Stream stream, std::uint64_t mark = 0,
                      const Poison& output = {});
+/// Collective, for set-up: loads the barrier if a grid can exceed Topology::waiting_blocks.
+void prepare_to_wait(Engine& engine);
 
 }  // namespace jitccl

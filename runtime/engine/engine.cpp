@@ -5,6 +5,7 @@
 #include "runtime/base/deadline.hpp"
 #include "runtime/base/log.hpp"
 #include "runtime/base/names.hpp"
+#include "runtime/engine/barrier.hpp"
 
 namespace jitccl {
 namespace {
@@ -36,8 +37,7 @@ Function load_probe(bootstrap::Group& group, Device& device, const Settings& set
                     const Topology& topology) {
   if (!topology.has_links) return nullptr;
   KernelTable kernels(group, device, settings, nullptr);
-  const Kernel* const barrier =
-      kernels.get_if_available({.op = Op::barrier, .algorithm = Algorithm::push});
+  const Kernel* const barrier = kernels.get_if_available(barrier_specialization());
   return barrier != nullptr ? barrier->copy_words : nullptr;
 }
 
@@ -67,6 +67,7 @@ Engine::Engine(const bootstrap::Membership& membership, Settings chosen, const O
                               [&] { return device->allocate_host(sizeof(Sequencer::HostMemory)); }),
                 topology, timeline ? timeline->memory(group.rank()) : nullptr) {
   topology.mailbox_rows = workspace.all.mailbox_rows();
+  prepare_to_wait(*this);
   log(LogLevel::info,
       fmt::format("rank {} of {} is on {} ({}), over {}", group.rank(), group.world(),
                   device->info().name, device->info().target.name(), name(workspace.transport)));

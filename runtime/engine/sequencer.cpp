@@ -3,6 +3,8 @@
 #include <atomic>
 #include <bit>
 
+#include "runtime/dispatch/registry.hpp"
+
 namespace jitccl {
 namespace {
 
@@ -72,9 +74,10 @@ void Sequencer::stamp(const Kernel& kernel, Activity activity, Stream stream) {
 
 void Sequencer::fill_team_args(TeamArgs& team, Channel& channel, const Kernel& kernel,
                                const Plan& plan, u64 call, Stream stream) {
+  if (plan.blocks > topology_.waiting_blocks)
+    enqueue_barrier(*barrier_, channel, fingerprint({kernel.id, call}), {}, stream);
   follow(kernel, stream);
   team = channel.team;
-  team.world = static_cast<u8>(channel.world);
   team.home = team_.home;
   team.host = team_.host;
   team.finished = capturing_ ? nullptr : team_.finished;
@@ -86,6 +89,15 @@ void Sequencer::fill_team_args(TeamArgs& team, Channel& channel, const Kernel& k
   team.blocks = static_cast<u16>(plan.blocks);
   const bool is_light = plan.blocks * plan.threads <= topology_.max_blocks * kMaxThreads / 2;
   team.uses_pdl = is_light ? !topology_.contended : can_overlap_heavy_kernels();
+}
+
+void Sequencer::enqueue_barrier(const Kernel& barrier, Channel& channel, u64 mark,
+                                const Poison& output, Stream stream) {
+  const Plan grid = plan(kBarrier, topology_, {});
+  CollectiveArgs args{.poison = {output}};
+  fill_team_args(args.team, channel, barrier, grid, mark, stream);
+  launch(barrier, grid.blocks, grid.threads, args, stream,
+         std::array{Extent{output.data, output.bytes}});
 }
 
 void Sequencer::fill_local_args(TeamArgs& team, const Kernel& kernel, Stream stream, bool ordered) {

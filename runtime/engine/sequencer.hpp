@@ -36,9 +36,15 @@ class Sequencer {
   /// Marks an instant on the timeline, with a traced kernel's gate.
   void stamp(const Kernel& kernel, Activity activity, Stream stream);
 
-  /// Completes a team's arguments for one launch. `call` is a fingerprint of the call's own.
+  /// Completes a team's arguments for one launch. `call` is a fingerprint of the call's own. For a
+  /// grid of more than Topology::waiting_blocks, it first enqueues a barrier to wait in its place.
   void fill_team_args(TeamArgs& team, Channel& channel, const Kernel& kernel, const Plan& plan,
                       u64 call, Stream stream);
+
+  /// Gives it the kernel of those barriers.
+  void wait_with(const Kernel& barrier) { barrier_ = &barrier; }
+  void enqueue_barrier(const Kernel& barrier, Channel& channel, u64 mark, const Poison& output,
+                       Stream stream);
 
   /// Completes the arguments of a kernel that waits for no peer. Only one that is `ordered` follows
   /// other streams.
@@ -103,6 +109,7 @@ class Sequencer {
   Memory host_memory_;
   const Topology& topology_;
   TeamArgs team_;  ///< The team of all ranks.
+  const Kernel* barrier_ = nullptr;
   bool capturing_ = false;
   u64 counted_blocks_ = 0;
   Stream eager_stream_ = nullptr;

@@ -49,6 +49,7 @@ struct Introduction {
   PciAddress address;
   bool may_tune;
   bool has_links;
+  bool is_time_sliced;
 };
 
 void check_alike(const Introduction& mine, const Introduction& theirs, int rank, int peer) {
@@ -106,6 +107,19 @@ int leaving_room(int blocks, Placement placement) {
   return is_small ? (blocks + 1) / 2 : blocks - 1;
 }
 
+/// Whether another rank's kernels run on the GPU of `one` at the same time as its own.
+bool runs_beside_a_peer(const Introduction& one, const std::vector<Introduction>& all) {
+  return std::ranges::count_if(all, [&](const Introduction& other) {
+           return other.uuid == one.uuid && (other.process == one.process || !one.is_time_sliced);
+         }) > 1;
+}
+
+/// A GPU spreads waiting blocks over all its GPCs, and a cluster of 8 blocks, as cuBLASLt launches,
+/// may need 8 empty multiprocessors in one. On an H200 it started beside 66 blocks, and not beside
+/// 99. So a call's waiting ranks take at most a quarter of the GPU, and two ranks far less, since
+/// other communicators may be waiting too.
+int waiting_blocks_of(int share) { return std::clamp(share / 4, 1, 8); }
+
 }  // namespace
 
 Tenancy::Tenancy(const bootstrap::Group& group, const DeviceInfo& device) {
@@ -160,7 +174,8 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
                           device.target.capabilities().has_fp8_gemm,
                           device.address,
                           !settings.tuning.is_off && !settings.trace && !device.target.is_simulated,
-                          static_cast<bool>(device.links_to)};
+                          static_cast<bool>(device.links_to),
+                          device.is_time_sliced};
   std::vector<Introduction> all;
   for (const auto& message : group.gather("set-up", [&] { return bootstrap::encode(mine); })) {
     all.push_back(bootstrap::decode<Introduction>(message));
@@ -181,7 +196,10 @@ Topology agree_on_topology(bootstrap::Group& group, const DeviceInfo& device,
     topology.max_blocks =
         std::min({topology.max_blocks, share, theirs.usable_multiprocessors, theirs.max_blocks});
     if (sharers > 1) topology.placement = Placement::shared;
-    if (theirs.usable_multiprocessors > share) topology.contended = true;
+    if (theirs.usable_multiprocessors <= share) continue;
+    topology.contended = true;
+    if (runs_beside_a_peer(theirs, all))
+      topology.waiting_blocks = std::min(topology.waiting_blocks, waiting_blocks_of(share));
   }
   check_devices_were_chosen(all);
   topology.link = agree_on_link(group, device, all);

@@ -95,7 +95,8 @@ Channel link(const Region& region, const Layout& layout, int sender, int receive
                                signals(receiver, 2 * index + 1)},
                    .members = {static_cast<u8>(sender), static_cast<u8>(receiver)},
                    .max_blocks = static_cast<u16>(layout.link_blocks),
-                   .rank = static_cast<u8>(own_rank == receiver)},
+                   .rank = static_cast<u8>(own_rank == receiver),
+                   .world = 2},
           .world = 2,
           .mailbox = at_receiver(mailbox_window(region, layout.link_mailboxes, index)),
           .sinks = at_receiver(staging_window(region, layout.link_staging, index))};
@@ -103,7 +104,9 @@ Channel link(const Region& region, const Layout& layout, int sender, int receive
 
 void open_channels(Workspace& workspace, const Layout& layout, int rank, int world, int blocks) {
   const Region& region = workspace.region;
-  workspace.all = {.team = {.max_blocks = static_cast<u16>(blocks), .rank = static_cast<u8>(rank)},
+  workspace.all = {.team = {.max_blocks = static_cast<u16>(blocks),
+                            .rank = static_cast<u8>(rank),
+                            .world = static_cast<u8>(world)},
                    .world = world,
                    .mailbox = mailbox_window(region, layout.mailbox, 0),
                    .outbox = region.window(layout.outboxes.start, layout.outbox_rows * kPackBytes),

@@ -6,7 +6,7 @@ namespace jitccl {
 
 /// The part of the workspaces that one team uses: all ranks, or a sender and a receiver.
 struct Channel {
-  TeamArgs team{};  ///< With its signals, members, rank and max_blocks.
+  TeamArgs team{};  ///< With its signals, members, max_blocks, rank and world.
   int world = 0;
   Window mailbox{};  ///< Two banks, then the notes.
   Window outbox{};   ///< Its banks are those of one block.

@@ -8,10 +8,11 @@ namespace jitccl {
 namespace {
 
 /// Both ends of a link must agree on its blocks, so they depend on the topology alone. All links
-/// together stay within the rank's share of the multiprocessors, if that gives each a block.
+/// together stay within the blocks that the rank may wait with, if that gives each a block.
 int blocks_of_link(const Topology& topology) {
   constexpr int kEnough = 16;
-  return std::clamp(topology.max_blocks / (2 * (topology.world - 1)), 1, kEnough);
+  const int blocks = std::min(topology.max_blocks, topology.waiting_blocks);
+  return std::clamp(blocks / (2 * (topology.world - 1)), 1, kEnough);
 }
 
 /// The peers are local ranks here.

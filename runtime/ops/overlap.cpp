@@ -169,8 +169,6 @@ class Scatter {
   /// Sums some columns of the output. Rank r's terms lie r * `step` into each of the `sources`.
   void reduce(const Kernel& sum, const Window& sources, std::size_t step, std::size_t first_column,
               std::size_t columns, int blocks, Stream stream) {
-    // On a shared GPU a whole grid, waiting, would take multiprocessors from the GEMM it waits for.
-    if (engine_.topology.contended) enqueue_barrier(engine_, stream);
     const std::size_t element = size_of(dtype_);
     const auto bytes = static_cast<u32>(shard_ / shape_.n * columns);
     CollectiveArgs args{.output = output_ + first_column * element,

@@ -47,9 +47,11 @@ void launch(Engine& engine, const Call& call, Link near, std::size_t bytes, Stre
 
   const Channel& either = links[0] != nullptr ? *links[0] : *links[1];
   RegisteredSlice sink = engine.buffers.find(output, bytes);
-  const Plan chosen =
+  Plan chosen =
       plan(kSendRecv, engine.topology,
            {bytes, sink ? BufferKind::registered : BufferKind::plain, call.options.algorithm});
+  // No barrier can wait in their place, as each of the two links must go on without the other.
+  chosen.blocks = std::clamp(engine.topology.waiting_blocks / 2, 1, chosen.blocks);
   const Kernel& kernel = engine.kernels.get_for_links(chosen.method->algorithm, to, from);
   std::size_t capacity = kUnlimited;
   if (chosen.method->input == Path::mailbox) {

@@ -57,6 +57,7 @@ TEST_CASE("the CUDA declarations agree with the toolkit" * doctest::test_suite("
   SAME_VALUE(gpu::kGranularityRecommended, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
   SAME_VALUE(cuda::kAttributeMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   SAME_VALUE(cuda::kAttributeCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  SAME_VALUE(cuda::kAttributeMpsEnabled, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
   SAME_VALUE(cuda::kAttributeRdmaWithVmm,
              CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
   SAME_VALUE(cuda::kAttributeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);

@@ -6,6 +6,7 @@ jitccl_test_program(test_runtime
   SOURCES all_reduce_test.cpp buffer_test.cpp cuda_test.cpp failure_test.cpp
           collectives_test.cpp moe_test.cpp norm_test.cpp send_recv_test.cpp reductions_test.cpp
           graph_buffers_test.cpp batch_test.cpp uneven_test.cpp split_test.cpp suspend_test.cpp
+          shared_gpu_test.cpp
           first_use_test.cpp ordering_test.cpp plan_test.cpp process_test.cpp
           self_tuning_test.cpp sweep_test.cpp tuning_test.cpp custom_kernel_test.cpp epilogue_test.cpp
           gemm_test.cpp gemm_failure_test.cpp gemm_hardware_test.cpp gemm_plan_test.cpp

@@ -151,7 +151,7 @@ TEST_CASE("a wrong launch of a user's kernel is refused, and the communicator go
 TEST_CASE("users' code is recorded with its text, from which the same kernels follow") {
   NEEDS_DEVICE();
   const TempDir folder;
-  Setup ranks = setup(3);
+  Setup ranks = partitioned(setup(3));
   ranks.settings.record = folder / "used.jsonl";
   harness::run_ranks(ranks, [](Rank& rank) {
     rank.comm.prepare(relay_kernel().with("Steps", 2), DType::f32);

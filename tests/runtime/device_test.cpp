@@ -31,6 +31,18 @@ Setup with_short_deadline(Setup setup) {
   return setup;
 }
 
+Setup with_cache(Setup ranks, const TempDir& folder) {
+  ranks.settings.jit.cache.directory = folder / "cache";
+  ranks.settings.jit.cache.read_only.clear();
+  ranks.settings.jit.may_compile = true;
+  return ranks;
+}
+
+Setup partitioned(Setup ranks) {
+  ranks.partition = true;
+  return ranks;
+}
+
 void use_tickets(Rank& rank) {
   rank.engine.topology.tuned_rules[&operation(Op::all_reduce)].emplace_back(
       Choice{Algorithm::two_stage, 64, 2});

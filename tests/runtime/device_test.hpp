@@ -7,6 +7,7 @@
 #include <jitccl/jitccl.hpp>
 #include <optional>
 
+#include "tests/support/temp_dir.hpp"
 #include "tools/harness/batch.hpp"
 
 namespace jitccl::test {
@@ -26,6 +27,11 @@ bool have_device();
 /// Ranks with a small workspace, and a deadline that ends a broken test soon.
 Setup setup(int world);
 Setup with_short_deadline(Setup setup);
+/// Ranks that start with an empty cache in `folder`.
+Setup with_cache(Setup ranks, const TempDir& folder);
+/// Ranks that have their multiprocessors to themselves. As on separate GPUs, they may use clusters,
+/// and their grids wait for a late peer with no barrier before them.
+Setup partitioned(Setup ranks);
 
 /// Gives all-reduce a grid so small that, from kTicketBytes of registered memory on, its blocks
 /// draw tickets for their work.

@@ -69,7 +69,7 @@ TEST_SUITE_BEGIN("device");
 
 TEST_CASE("a rank that never calls is named, under every algorithm, and the device lives on") {
   NEEDS_DEVICE();
-  Setup ranks = with_short_deadline(setup(3));
+  Setup ranks = partitioned(with_short_deadline(setup(3)));
   ranks.settings.workspace_bytes = 16 * kMiB;  // So that each call is one launch, on any grid.
   for (const Algorithm algorithm : algorithms()) {
     harness::run_ranks(ranks, [&](Rank& rank) {

@@ -27,13 +27,6 @@ void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(m
 namespace jitccl::test {
 namespace {
 
-Setup with_cache(Setup ranks, const TempDir& folder) {
-  ranks.settings.jit.cache.directory = folder / "cache";
-  ranks.settings.jit.cache.read_only.clear();
-  ranks.settings.jit.may_compile = true;
-  return ranks;
-}
-
 std::uint64_t compiles_for(const Setup& ranks, const std::vector<Call>& calls) {
   std::atomic<std::uint64_t> compiles = 0;
   harness::run_ranks(ranks, [&](Rank& rank) {
@@ -66,7 +59,7 @@ TEST_SUITE_BEGIN("device");
 TEST_CASE("four ranks compile a kernel once, and a second run compiles nothing") {
   NEEDS_DEVICE();
   const TempDir folder;
-  Setup ranks = with_cache(setup(4), folder);
+  Setup ranks = partitioned(with_cache(setup(4), folder));
   ranks.settings.record = folder / "used.jsonl";
   CHECK(compiles_for(ranks, {{.count = 1000}}) == 1);
   CHECK(compiles_for(ranks, {{.count = 1000}}) == 0);

@@ -11,16 +11,6 @@
 #include "tools/harness/cublas.hpp"
 
 namespace jitccl::test {
-namespace {
-
-/// Ranks that have their multiprocessors to themselves, and so may use clusters.
-Setup partitioned(int world) {
-  Setup ranks = setup(world);
-  ranks.partition = true;
-  return ranks;
-}
-
-}  // namespace
 
 TEST_SUITE_BEGIN("gemm hardware");
 
@@ -138,7 +128,7 @@ TEST_CASE("the fused GEMMs work at real sizes with the dispatcher's own choices"
         calls.push_back(call);
       }
     }
-    expect_right(partitioned(static_cast<int>(world)), calls, /*in_graph=*/world == 2);
+    expect_right(partitioned(setup(static_cast<int>(world))), calls, /*in_graph=*/world == 2);
   }
 }
 
@@ -148,7 +138,7 @@ TEST_CASE("a block's next tile may be several shards on, even with the largest t
   std::ranges::transform(kFusedOps, calls.begin(), [](Op op) {
     return gemm_call(op, {2048, 1024, 1024}, Algorithm::fused, {});
   });
-  harness::run_ranks(partitioned(8), [&](Rank& rank) {
+  harness::run_ranks(partitioned(setup(8)), [&](Rank& rank) {
     std::vector<Call> own = calls;
     for (Call& call : own) call.gemm.tiling = tilings_of(rank, false).front();
     expect_right(rank, own);
@@ -157,7 +147,7 @@ TEST_CASE("a block's next tile may be several shards on, even with the largest t
 
 TEST_CASE("at real sizes too, fusing and the tiling change no bit") {
   NEEDS_DEVICE();
-  harness::run_ranks(partitioned(2), [](Rank& rank) {
+  harness::run_ranks(partitioned(setup(2)), [](Rank& rank) {
     for (const Op op : kFusedOps) {
       CHECK_MESSAGE(matches_its_parts(rank, op, {2048, 4104, 1032}, {.algorithm = Algorithm::fused},
                                       kSmallTile),

@@ -229,7 +229,7 @@ TEST_CASE("ranks may capture one after the other") {
 
 TEST_CASE("a large call on plain memory is one launch, though it is many times the workspace") {
   NEEDS_DEVICE();
-  Setup ranks = watched(setup(3));
+  Setup ranks = partitioned(watched(setup(3)));
   ranks.settings.workspace_bytes = kMinWorkspaceBytes;
   harness::run_ranks(ranks, [](Rank& rank) {
     for (const Operation* op : operations(Kind::collective)) {

@@ -45,7 +45,7 @@ TEST_SUITE_BEGIN("device");
 
 TEST_CASE("inputs may be overwritten as soon as a call ends, though a peer is slow") {
   NEEDS_DEVICE();
-  harness::run_ranks(setup(3), [](Rank& rank) {
+  harness::run_ranks(partitioned(setup(3)), [](Rank& rank) {
     Batch batch(rank, every_way({.count = 40'000}));
     expect_none(batch.run(1));
     run_with_stragglers(rank, batch);
@@ -54,7 +54,7 @@ TEST_CASE("inputs may be overwritten as soon as a call ends, though a peer is sl
 
 TEST_CASE("the call count crosses 2^31 and 2^32 with a slow peer") {
   NEEDS_DEVICE();
-  harness::run_ranks(setup(3), [](Rank& rank) {
+  harness::run_ranks(partitioned(setup(3)), [](Rank& rank) {
     Batch batch(rank, every_way({.count = 9001}));
     expect_none(batch.run(1));
     for (const u32 calls : {0x7FFF'FFFCU, 0xFFFF'FFFCU}) {

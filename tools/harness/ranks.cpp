@@ -83,12 +83,8 @@ void run_launched_rank(const Settings& settings, const std::function<void(Rank&)
   const bootstrap::Membership membership = bootstrap::from_launcher(environment_variable);
   const BackendChoice choice = choose_backend(settings.device, settings);
   const auto open = [&] {
-    const int gpus = choice.backend->device_count();
-    if (membership.world > 1 && gpus == 1) {
-      const auto parts = choice.backend->open_partitions({choice.family}, membership.world);
-      if (!parts.empty()) return parts.at(membership.rank);
-    }
-    return choice.backend->open({choice.family, membership.local_rank % gpus});
+    return choice.backend->open(
+        {choice.family, membership.local_rank % choice.backend->device_count()});
   };
   Rank rank(std::make_shared<Engine>(membership, settings, open));
   body(rank);

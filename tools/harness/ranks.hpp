@@ -45,8 +45,7 @@ void run_threads(int world, const std::function<void(int rank)>& body);
 /// Runs ranks as threads, on a GPU each if there are enough, and else sharing.
 void run_ranks(const Setup& setup, const std::function<void(Rank&)>& body);
 
-/// Runs the one rank that a launcher has started this process as. Ranks that share the one GPU get
-/// a partition each, so that their waiting kernels leave room for a peer's kernels of cuBLASLt.
+/// Runs the one rank that a launcher has started this process as.
 void run_launched_rank(const Settings& settings, const std::function<void(Rank&)>& body);
 
 /// Call before the driver starts. Streams beyond the driver's default of 8 share hardware queues,

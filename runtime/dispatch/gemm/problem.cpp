@@ -171,9 +171,7 @@ std::vector<Specialization> Problem::kernels(const Topology& topology) const {
   if (!has_pair || (world == 1 && !op.gathers_input)) return all;
   const Operation& collective = *op.collective;
   // It ends the copy out of a padded shard.
-  if (op.scatters_output || op.peers_write_output) {
-    all.push_back({.op = Op::barrier, .algorithm = Algorithm::push});
-  }
+  if (op.scatters_output || op.peers_write_output) all.push_back(barrier_specialization());
   for (const Algorithm algorithm : reachable_algorithms(collective, topology)) {
     all.push_back({.op = collective.id,
                    .algorithm = algorithm,
