@@ -107,6 +107,7 @@ def stopped_in_a_compile(rank):
         until(holds_a_file_lock)
         os.kill(os.getpid(), signal.SIGSTOP)
 
+    ones()  # On a busy GPU, PyTorch's first kernel can take longer than the deadline.
     if rank == 1:
         os.environ["JITCCL_CACHE_DIR"] = tempfile.mkdtemp()
         threading.Thread(target=stop).start()

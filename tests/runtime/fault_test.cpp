@@ -8,6 +8,7 @@
 
 #include "runtime/base/deadline.hpp"
 #include "runtime/device/backend.hpp"
+#include "runtime/engine/barrier.hpp"
 #include "tests/runtime/workers.hpp"
 #include "tests/support/temp_dir.hpp"
 
@@ -183,11 +184,18 @@ TEST_CASE("a thousand communicators leak nothing") {
   struct Witness : DeviceProxy {
     using DeviceProxy::DeviceProxy;
     std::vector<Function> load(std::string_view its, std::span<const std::string> names) override {
-      image = its;
-      entry_points.assign(names.begin(), names.end());
+      if (names.front().starts_with("all_reduce")) {
+        image = its;
+        entry_points.assign(names.begin(), names.end());
+      }
       return DeviceProxy::load(its, names);
     }
   };
+  // On a shared GPU every set-up needs the barrier. While this keeps it loaded, the driver's heap
+  // grows only with the all-reduce's module.
+  std::array<Function, 2> barrier;
+  harness::run_ranks(
+      setup(2), [&](Rank& rank) { barrier.at(rank.index()) = barrier_kernel(rank.engine).entry; });
   Setup ranks = with_fault<Witness>(setup(2), 0);
   const auto cycle = [&](int count) {
     for (int i = 0; i < count; ++i) {
