@@ -12,7 +12,7 @@ namespace jitccl::test {
 namespace {
 
 constexpr int kShare = 4;
-constexpr std::size_t kManyBlocks = 12'000;  ///< So many elements fill a rank's share.
+constexpr std::size_t kManyBlocks = 15'000;  ///< So many elements fill a share in every family.
 
 /// Claims to be one small GPU with the others, and lists its launches.
 class Crowded : public Disguised {
