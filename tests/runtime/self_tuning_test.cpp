@@ -51,12 +51,11 @@ class WithAClock : public DeviceProxy {
 };
 
 /// Ranks that write to a cache of their own, and read that of the other tests too.
-Setup with_cache(const TempDir& folder, int world = 2) {
-  Setup ranks = setup(world);
+Setup with_own_cache(const TempDir& folder, int world = 2) {
+  Setup ranks = partitioned(setup(world));
   cache::Config& cache = ranks.settings.jit.cache;
   if (cache.directory) cache.read_only.push_back(*cache.directory);
   cache.directory = folder / "cache";
-  ranks.partition = true;
   return ranks;
 }
 
@@ -93,7 +92,7 @@ TEST_CASE("prepare tunes once, and later runs find its rules beside the cache") 
   NEEDS_DEVICE();
   const TempDir folder;
   const auto run = [&](int world, bool times) {
-    harness::run_ranks(with_cache(folder, world), [&](Rank& rank) {
+    harness::run_ranks(with_own_cache(folder, world), [&](Rank& rank) {
       CHECK(prepare(rank) == times);
       CHECK_FALSE(prepare(rank));
       CHECK(picks_fastest(rank, 1));
@@ -113,7 +112,7 @@ TEST_CASE("prepare tunes once, and later runs find its rules beside the cache") 
 TEST_CASE("tuning needs no compiler, and leaves a communicator that has graphs alone") {
   NEEDS_DEVICE();
   const TempDir folder;
-  Setup ranks = with_cache(folder);
+  Setup ranks = with_own_cache(folder);
   ranks.settings.jit.cache.read_only.clear();
   harness::run_ranks(ranks, [](Rank& rank) {
     expect_right(rank, {{.count = 100}}, /*in_graph=*/true);
@@ -130,7 +129,7 @@ TEST_CASE("tuning needs no compiler, and leaves a communicator that has graphs a
 TEST_CASE("trials follow the calls that are under way, and leave no memory or graph behind") {
   NEEDS_DEVICE();
   const TempDir folder;
-  Setup ranks = with_cache(folder);
+  Setup ranks = with_own_cache(folder);
   ranks.intercept = [](int /*rank*/, const std::shared_ptr<Device>& real) {
     return std::make_shared<WithAClock>(real);
   };
@@ -185,7 +184,7 @@ TEST_SUITE_BEGIN("hardware");
 TEST_CASE("every collective is right with the rules that prepare has timed") {
   NEEDS_DEVICE();
   const TempDir folder;
-  harness::run_ranks(with_cache(folder, 3), [](Rank& rank) {
+  harness::run_ranks(with_own_cache(folder, 3), [](Rank& rank) {
     act_as_separate_gpus(rank);
     // The caller may be capturing a graph.
     rank.queue->capture([&] { rank.comm.prepare(Op::all_reduce, DType::bf16); });

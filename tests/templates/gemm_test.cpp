@@ -85,7 +85,7 @@ TEST_CASE("Ada and Blackwell multiply fp8, and Blackwell starts early" *
       const auto all = kernels_of(bench.target, {});
       const auto first = std::ranges::find_if(all, gemm::is_fp8, &Specialization::dtype);
       check_gemms(bench, {first, first + 2});
-      const auto barrier = kernel_spec(bench.target, {Op::barrier, Algorithm::push});
+      const auto barrier = kernel_spec(bench.target, barrier_specialization());
       const std::string ptx = jit::Jit(bench.config).list(barrier, jit::Listing::ptx);
       CHECK((ptx.find("griddepcontrol.wait") != std::string::npos) ==
             bench.target.capabilities().has_pdl);
@@ -120,7 +120,7 @@ TEST_CASE("with the NVRTCs of CUDA 12 too, the largest kernels neither spill nor
       check_clean(bench.kernel(canonical({op, algorithm, DType::bf16, ReduceOp::sum, world})));
     }
     // Resources are those of the entry point, so the kernel that compares takes its place.
-    jit::KernelSpec compare = kernel_spec(bench.target, {Op::barrier, Algorithm::push});
+    jit::KernelSpec compare = kernel_spec(bench.target, barrier_specialization());
     const jit::Companion companion = compare.companion.value_or(jit::Companion{});
     compare.function = companion.function;
     compare.args_type = companion.args_type;
